@@ -1,0 +1,1 @@
+"""Choosing an implementation, and making a kernel behave like any other JAX function."""

@@ -1,0 +1,90 @@
+"""Record each call's implementation in the jaxpr, and read the records back.
+
+The record is an identity primitive, so it survives JAX's caches and costs nothing at run time.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir
+
+Implementation = Literal["xla", "simd", "pallas", "interpret"]
+
+
+class Choice(NamedTuple):
+    """The implementation that one call of an operation uses, and why."""
+
+    op: str
+    implementation: Implementation
+    reason: str
+
+
+class _Table(tuple[Choice, ...]):
+    """Choices that print as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no jaxops operation is called"
+        rows = [Choice._fields, *self]
+        width = max(len(op) for op, _, _ in rows)
+        return "\n".join(f"{op:{width}}  {name:14}  {reason}" for op, name, reason in rows)
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Choice]:
+    """Say which implementation each jaxops call in `fn(*args, **kwargs)` uses, without running it.
+
+    It sees through `jit`, `grad`, `scan` and Flax modules. A `jax.ShapeDtypeStruct` can stand in
+    for an array.
+
+    Returns:
+        One `Choice` for each call, in order. The sequence prints as a table.
+
+    >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 4)
+    >>> jaxops.explain(jaxops.lstm, weights, jnp.ones((2, 5, 3)), implementation="xla")
+    op    implementation  reason
+    lstm  xla             requested
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, got {type(fn).__name__}; try explain(fn, *args)")
+    # Only arrays are traced, so that options such as reverse=True stay static. Flattening also
+    # rebuilds any modules inside the trace, where `fn` may update them without harm.
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | jax.ShapeDtypeStruct)}
+
+    def call(arrays: dict[int, Array]) -> list[Array]:
+        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, Array)]
+
+    return _Table(_choices(jax.make_jaxpr(call)(arrays).jaxpr))
+
+
+def _choices(jaxpr: Jaxpr) -> Iterator[Choice]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is _choice_p:
+            yield equation.params["choice"]
+        elif not equation.params.get("differentiated"):  # That is jax.checkpoint, recomputing.
+            for inner in jaxprs_in_params(equation.params):
+                yield from _choices(inner)
+
+
+def record(choice: Choice, x: Array) -> Array:
+    """Return `x`, the input of an operation, marked with the choice made for that operation."""
+    return _choice_p.bind(x, choice=choice)
+
+
+def record_no_kernel(op: str, x: Array) -> Array:
+    """`record`, for an operation that is only ever plain JAX."""
+    return record(Choice(op, "xla", "this operation has no kernel"), x)
+
+
+_choice_p = Primitive("jaxops_choice")
+_choice_p.def_impl(lambda x, choice: x)
+_choice_p.def_abstract_eval(lambda x, choice: x)
+mlir.register_lowering(_choice_p, lambda context, x, choice: [x])
+# The tangent goes unmarked, or a derivative would list the call twice.
+ad.primitive_jvps[_choice_p] = lambda xs, tangents, choice: (record(choice, *xs), *tangents)
+ad.primitive_transposes[_choice_p] = lambda cotangent, x, choice: [cotangent]
+batching.primitive_batchers[_choice_p] = lambda xs, axes, choice: (record(choice, *xs), *axes)

@@ -1,0 +1,198 @@
+"""Give a kernel every derivative, although it has only a forward and a backward pass.
+
+A `jax.custom_vjp` supports neither forward mode nor, when it wraps kernels, second derivatives.
+`with_reference` keeps the kernels for values and for first-order reverse mode, and takes all other
+derivatives from a plain JAX function that computes the same thing, at that function's speed.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._dispatch.guard import Function, Guard, PyTree, guarded
+
+
+def with_reference(fast: Function, reference: Function, guard: Guard | None = None) -> Function:
+    """Return `fast`, with the derivatives that it lacks taken from `reference`.
+
+    Call the result under a `jit` that is kept: its rule makes new closures each time it is traced.
+    No function here may close over a traced value.
+
+    Args:
+        fast: A function that supports `jax.vjp`, usually a `jax.custom_vjp` around two kernels.
+            Its arguments and its result are pytrees of arrays of any dtype.
+        reference: The same function in plain JAX, with the same output types and no side effects.
+        guard: What to run where `fast` cannot be lowered. Its fallback must support `jax.vjp`.
+    """
+
+    def jvp_rule(args: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+        active, tangents = _nonzero(jax.tree.leaves(tangents))
+        # An enclosing derivative must never reach the kernels. So hide their inputs from it, and
+        # give it the reference to differentiate in place of their outputs.
+        hidden_args = lax.stop_gradient(args)
+        out, pullback = guarded(lambda *args: _vjp(fast, args, active), guard, *hidden_args)
+        out = _differentiate_as(reference, args, value=out)
+        # Save the inputs themselves: an enclosing scan would store the hidden ones a second time.
+        pullback = _substitute(pullback, old=hidden_args, new=args)
+
+        def push_forward(saved: PyTree, tangents: list[Array]) -> PyTree:
+            args, _ = saved
+            return _jvp(reference, args, active, tangents)[1]
+
+        def pull_back(saved: PyTree, cotangents: PyTree) -> list[Array]:
+            args, pullback = saved
+            hidden = lax.stop_gradient((args, cotangents, pullback))
+            grads = guarded(kernel_grads, guard and grads_guard(guard), *hidden)
+            return _differentiate_as(grads_of(reference), (args, cotangents), value=grads)
+
+        def kernel_grads(args: PyTree, cotangents: PyTree, pullback: Function) -> list[Array]:
+            return pullback(cotangents)[0]
+
+        def grads_of(function: Function) -> Function:
+            return lambda args, cotangents, *_: _vjp(function, args, active)[1](cotangents)[0]
+
+        def grads_guard(guard: Guard) -> Guard:
+            return Guard(guard.platform, grads_of(guard.fallback))
+
+        rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
+        return out, _linear_map(rules, (args, pullback), tangents, like=out)
+
+    function = jax.custom_jvp(lambda *args: guarded(fast, guard, *args))
+    function.defjvp(jvp_rule, symbolic_zeros=True)
+    return function
+
+
+def _differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
+    """Return `value`, which must equal `function(*args)`, with the derivatives of that call.
+
+    A `jax.custom_jvp` would be simpler, but on jax 0.10.2 and 0.11.2 the gradient of a scan drops
+    the custom rules in its body, and the next derivative would then be silently wrong.
+    """
+    rules = _Rules(
+        evaluate=lambda args, value: value,
+        differentiate=lambda args, value: function(*args),
+        transpose=lambda args, cotangents: cotangents,
+    )
+    return _linear_map(rules, args, value, like=value)
+
+
+def _substitute(tree: PyTree, *, old: PyTree, new: PyTree) -> PyTree:
+    """Wherever `tree` holds a leaf of `old`, put the corresponding leaf of `new`."""
+    replacements = dict(zip(map(id, jax.tree.leaves(old)), jax.tree.leaves(new), strict=True))
+    return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree)
+
+
+# Derivatives with respect to the `active` leaves only. Integers and booleans are never active.
+
+
+def _nonzero(tangents: Sequence[Any]) -> tuple[list[int], list[Array]]:
+    """The positions and the values of the tangents that are not known to be zero."""
+    active = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
+    return active, [tangents[i] for i in active]
+
+
+def _restrict(function: Function, args: PyTree, active: list[int]) -> tuple[Function, list[Array]]:
+    """`function` as a function of one list, the active leaves of `args`; and that list."""
+    leaves, tree = jax.tree.flatten(args)
+
+    def restricted(active_leaves: list[Array]) -> PyTree:
+        replacements = dict(zip(active, active_leaves, strict=True))
+        return function(*tree.unflatten(replacements.get(i, x) for i, x in enumerate(leaves)))
+
+    return restricted, [leaves[i] for i in active]
+
+
+def _jvp(function: Function, args: PyTree, active: list[int], tangents: list[Array]) -> PyTree:
+    restricted, primals = _restrict(function, args, active)
+    return jax.jvp(restricted, (primals,), (tangents,))
+
+
+def _vjp(function: Function, args: PyTree, active: list[int]) -> tuple[PyTree, Function]:
+    return jax.vjp(*_restrict(function, args, active))
+
+
+# The primitive: a linear map whose value, derivative and transpose are chosen independently.
+
+
+class _Rules(NamedTuple):
+    """How to treat a map that depends on `fixed` and is applied to `linear`."""
+
+    evaluate: Function  # (fixed, linear) -> result
+    differentiate: Function  # Equal in value to `evaluate`; this is the one that jvp sees.
+    transpose: Function  # (fixed, cotangents of the result) -> cotangents of `linear`
+
+
+def _linear_map(rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree) -> PyTree:
+    """Apply the primitive to pytrees. The result has the tree structure of `like`."""
+    fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
+    linear_leaves, linear_tree = jax.tree.flatten(linear)
+    out_tree = jax.tree.structure(like)
+
+    def on_leaves(rule: Function, tree: jax.tree_util.PyTreeDef) -> Function:
+        return lambda a, b: jax.tree.leaves(rule(fixed_tree.unflatten(a), tree.unflatten(b)))
+
+    flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
+    return out_tree.unflatten(
+        _linear_map_p.bind(*fixed_leaves, *linear_leaves, rules=flat_rules, split=len(fixed_leaves))
+    )
+
+
+def _evaluate(*operands: Array, rules: _Rules, split: int) -> list[Array]:
+    return rules.evaluate(operands[:split], operands[split:])
+
+
+def _abstract_eval(*types: Any, **params: Any) -> list[Any]:
+    return jax.make_jaxpr(functools.partial(_evaluate, **params))(*types).out_avals
+
+
+def _differentiate(
+    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, split: int
+) -> tuple[list[Array], list[Array]]:
+    return _jvp(rules.differentiate, (operands[:split], operands[split:]), *_nonzero(tangents))
+
+
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, rules: _Rules, split: int
+) -> list[Array | None]:
+    grads = rules.transpose(operands[:split], [ad.instantiate_zeros(c) for c in cotangents])
+    return [None] * split + [
+        grad if ad.is_undefined_primal(operand) else None
+        for operand, grad in zip(operands[split:], grads, strict=True)
+    ]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, split: int
+) -> tuple[list[Array], list[int]]:
+    fixed_axes, linear_axes = tuple(axes[:split]), tuple(axes[split:])
+
+    def batched(rule: Function) -> Function:
+        return lambda a, b: jax.vmap(rule, (fixed_axes, linear_axes))(tuple(a), tuple(b))
+
+    def transpose(fixed: Sequence[Array], cotangents: list[Array]) -> list[Array]:
+        grads = jax.vmap(rules.transpose, (fixed_axes, 0))(tuple(fixed), cotangents)
+        return [
+            grad.sum(0) if axis is None else jnp.moveaxis(grad, 0, axis)
+            for grad, axis in zip(grads, linear_axes, strict=True)
+        ]
+
+    batched_rules = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
+    outputs = _linear_map_p.bind(*operands, rules=batched_rules, split=split)
+    return outputs, [0] * len(outputs)
+
+
+_linear_map_p = Primitive("jaxops_linear_map")
+_linear_map_p.multiple_results = True
+_linear_map_p.def_impl(_evaluate)
+_linear_map_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_linear_map_p] = _differentiate
+ad.primitive_transposes[_linear_map_p] = _transpose
+batching.primitive_batchers[_linear_map_p] = _batch

@@ -1,0 +1,168 @@
+"""From checked arguments to an implementation: types, flags, devices, chunks and derivatives."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import Choice, Implementation, record
+from jaxops._dispatch.derivatives import with_reference
+from jaxops._dispatch.guard import Guard
+from jaxops._dispatch.lstm import Decision, Problem, choose
+from jaxops._dispatch.target import Target
+from jaxops._ops import dtypes
+from jaxops._ops.lstm import reference, xla
+from jaxops._ops.lstm.reference import Cell, Results, Weights
+
+Loop = Callable[..., Results]  # (weights, carry, x, live, clear), as in `reference.lstm`.
+
+
+class Options(NamedTuple):
+    """Everything static about one public call."""
+
+    op: str
+    cell: Cell
+    target: Target
+    implementation: Implementation | None
+    reverse: bool = False
+    return_cells: bool = False
+    checkpoint_every: int | None = None
+    # An activation holds a traced value, which neither a cached jit nor a derivative rule may do.
+    holds_tracer: bool = False
+
+
+def run(
+    weights: Weights,
+    carry: tuple[Array, Array] | None,
+    x: Array,
+    live: Array | None,
+    resets: Array | None,
+    options: Options,
+) -> Results:
+    """The LSTM over x [T, *batch, I], with `live` and `resets` [T, *batch] in input order."""
+    weights, carry, x = promote(weights, carry, x)
+    steps, *batch_shape, in_features = x.shape
+    mesh = options.target.mesh
+    symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
+    split = sharding.split_batch(mesh, x, range(1, x.ndim - 1))
+    shards = math.prod(sharding.count_shards(mesh, axes) for axes in split)
+
+    chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
+    batch, hidden = math.prod(batch_shape) // shards, carry[0].shape[-1]
+    problem = Problem(chunk, batch, in_features, hidden, x.dtype, options.cell)
+    decision = choose(options.implementation, options.target, problem)
+    x = record(Choice(options.op, decision.implementation, decision.reason), x)
+
+    loop = _build_loop(decision, problem, options)
+    if chunk != steps:
+        loop = _in_chunks(loop, chunk, options.reverse)
+    loop = _with_batch_axes(loop)
+    # XLA can partition its own operations over automatic axes, but not a kernel.
+    if mesh.explicit_axes or (mesh.auto_axes and decision.kernel):
+        rows, sequences = PartitionSpec(*split), PartitionSpec(None, *split)
+        in_specs = PartitionSpec(), rows, sequences, sequences, sequences
+        loop = sharding.on_each_device(loop, mesh, in_specs, (rows, sequences, sequences))
+    return loop(weights, carry, x, live, resets_to_clear(resets, live, options.reverse))
+
+
+def promote(
+    weights: Weights, carry: tuple[Array, Array] | None, x: Array
+) -> tuple[Weights, tuple[Array, Array], Array]:
+    """Plain tuples in one type, except c, which is at least float32 and has no say in it."""
+    dtype = jnp.result_type(*jax.tree.leaves((weights, carry and carry[1], x)))
+    if carry is None:
+        zeros = jnp.zeros((*x.shape[1:-1], weights[1].shape[0]), dtype)
+        carry = zeros, zeros
+    weights, h, x = jax.tree.map(lambda a: a.astype(dtype), (tuple(weights), carry[1], x))
+    return weights, (carry[0].astype(dtypes.accumulator(dtype)), h), x
+
+
+def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> Array | None:
+    """The steps that start from zeros. A reset marks the boundary before its step."""
+    if resets is None or not reverse:
+        return resets if resets is None or live is None else resets & live
+    # Going backwards, the boundary is crossed on the way to the nearest earlier live step.
+    next_resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
+    if live is None:
+        return next_resets
+
+    def step(pending: Array, flags: tuple[Array, Array]) -> tuple[Array, Array]:
+        live, reset = flags
+        return jnp.where(live, reset, pending), live & pending
+
+    return lax.scan(step, jnp.zeros_like((resets & live).any(0)), (live, resets), reverse=True)[1]
+
+
+def _build_loop(decision: Decision, problem: Problem, options: Options) -> Loop:
+    """The chosen implementation, with every derivative."""
+    static = {
+        "cell": options.cell,
+        "reverse": options.reverse,
+        "return_cells": options.return_cells,
+    }
+    plain = functools.partial(reference.lstm, **static)
+    tuned = functools.partial(xla.lstm, **static)
+    if decision.kernel is None:
+        # There is nothing to move out of a loop of one step.
+        trivial = problem.steps in (0, 1) or 0 in (problem.batch, problem.hidden)
+        return plain if trivial or options.holds_tracer else with_reference(tuned, plain)
+
+    kernel = functools.partial(decision.kernel, config=decision.config, **static)
+    platform = "cpu" if decision.implementation == "simd" else "cuda"
+    # A kernel that was asked for by name is never replaced.
+    guard = Guard(platform, tuned) if options.implementation is None else None
+    return with_reference(lambda *args: sharding.vary_alike(kernel(*args), like=args), plain, guard)
+
+
+def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
+    """`loop` over `chunk` steps at a time, saving only the carry between them."""
+
+    def chunked(
+        weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
+    ) -> Results:
+        steps = x.shape[0]
+        padding = -steps % chunk
+        if padding and live is None:
+            live = jnp.ones_like(x, bool, shape=x.shape[:2])
+        # The scan adds up the chunks' gradients in the type that the weights have outside it.
+        wide = jax.tree.map(lambda w: w.astype(dtypes.accumulator(w.dtype)), weights)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def run_chunk(carry: tuple, inputs: tuple) -> tuple:
+            carry, *outputs = loop(jax.tree.map(lambda w: w.astype(x.dtype), wide), carry, *inputs)
+            return carry, outputs
+
+        def cut(a: Array) -> Array:
+            padded = jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1))
+            return padded.reshape((steps + padding) // chunk, chunk, *a.shape[1:])
+
+        chunks = jax.tree.map(cut, (x, live, clear))
+        carry, outputs = lax.scan(run_chunk, carry, chunks, reverse=reverse)
+        ys, cs = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], outputs)
+        return carry, ys, cs
+
+    return chunked
+
+
+def _with_batch_axes(loop: Loop) -> Loop:
+    """`loop` on one device, for any number of batch axes."""
+
+    def flattened(
+        weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
+    ) -> Results:
+        batch_shape = x.shape[1:-1]
+        carry = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 2), carry)
+        sequences = jax.tree.map(lambda a: lax.collapse(a, 1, x.ndim - 1), (x, live, clear))
+        args = weights, carry, *sequences
+        carry, *outputs = loop(*sharding.vary_alike(args, like=args))
+        carry = jax.tree.map(lambda a: a.reshape(*batch_shape, a.shape[-1]), carry)
+        ys, cs = jax.tree.map(lambda a: a.reshape(*x.shape[:-1], a.shape[-1]), outputs)
+        return carry, ys, cs
+
+    return flattened

@@ -1,0 +1,132 @@
+"""The LSTM in plain JAX, arranged for speed: what runs wherever no kernel does.
+
+Only the recurrent product stays in the time loops. The input product and the gradients of the
+weights and of x are single large products outside them. The backward pass keeps the gates' sums and
+c, 5 T B H numbers, and recomputes the activations, so it works for any activation function.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._ops.lstm.reference import (
+    Carry,
+    Cell,
+    Flags,
+    Inputs,
+    Results,
+    Weights,
+    apply_gates,
+    dot,
+    drop_rows,
+    keep_rows,
+)
+
+
+def lstm(
+    weights: Weights,
+    carry: Carry,
+    x: Inputs,
+    live: Flags,
+    clear: Flags,
+    *,
+    cell: Cell,
+    reverse: bool,
+    return_cells: bool,
+) -> Results:
+    """`reference.lstm`, as a `custom_vjp`."""
+    return _lstm(cell, reverse, return_cells, weights, carry, x, live, clear)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _lstm(cell: Cell, reverse: bool, return_cells: bool, *operands) -> Results:
+    return _forward(cell, reverse, return_cells, *operands)[0]
+
+
+def _forward(
+    cell: Cell,
+    reverse: bool,
+    return_cells: bool,
+    weights: Weights,
+    carry: Carry,
+    x: Inputs,
+    live: Flags,
+    clear: Flags,
+) -> tuple[Results, tuple]:
+    kernel, recurrent_kernel, bias, peephole = weights
+
+    def step(carry: Carry, inputs: tuple) -> tuple:
+        from_x, live, clear = inputs
+        old_c, old_h = (keep_rows(live, drop_rows(clear, state)) for state in carry)
+        sums = from_x + dot(old_h, recurrent_kernel, cell) + bias.astype(old_c.dtype)[None]
+        new = apply_gates(sums, old_c, peephole, cell)
+        c, h = new.c, new.h.astype(x.dtype)
+        outputs = keep_rows(live, h), keep_rows(live, c) if return_cells else None
+        carry = keep_rows(live, c, carry[0]), keep_rows(live, h, carry[1])
+        return carry, (outputs, (sums, old_c))
+
+    from_x = dot(keep_rows(live, x), kernel, cell)
+    last, (outputs, saved) = lax.scan(step, carry, (from_x, live, clear), reverse=reverse)
+    return (last, *outputs), (weights, carry[1], x, live, clear, saved)
+
+
+def _backward(
+    cell: Cell, reverse: bool, return_cells: bool, residuals: tuple, cotangents: Results
+) -> tuple:
+    (kernel, recurrent_kernel, bias, peephole), first_h, x, live, clear, saved = residuals
+    (dc, dh), dys, dcs = cotangents
+    wide = dc.dtype
+    peephole = None if peephole is None else peephole.astype(wide)
+    transposed = recurrent_kernel.T
+
+    def new_state(sums: Array, old_c: Array, peephole: Array | None) -> Carry:
+        new = apply_gates(sums, old_c, peephole, cell)
+        return new.c, new.h
+
+    def step(grads: tuple, inputs: tuple) -> tuple:
+        dc, dh, dpeephole = grads
+        saved, dy, dc_out, live, clear = inputs
+        (_, h), pullback = jax.vjp(new_state, *saved, peephole)
+        dnew_c = keep_rows(live, dc if dc_out is None else dc + dc_out)
+        dsums, dold_c, dpeephole_here = pullback((dnew_c, keep_rows(live, dh + dy.astype(wide))))
+        dsums = keep_rows(live, dsums).astype(x.dtype)
+        dc = keep_rows(live, drop_rows(clear, dold_c), dc)
+        dh = keep_rows(live, drop_rows(clear, dot(dsums, transposed, cell)), dh)
+        dpeephole = jax.tree.map(jnp.add, dpeephole, dpeephole_here)
+        return (dc, dh, dpeephole), (dsums, h.astype(x.dtype))
+
+    grads = dc, dh.astype(wide), jax.tree.map(jnp.zeros_like, peephole)
+    (dc, dh, dpeephole), (dsums, hs) = lax.scan(
+        step, grads, (saved, dys, dcs, live, clear), reverse=not reverse
+    )
+    old_hs = keep_rows(live, drop_rows(clear, _previous(first_h, hs, live, reverse)))
+    dweights = (
+        _weight_gradient(keep_rows(live, x), dsums, cell),
+        _weight_gradient(old_hs, dsums, cell),
+        dsums.sum((0, 1), wide),
+        dpeephole,
+    )
+    dx = keep_rows(live, dot(dsums, kernel.T, cell))
+    dweights, dh, dx = jax.tree.map(lambda grad: grad.astype(x.dtype), (dweights, dh, dx))
+    return dweights, (dc, dh), dx, None, None
+
+
+_lstm.defvjp(_forward, _backward)
+
+
+def _previous(first_h: Array, hs: Array, live: Flags, reverse: bool) -> Array:
+    """The h that reached each step: that of the last live step before it, or else the first."""
+    if reverse:
+        return _previous(first_h, hs[::-1], None if live is None else live[::-1], False)[::-1]
+    shifted = jnp.concatenate([first_h[None], hs[:-1]])
+    if live is None:
+        return shifted
+    follows_live = jnp.roll(live, 1, axis=0)
+    source = lax.cummax(jnp.where(follows_live, jnp.arange(live.shape[0])[:, None], 0))
+    return jnp.take_along_axis(shifted, source[..., None], axis=0, mode="promise_in_bounds")
+
+
+def _weight_gradient(inputs: Array, dsums: Array, cell: Cell) -> Array:
+    return dot(lax.collapse(inputs, 0, 2).T, lax.collapse(dsums, 0, 2), cell)

@@ -1,0 +1,114 @@
+"""Sums, maxima and minima along any axes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._ops import checks, dtypes
+
+Axis = int | Sequence[int] | None
+
+
+def reduce_sum(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: Literal["xla"] | None = None,
+) -> Array:
+    """The sum along `axis`, accumulated in at least float32. An empty sum is 0.
+
+    Args:
+        x: Booleans, integers or floats. Booleans and narrow integers widen as in `jnp.sum`.
+        axis: One axis, several, or None for all. `()` reduces nothing.
+        keepdims: Keep the reduced axes, with size 1.
+        implementation: None or "xla", which are the same.
+
+    >>> float(jaxops.reduce_sum(jnp.ones(1000, jnp.bfloat16)))
+    1000.0
+    """
+    return _check_and_reduce("reduce_sum", x, axis, keepdims, implementation)
+
+
+def reduce_max(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: Literal["xla"] | None = None,
+) -> Array:
+    """The maximum along `axis`, with the arguments of `reduce_sum`.
+
+    NaN propagates, ties share the gradient, and an empty axis gives the type's lowest value.
+
+    >>> jaxops.reduce_max(jnp.array([[1.0, 5.0], [4.0, 2.0]]), axis=1).tolist()
+    [5.0, 4.0]
+    >>> float(jaxops.reduce_max(jnp.zeros(0)))
+    -inf
+    """
+    return _check_and_reduce("reduce_max", x, axis, keepdims, implementation)
+
+
+def reduce_min(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: Literal["xla"] | None = None,
+) -> Array:
+    """The minimum along `axis`, with the arguments of `reduce_sum`.
+
+    NaN propagates, ties share the gradient, and an empty axis gives the type's highest value.
+
+    >>> jaxops.reduce_min(jnp.array([[1, 5], [4, 2]]), axis=0, keepdims=True).tolist()
+    [[1, 2]]
+    """
+    return _check_and_reduce("reduce_min", x, axis, keepdims, implementation)
+
+
+def _check_and_reduce(
+    op: str, x: ArrayLike, axis: Axis, keepdims: bool, implementation: str | None
+) -> Array:
+    checks.one_of("implementation", implementation, (None, "xla"))
+    x = checks.array("x", x)
+    return _reduce(x, op=op, axes=_axes(axis, x), keepdims=checks.boolean("keepdims", keepdims))
+
+
+def _axes(axis: Axis, x: Array) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(x.ndim))
+    given = [checks.integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis])]
+    if not all(-x.ndim <= a < x.ndim for a in given):
+        raise ValueError(f"axis must name axes of x, which has shape {x.shape}, got {axis}")
+    axes = tuple(a % x.ndim for a in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis at most once, got {axis}")
+    return axes
+
+
+@functools.partial(jax.jit, static_argnames=("op", "axes", "keepdims"))
+def _reduce(x: Array, *, op: str, axes: tuple[int, ...], keepdims: bool) -> Array:
+    # Maxima widen too: their gradient counts the ties, and bfloat16 cannot count past 256.
+    wide = record_no_kernel(op, x).astype(dtypes.accumulator(x.dtype))
+    if op == "reduce_sum":
+        result = jnp.sum(wide, axes, keepdims=keepdims)
+    elif x.size == 0:
+        lowest, highest = _extremes(wide.dtype)
+        nothing = jnp.sum(wide, axes, keepdims=keepdims)
+        result = jnp.full_like(nothing, lowest if op == "reduce_max" else highest, wide.dtype)
+    else:
+        result = (jnp.max if op == "reduce_max" else jnp.min)(wide, axes, keepdims=keepdims)
+    return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else result
+
+
+def _extremes(dtype: np.dtype) -> np.ndarray:
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max], dtype)
+    return np.array([False, True] if dtype == np.bool_ else [-np.inf, np.inf], dtype)
