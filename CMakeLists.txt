@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxops LANGUAGES CXX)
+
+option(JAXOPS_WERROR "Treat warnings as errors" OFF)
+option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(MSVC)
+  message(FATAL_ERROR "The CPU kernels need the vector extensions of GCC or Clang.")
+endif()
+
+# A library built with one jaxlib's headers runs on that jaxlib and later ones only, which is why
+# pyproject.toml builds with the oldest supported.
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
+  OUTPUT_VARIABLE jaxlib_dir)
+if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no jaxlib to take XLA's headers from.")
+endif()
+find_package(Threads REQUIRED)
+
+set(src jaxops/_simd/src)
+set(sources
+  ${src}/cpu.cc
+  ${src}/matmul.cc
+  ${src}/team.cc
+  ${src}/lstm/backward.cc
+  ${src}/lstm/forward.cc
+  ${src}/lstm/handlers.cc
+  ${src}/lstm/schedule.cc)
+
+# Each vector width is a library of its own. Within one library, the linker could hand an AVX copy
+# of an inline function to code that must run without AVX.
+function(add_width width)
+  set(target jaxops_${width})
+  add_library(${target} MODULE ${sources})
+  set_target_properties(${target} PROPERTIES
+    PREFIX lib SUFFIX .so CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  target_compile_features(${target} PRIVATE cxx_std_20)
+  target_include_directories(${target} PRIVATE ${src})
+  target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_dir}/include")
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -ffp-contract=fast ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  if(JAXOPS_WERROR)
+    target_compile_options(${target} PRIVATE -Werror)
+  endif()
+  if(JAXOPS_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+    target_compile_options(${target} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+    target_link_options(${target} PRIVATE ${sanitizers})
+  endif()
+  install(TARGETS ${target} LIBRARY DESTINATION jaxops/_simd/lib)
+endfunction()
+
+# src/cpu.cc tells the loader which of these a processor can run.
+add_width(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_width(avx2 -mavx2 -mfma)
+  add_width(avx512 -mavx512f -mfma)
+endif()

@@ -1,0 +1,1 @@
+"""CPU kernels: a Python file for each, and their C++ under `src/`."""

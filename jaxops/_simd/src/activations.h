@@ -1,0 +1,62 @@
+// The activation table, on vectors. Each function is within a few ulps and propagates NaN.
+#pragma once
+
+#include "vector.h"
+
+namespace jaxops {
+
+enum class Activation : std::int32_t { kSigmoid, kRelu, kTanh, kLinear };
+
+// exp(x) - 1, saturating just short of overflow. Unlike exp, it gives a tanh that is exact near 0.
+JAXOPS_INLINE Vector expm1(Vector x) {
+  // Write x = n log(2) + r. Adding kShift rounds n and leaves n + 127 in the low bits.
+  constexpr float kShift = 0x1.8p23f + 127;
+  x = clamp(x, -87.0f, 88.0f);
+  const Vector shifted = x * 1.44269504f + kShift;
+  const Vector n = shifted - kShift;
+  const Vector r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log(2), in two parts.
+  const Vector two_to_n = Vector(Bits(shifted) << 23);
+
+  // A minimax fit of (expm1(r) - r) / r^2 for |r| <= log(2) / 2.
+  const Vector r2 = r * r;
+  const Vector fit = (0.499999981f + 0.166665432f * r) +
+                     r2 * ((0.0416672018f + 0.00836658059f * r) + 0.00138825102f * r2);
+  return two_to_n * (r + r2 * fit) + (two_to_n - 1.0f);
+}
+
+JAXOPS_INLINE Vector activate(Activation activation, Vector x) {
+  switch (activation) {
+    case Activation::kSigmoid:
+      return 1.0f / (expm1(-x) + 2.0f);
+    case Activation::kRelu:
+      return x < 0.0f ? Vector{} : x;
+    case Activation::kTanh: {
+      const Vector e = expm1(x + x);
+      return e / (e + 2.0f);
+    }
+    case Activation::kLinear:
+      break;
+  }
+  return x;
+}
+
+// The gradient at an activation's input, from the gradient at its output y.
+JAXOPS_INLINE Vector activate_backward(Activation activation, Vector grad, Vector y) {
+  switch (activation) {
+    case Activation::kSigmoid:
+      return grad * y * (1.0f - y);
+    case Activation::kRelu:
+      return y > 0.0f ? grad : Vector{};
+    case Activation::kTanh:
+      return grad * (1.0f - y * y);
+    case Activation::kLinear:
+      break;
+  }
+  return grad;
+}
+
+inline void activate_in_place(Activation activation, float* x, Index size) {
+  for_each_vector(size, [=](Lanes at) { at.store(x, activate(activation, at.load(x))); });
+}
+
+}  // namespace jaxops

@@ -1,0 +1,48 @@
+// The order in which steps are computed, and by which threads.
+//
+// The batch is cut into groups of sequences that never wait for each other. A group advances in
+// rounds: round n computes the n-th live step of every sequence that has one. With sequences ranked
+// longest first, those in a round are always the first few, so each round is one dense product
+// whatever the padding. Consecutive rounds form a chunk, which shares the products that do not
+// depend on the previous step.
+#pragma once
+
+#include <vector>
+
+#include "lstm/lstm.h"
+
+namespace jaxops::lstm {
+
+// The live steps of a group are numbered round by round, and by rank within a round: their "slots".
+struct Schedule {
+  std::vector<Index> sequences;     // By rank.
+  std::vector<Index> positions;     // By slot.
+  std::vector<Index> round_starts;  // The first slot of each round, and then the number of slots.
+  std::vector<Range> chunks;        // Of rounds.
+  std::vector<Index> padding;       // The positions that are not live.
+  Index largest_chunk = 0;          // In slots.
+
+  Index size() const { return sequences.size(); }
+  Range slots(Range rounds) const {
+    return {round_starts[rounds.first], round_starts[rounds.last]};
+  }
+  Range slots(Index round) const { return slots({round, round + 1}); }
+  Index position(Index round, Index rank) const { return positions[round_starts[round] + rank]; }
+
+  // A round's rows in a matrix that has one for each slot of the chunk.
+  Range rows_in(Range chunk, Index round) const {
+    const Index base = round_starts[chunk.first];
+    return {round_starts[round] - base, round_starts[round + 1] - base};
+  }
+};
+
+struct Plan {
+  std::vector<Schedule> groups;
+  Index team_size;  // The threads that share the work of each group.
+
+  Index threads() const { return groups.size() * team_size; }
+};
+
+Plan make_plan(const Inputs& in, Index threads);
+
+}  // namespace jaxops::lstm

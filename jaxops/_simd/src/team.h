@@ -1,0 +1,61 @@
+// Parallel loops on threads borrowed from XLA.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+
+#include "range.h"
+
+namespace jaxops {
+
+struct ThreadPool {
+  Index size;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+// The calling thread and size - 1 helpers from the pool. The helpers spin between loops for as
+// long as the team lives, so that starting a loop costs far less than waking a thread.
+//
+// Nothing waits for a helper to arrive: whoever is free takes the tasks that are left. A busy pool
+// therefore cannot deadlock a team, and a task's result must not depend on which thread runs it.
+class Team {
+ public:
+  Team(const ThreadPool& pool, Index size);
+  Team(const Team&) = delete;
+  ~Team();
+
+  Index size() const { return size_; }
+
+  // Calls task(i), which must not throw, for each i in [0, count) and waits for all. A member
+  // starts on the same share of every loop, whose data may still be in its cache.
+  template <class Task>
+  void run(Index count, const Task& task) {
+    if (size_ == 1 || count == 1) {
+      for (Index i = 0; i < count; ++i) task(i);
+    } else {
+      share(count, &task, [](const void* f, Index i) { (*static_cast<const Task*>(f))(i); });
+    }
+  }
+
+  // The same for calls too short to be handed out one by one.
+  template <class Body>
+  void for_each(Index count, const Body& body) {
+    const Index parts = std::min(size_, count);
+    run(parts, [&](Index part) {
+      const Range range = even_part(count, parts, part);
+      for (Index i = range.first; i < range.last; ++i) body(i);
+    });
+  }
+
+ private:
+  struct Board;
+  using Call = void (*)(const void* task, Index i);
+
+  void share(Index count, const void* task, Call call);
+
+  Index size_;
+  std::shared_ptr<Board> board_;  // A helper may start after the team is gone.
+};
+
+}  // namespace jaxops
