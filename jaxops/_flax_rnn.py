@@ -1,0 +1,116 @@
+"""What the NNX and Linen `RNN` share: Flax's calling conventions on top of `jaxops.lstm`."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax.nnx.nn.recurrent import flip_sequences
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._dispatch.choice import Implementation
+from jaxops._ops.checks import steps_within
+from jaxops._ops.lstm.layer import lstm
+from jaxops._ops.lstm.weights import LSTMWeights
+
+Carry = tuple[Array, Array]
+
+
+class LSTMCell(Protocol):
+    """The settings that all of Flax's LSTM cells have."""
+
+    gate_fn: Callable[..., Any]
+    activation_fn: Callable[..., Any]
+    dtype: DTypeLike | None
+
+
+class Options(NamedTuple):
+    """The settings that a module is built with and a call may override."""
+
+    return_carry: bool
+    time_major: bool
+    reverse: bool
+    keep_order: bool
+    implementation: Implementation | None
+
+
+def resolve_options(rnn: Any, **overrides: Any) -> Options:
+    """Takes each option from the call, or from the module where the call gave None."""
+    return Options(
+        **{
+            name: getattr(rnn, name) if value is None else value
+            for name, value in overrides.items()
+        }
+    )
+
+
+def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: Options) -> None:
+    """Refuses what Flax's own loop would have to ignore."""
+    cause = f"needs one of Flax's LSTM cells, unmodified, but got a {type(cell).__name__}"
+    if resets is not None:
+        raise ValueError(f"resets {cause} that only Flax's own loop can run.")
+    if options.implementation not in (None, "xla"):
+        raise ValueError(
+            f"implementation={options.implementation!r} {cause} that only Flax's own loop can "
+            "run. Pass implementation=None."
+        )
+
+
+def step_shape(inputs: Array, time_major: bool) -> tuple[int, ...]:
+    """The shape of `inputs` without its time axis."""
+    if inputs.ndim < 2:
+        raise ValueError(f"inputs needs a time and a feature axis, but has shape {inputs.shape}.")
+    return inputs.shape[1:] if time_major else inputs.shape[:-2] + inputs.shape[-1:]
+
+
+def join_gates(
+    kernels: list[Array], recurrent_kernels: list[Array], biases: list[Array]
+) -> LSTMWeights:
+    """Joins parameters that a cell keeps per gate, in the order i, f, g, o."""
+    return LSTMWeights(*(jnp.concatenate(p, axis=-1) for p in (kernels, recurrent_kernels, biases)))
+
+
+def run_lstm(
+    cell: LSTMCell,
+    weights: LSTMWeights,
+    carry: Carry,
+    inputs: Array,
+    seq_lengths: ArrayLike | None,
+    resets: ArrayLike | None,
+    options: Options,
+) -> Array | tuple[Carry, Array]:
+    """Returns what Flax's `RNN` returns for this cell, in the same order and types."""
+    c0, h0 = carry
+    dtype = cell.dtype
+    if dtype is None:
+        dtype = jnp.result_type(inputs, h0, *jax.tree.leaves(weights))
+    # Flax multiplies the gates into c, so float32 parameters give float32 results whatever `dtype`.
+    result_dtype = jnp.result_type(dtype, c0)
+
+    (c, h), outputs = lstm(
+        jax.tree.map(lambda w: w.astype(dtype), weights),
+        jnp.asarray(inputs, dtype),
+        initial_carry=(c0, jnp.asarray(h0, dtype)),
+        seq_lengths=seq_lengths,
+        resets=resets,
+        reverse=bool(options.reverse),
+        time_major=bool(options.time_major),
+        gate_fn=cell.gate_fn,
+        activation_fn=cell.activation_fn,
+        implementation=options.implementation,
+    )
+
+    steps = inputs.shape[0 if options.time_major else -2]
+    lengths = None
+    if seq_lengths is not None:  # Clamped, exactly as `lstm` has read them.
+        lengths = steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
+    if options.reverse and not options.keep_order:
+        outputs = flip_sequences(outputs, lengths, inputs.ndim - 2, options.time_major)
+    outputs = outputs.astype(result_dtype)
+    if not options.return_carry:
+        return outputs
+
+    # An empty row hands back its h as it came, not rounded to `dtype`.
+    h = jnp.where(steps > 0 if lengths is None else lengths[..., None] > 0, h, h0)
+    return (c.astype(result_dtype), h.astype(result_dtype)), outputs

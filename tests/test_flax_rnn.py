@@ -1,0 +1,411 @@
+"""`jaxops.nnx.RNN` and `jaxops.linen.RNN` against the Flax modules that they replace."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx, serialization
+
+import jaxops
+import jaxops.linen
+import jaxops.nnx
+
+BATCH, STEPS, FEATURES, HIDDEN = 4, 6, 3, 5
+LENGTHS = np.array([6, 1, 4, 3])
+REAL = np.arange(STEPS) < LENGTHS[:, None]
+CELLS = ["nnx.LSTMCell", "nnx.OptimizedLSTMCell", "linen.LSTMCell", "linen.OptimizedLSTMCell"]
+
+every_cell = pytest.mark.parametrize("cell", CELLS)
+both_apis = pytest.mark.parametrize("cell", ["nnx.OptimizedLSTMCell", "linen.LSTMCell"])
+
+
+def normal(seed, *shape, dtype=jnp.float32):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
+
+
+X = normal(0, BATCH, STEPS, FEATURES)
+CARRY = normal(1, BATCH, HIDDEN), normal(2, BATCH, HIDDEN)
+
+
+def modules(cell, *, bidirectional=False, **cell_options):
+    """Returns random parameters, and Flax's module and ours as functions of those parameters."""
+    api, name = cell.split(".")
+
+    def build(rnn):
+        def layer():
+            if api == "nnx":
+                return rnn(getattr(nnx, name)(FEATURES, HIDDEN, rngs=nnx.Rngs(0), **cell_options))
+            return rnn(getattr(nn, name)(HIDDEN, **cell_options))
+
+        library = nnx if api == "nnx" else nn
+        return library.Bidirectional(layer(), layer()) if bidirectional else layer()
+
+    if api == "nnx":
+        params = nnx.state(build(nnx.RNN), nnx.Param)
+        theirs, ours = as_function(build(nnx.RNN)), as_function(build(jaxops.nnx.RNN))
+    else:
+        x = X.astype(cell_options.get("param_dtype", X.dtype))
+        params = jax.eval_shape(build(nn.RNN).init, jax.random.key(0), x)
+        theirs, ours = build(nn.RNN).apply, build(jaxops.linen.RNN).apply
+
+    # Flax's biases start at zero, which would hide their order.
+    seeds = itertools.count(100)
+    params = jax.tree.map(lambda p: normal(next(seeds), *p.shape, dtype=p.dtype) / 2, params)
+    return params, theirs, ours
+
+
+def as_function(module):
+    graph, _, rest = nnx.split(module, nnx.Param, ...)
+    return lambda params, *args, **kwargs: nnx.merge(graph, params, rest, copy=True)(
+        *args, **kwargs
+    )
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Equal in structure, shapes and dtypes, and close in value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
+def zero_padding(outputs, real=REAL):
+    return jnp.where(real[..., None], outputs, 0)
+
+
+def chosen(function, *args):
+    return [choice.implementation for choice in jaxops.explain(function, *args)]
+
+
+@every_cell
+def test_defaults_match_flax_and_run_on_jaxops(cell):
+    params, theirs, ours = modules(cell)
+    assert_same(ours(params, X), theirs(params, X))
+    assert [choice.op for choice in jaxops.explain(ours, params, X)] == ["lstm"]
+
+
+@both_apis
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize(("reverse", "keep_order"), [(False, True), (True, False), (True, True)])
+def test_options_match_flax(cell, ragged, time_major, reverse, keep_order):
+    params, theirs, ours = modules(cell)
+    x, real = (X.swapaxes(0, 1), REAL.T) if time_major else (X, REAL)
+    options = {
+        "initial_carry": CARRY,
+        "seq_lengths": LENGTHS if ragged else None,
+        "return_carry": True,
+        "time_major": time_major,
+        "reverse": reverse,
+        "keep_order": keep_order,
+    }
+    carry, outputs = theirs(params, x, **options)
+    expected = carry, zero_padding(outputs, real) if ragged else outputs
+    assert_same(ours(params, x, **options), expected)
+
+
+def test_a_call_overrides_the_constructor():
+    options = {"return_carry": True, "time_major": True, "reverse": True, "keep_order": True}
+    cell = nnx.LSTMCell(FEATURES, HIDDEN, rngs=nnx.Rngs(0))
+    theirs, ours = nnx.RNN(cell, **options), jaxops.nnx.RNN(cell, **options)
+    assert_same(ours(X), theirs(X))
+    overrides = dict.fromkeys(options, False)
+    assert_same(ours(X, **overrides), theirs(X, **overrides))
+
+    theirs, ours = (rnn(nn.LSTMCell(HIDDEN), **options) for rnn in (nn.RNN, jaxops.linen.RNN))
+    params = ours.init(jax.random.key(0), X)
+    assert_same(ours.apply(params, X), theirs.apply(params, X))
+    assert_same(ours.apply(params, X, **overrides), theirs.apply(params, X, **overrides))
+
+
+@both_apis
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("batch", [(), (2, 4)])
+def test_any_number_of_batch_axes(cell, batch, time_major):
+    params, theirs, ours = modules(cell)
+    x = normal(3, STEPS, *batch, FEATURES) if time_major else normal(3, *batch, STEPS, FEATURES)
+    options = {"return_carry": True, "reverse": True, "time_major": time_major}
+    assert_same(ours(params, x, **options), theirs(params, x, **options))
+
+
+@both_apis
+def test_lengths_with_two_batch_axes(cell):
+    """Flax picks the wrong final carry here, so the flattened batch is the reference."""
+    params, _, ours = modules(cell)
+    options = {"return_carry": True, "reverse": True}
+
+    def fold(array):
+        return array.reshape(2, 2, *array.shape[1:])
+
+    expected = jax.tree.map(fold, ours(params, X, seq_lengths=LENGTHS, **options))
+    assert_same(ours(params, fold(X), seq_lengths=fold(LENGTHS), **options), expected)
+
+
+@every_cell
+def test_bidirectional_values_and_gradients_match_flax(cell):
+    params, theirs, ours = modules(cell, bidirectional=True)
+    carries = CARRY, CARRY[::-1]
+
+    def results_and_gradients(module):
+        def run(params, x, carries):
+            carries, outputs = module(
+                params, x, initial_carry=carries, seq_lengths=LENGTHS, return_carry=True
+            )
+            return carries, zero_padding(outputs)
+
+        results, pull_back = jax.vjp(run, params, X, carries)
+        seeds = itertools.count(10)
+        return results, pull_back(jax.tree.map(lambda r: normal(next(seeds), *r.shape), results))
+
+    assert_same(
+        jax.jit(lambda: results_and_gradients(ours))(),
+        jax.jit(lambda: results_and_gradients(theirs))(),
+    )
+
+
+@both_apis
+@pytest.mark.parametrize(
+    ("dtype", "param_dtype", "x_dtype", "carry_dtype", "tolerance"),
+    [
+        (jnp.bfloat16, jnp.float32, jnp.float32, None, 3e-2),
+        (jnp.bfloat16, jnp.float32, jnp.float32, jnp.bfloat16, 3e-2),
+        (jnp.float16, jnp.float16, jnp.float32, None, 4e-3),
+        (None, jnp.bfloat16, jnp.bfloat16, None, 3e-2),
+        (None, jnp.bfloat16, jnp.bfloat16, jnp.float32, 3e-2),
+        (None, jnp.float32, jnp.bfloat16, None, 1e-5),
+        (None, jnp.float32, jnp.int32, None, 1e-5),
+        (None, jnp.float64, jnp.float32, None, 1e-12),
+    ],
+)
+def test_dtypes_match_flax(cell, dtype, param_dtype, x_dtype, carry_dtype, tolerance):
+    with jax.enable_x64(param_dtype == jnp.float64):
+        params, theirs, ours = modules(
+            cell,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            recurrent_kernel_init=nn.initializers.zeros,  # QR takes no 16-bit floats.
+        )
+        carry = carry_dtype and tuple(part.astype(carry_dtype) for part in CARRY)
+        x, options = X.astype(x_dtype), {"initial_carry": carry, "return_carry": True}
+        assert_same(ours(params, x, **options), theirs(params, x, **options), tolerance)
+
+
+@both_apis
+@pytest.mark.parametrize(
+    ("gate_fn", "activation_fn"),
+    [(nn.sigmoid, nn.relu), (nn.hard_sigmoid, nn.soft_sign), (nn.softmax, nn.standardize)],
+)
+def test_activations_match_flax(cell, gate_fn, activation_fn):
+    params, theirs, ours = modules(cell, gate_fn=gate_fn, activation_fn=activation_fn)
+    assert_same(ours(params, X), theirs(params, X), 1e-4)
+
+
+@every_cell
+def test_the_default_cell_runs_on_the_kernel_unless_told_otherwise(cell):
+    params, _, ours = modules(cell)
+    direct = chosen(jaxops.lstm, jaxops.lstm_init(jax.random.key(0), FEATURES, HIDDEN), X)
+    assert chosen(ours, params, X) == direct
+    assert chosen(lambda x: ours(params, x, implementation="xla"), X) == ["xla"]
+
+
+def test_the_constructor_takes_implementation():
+    cell = nnx.LSTMCell(FEATURES, HIDDEN, rngs=nnx.Rngs(0))
+    assert chosen(lambda rnn: rnn(X), jaxops.nnx.RNN(cell, implementation="xla")) == ["xla"]
+    rnn = jaxops.linen.RNN(nn.LSTMCell(HIDDEN), implementation="xla")
+    assert chosen(rnn.init, jax.random.key(0), X) == ["xla"]
+
+
+@both_apis
+@pytest.mark.parametrize("reverse", [False, True])
+def test_nan_in_the_padding_reaches_nothing(cell, reverse):
+    params, _, ours = modules(cell)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(arguments):
+        results = ours(*arguments, seq_lengths=LENGTHS, reverse=reverse, return_carry=True)
+        return sum(jnp.sin(result).sum() for result in jax.tree.leaves(results))
+
+    assert_same(loss((params, jnp.where(REAL[..., None], X, jnp.nan))), loss((params, X)), 0)
+
+
+@both_apis
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+def test_length_zero_returns_the_initial_carry(cell, dtype):
+    params, _, ours = modules(cell, dtype=dtype)
+    options = {"initial_carry": CARRY, "return_carry": True, "reverse": True}
+    zeros = jnp.zeros((BATCH, STEPS, HIDDEN))
+    assert_same(ours(params, X, seq_lengths=0 * LENGTHS, **options), (CARRY, zeros), 0)
+    assert_same(ours(params, X[:, :0], **options), (CARRY, zeros[:, :0]), 0)
+
+
+@both_apis
+def test_traced_lengths_are_clamped(cell):
+    params, _, ours = modules(cell)
+    run = jax.jit(lambda n: ours(params, X, seq_lengths=n, reverse=True, return_carry=True))
+    assert_same(run(jnp.array([9, -2, 4, 7])), run(jnp.array([6, 0, 4, 6])), 0)
+
+
+def test_lengths_of_a_type_too_narrow_for_the_number_of_steps():
+    params, _, ours = modules("nnx.OptimizedLSTMCell")
+    x = normal(3, BATCH, 300, FEATURES)
+    narrow, wide = (
+        ours(params, x, seq_lengths=jnp.array([255, 0, 1, 200], dtype), reverse=True)
+        for dtype in (jnp.uint8, jnp.int32)
+    )
+    assert_same(narrow, wide, 0)
+
+
+@both_apis
+@pytest.mark.parametrize("reverse", [False, True])
+def test_resets_equal_running_each_segment_alone(cell, reverse):
+    params, theirs, ours = modules(cell)
+    resets = np.broadcast_to(np.arange(STEPS) == 2, (BATCH, STEPS))
+    segments = [theirs(params, x, reverse=reverse) for x in (X[:, :2], X[:, 2:])]
+    expected = jnp.concatenate(segments[::-1] if reverse else segments, axis=1)
+    assert_same(ours(params, X, resets=resets, reverse=reverse), expected)
+
+
+@both_apis
+def test_vmap_over_parameters(cell):
+    params, theirs, ours = modules(cell)
+    ensemble = jax.tree.map(lambda p: jnp.stack([p, -p]), params)
+    assert_same(jax.vmap(ours, (0, None))(ensemble, X), jax.vmap(theirs, (0, None))(ensemble, X))
+
+
+@both_apis
+def test_inputs_without_a_time_axis_are_refused(cell):
+    params, _, ours = modules(cell)
+    with pytest.raises(ValueError, match=r"inputs needs a time and a feature axis.*\(3,\)"):
+        ours(params, X[0, 0])
+
+
+@pytest.mark.parametrize("cell", ["nnx.GRUCell", "linen.GRUCell"])
+def test_other_cells_run_in_flax(cell):
+    params, theirs, ours = modules(cell)
+    options = {"seq_lengths": LENGTHS, "initial_carry": CARRY[0], "reverse": True}
+    options["return_carry"] = True
+    assert_same(ours(params, X, implementation="xla", **options), theirs(params, X, **options), 0)
+    with pytest.raises(ValueError, match=r"resets needs .* GRUCell"):
+        ours(params, X, resets=REAL)
+    with pytest.raises(ValueError, match=r"implementation='simd' needs .* GRUCell"):
+        ours(params, X, implementation="simd")
+
+
+def halve_output(cell_type):
+    class Halved(cell_type):
+        def __call__(self, carry, inputs):
+            carry, output = super().__call__(carry, inputs)
+            return carry, output / 2
+
+    return Halved
+
+
+def nnx_cell(cell_type=nnx.OptimizedLSTMCell, **options):
+    return cell_type(FEATURES, HIDDEN, rngs=nnx.Rngs(0), **options)
+
+
+def with_input_layer(layer_type, **options):
+    cell = nnx_cell()
+    cell.dense_i = layer_type(FEATURES, 4 * HIDDEN, rngs=nnx.Rngs(1), **options)
+    return cell
+
+
+def doubled_dot(*args, **kwargs):
+    return 2 * jax.lax.dot_general(*args, **kwargs)
+
+
+def rounded(arrays, dtype):
+    return [None if array is None else jnp.round(array, 1) for array in arrays]
+
+
+MODIFIED_NNX_CELLS = {
+    "subclass": lambda: nnx_cell(halve_output(nnx.LSTMCell)),
+    "activation with parameters": lambda: nnx_cell(activation_fn=nnx.PReLU()),
+    "promote_dtype": lambda: nnx_cell(promote_dtype=rounded),
+    "LoRA": lambda: with_input_layer(nnx.LoRALinear, lora_rank=2, use_bias=False),
+    "dot_general": lambda: with_input_layer(nnx.Linear, dot_general=doubled_dot, use_bias=False),
+    "dtype": lambda: with_input_layer(nnx.Linear, dtype=jnp.bfloat16, use_bias=False),
+    "second bias": lambda: with_input_layer(nnx.Linear, bias_init=nnx.initializers.ones),
+}
+
+
+@pytest.mark.parametrize("change", MODIFIED_NNX_CELLS)
+def test_modified_nnx_cells_run_in_flax(change):
+    cell = MODIFIED_NNX_CELLS[change]()
+    assert chosen(lambda rnn: rnn(X), jaxops.nnx.RNN(cell)) == []
+    assert_same(jaxops.nnx.RNN(cell)(X), nnx.RNN(cell)(X), 0)
+
+
+WEIGHTS_PER_STEP = {
+    "variable_axes": {"params": 0},
+    "variable_broadcast": False,
+    "split_rngs": {"params": True},
+}
+
+
+@pytest.mark.parametrize(
+    ("cell", "options"),
+    [
+        (halve_output(nn.LSTMCell)(HIDDEN), {}),
+        (nn.LSTMCell(HIDDEN, activation_fn=nn.PReLU()), {}),
+        (nn.LSTMCell(HIDDEN), WEIGHTS_PER_STEP),
+    ],
+    ids=["subclass", "activation with parameters", "weights per step"],
+)
+def test_modified_linen_cells_run_in_flax(cell, options):
+    theirs, ours = nn.RNN(cell, **options), jaxops.linen.RNN(cell, **options)
+    shapes = jax.eval_shape(theirs.init, jax.random.key(0), X)
+    params = jax.tree.map(lambda p: normal(4, *p.shape), shapes)
+    assert_same(ours.apply(params, X), theirs.apply(params, X), 0)
+
+
+def test_nnx_draws_random_carries_as_flax_does():
+    with pytest.warns(UserWarning, match="carry_init"):
+        cell = nnx_cell(carry_init=nnx.initializers.normal(1.0))
+
+    def run(rnn_type):
+        rnn, rngs = rnn_type(cell, rngs=nnx.Rngs(1)), nnx.Rngs(2)
+        return rnn(X), rnn(X), rnn(X, rngs=rngs), rnn(X, rngs=rngs.carry), rngs.carry.count[...]
+
+    assert_same(run(jaxops.nnx.RNN), run(nnx.RNN))
+
+
+@pytest.mark.parametrize("init_key", [None, jax.random.key(1)], ids=["default", "given"])
+def test_linen_draws_random_carries_as_flax_does(init_key):
+    params, theirs, ours = modules("linen.LSTMCell", carry_init=nn.initializers.normal(1.0))
+    assert_same(ours(params, X, init_key=init_key), theirs(params, X, init_key=init_key))
+
+
+@pytest.mark.parametrize("cell_type", [nnx.LSTMCell, nnx.OptimizedLSTMCell])
+def test_nnx_checkpoints_load_in_both_directions(cell_type):
+    for saver, loader in itertools.permutations([nnx.RNN, jaxops.nnx.RNN]):
+        saved = saver(cell_type(FEATURES, HIDDEN, rngs=nnx.Rngs(1)))
+        graph, state = nnx.split(nnx.eval_shape(lambda rnn=loader: rnn(nnx_cell(cell_type))))
+        assert jax.tree.structure(state) == jax.tree.structure(nnx.state(saved))
+        nnx.replace_by_pure_dict(state, nnx.to_pure_dict(nnx.state(saved)))
+        assert_same(nnx.merge(graph, state)(X), saved(X))
+
+
+@pytest.mark.parametrize("cell_type", [nn.LSTMCell, nn.OptimizedLSTMCell])
+def test_linen_models_initialise_and_load_as_with_flax(cell_type):
+    class Model(nn.Module):
+        rnn: type
+
+        @nn.compact
+        def __call__(self, x):
+            boxed = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
+            shared = self.rnn(cell_type(FEATURES, kernel_init=boxed))
+            x = shared(shared(x))
+            return nn.Dense(2)(nn.remat(self.rnn)(cell_type(HIDDEN))(x))
+
+    theirs, ours = Model(nn.RNN), Model(jaxops.linen.RNN)
+    saved, fresh = (model.init(jax.random.key(1), X) for model in (theirs, ours))
+    assert_same(fresh, saved, 1e-6)
+    blank = jax.tree.map(jnp.zeros_like, fresh)
+    loaded = serialization.from_bytes(blank, serialization.to_bytes(saved))
+    assert_same(ours.apply(loaded, X), theirs.apply(saved, X))
