@@ -92,6 +92,11 @@ def _substitute(tree: PyTree, *, old: PyTree, new: PyTree) -> PyTree:
 # Derivatives with respect to the `active` leaves only. Integers and booleans are never active.
 
 
+def jvp_of_nonzero(function: Function, args: PyTree, tangents: Sequence[Any]) -> PyTree:
+    """`jax.jvp` for a primitive's rule, which has one tangent for each leaf, maybe a symbolic 0."""
+    return _jvp(function, args, *_nonzero(tangents))
+
+
 def _nonzero(tangents: Sequence[Any]) -> tuple[list[int], list[Array]]:
     """The positions and the values of the tangents that are not known to be zero."""
     active = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
@@ -155,7 +160,7 @@ def _abstract_eval(*types: Any, **params: Any) -> list[Any]:
 def _differentiate(
     operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, split: int
 ) -> tuple[list[Array], list[Array]]:
-    return _jvp(rules.differentiate, (operands[:split], operands[split:]), *_nonzero(tangents))
+    return jvp_of_nonzero(rules.differentiate, (operands[:split], operands[split:]), tangents)
 
 
 def _transpose(

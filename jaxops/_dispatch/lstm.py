@@ -32,13 +32,15 @@ class Decision(NamedTuple):
     config: Hashable = None
 
 
-def choose(requested: Implementation | None, target: Target, problem: Problem) -> Decision:
+def choose(
+    requested: Implementation | None, target: Target, problem: Problem, *, time_major: bool
+) -> Decision:
     """The best implementation, or else the requested one: that raises rather than fall back."""
     if requested == "xla":
         return Decision("xla", "requested")
     if 0 in (problem.steps, problem.batch, problem.in_features, problem.hidden):
         return Decision("xla", "an axis is empty")
-    decision = _try_kernel(requested, target, problem)
+    decision = _try_kernel(requested, target, problem, time_major)
     if isinstance(decision, Decision):
         return decision
     if requested is None:
@@ -50,7 +52,7 @@ def choose(requested: Implementation | None, target: Target, problem: Problem) -
 
 
 def _try_kernel(
-    requested: Implementation | None, target: Target, problem: Problem
+    requested: Implementation | None, target: Target, problem: Problem, time_major: bool
 ) -> Decision | str:
     sizes = (problem.steps, problem.batch, problem.in_features, problem.hidden)
     if any(map(jax.export.is_symbolic_dim, sizes)):
@@ -59,14 +61,17 @@ def _try_kernel(
         return "no kernel takes a custom activation function"
 
     match requested, target.platform:
+        case None, "cpu" if problem.steps == 1:
+            return "one step cannot repay the CPU kernel's packing of the weights"
         case None, "cpu":
-            return _plan("simd", "the CPU kernel takes these sizes and options", problem)
+            reason = "the CPU kernel takes these sizes and options"
+            return _plan("simd", reason, problem, time_major=time_major)
         case None, "gpu":
             return _measured(target, problem)
         case None, platform:
             return f"there is no kernel for the platform {platform!r}"
         case "simd", "cpu":
-            return _plan("simd", "requested", problem)
+            return _plan("simd", "requested", problem, time_major=time_major)
         case "pallas", "gpu":
             measured = _measured(target, problem)
             if isinstance(measured, Decision):

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import checkify
+
+from jaxops._ops.debug_check import debug_checked
 
 Shape = tuple[int, ...]
 PrecisionLike = lax.Precision | str | None
@@ -77,10 +78,10 @@ def steps_within(name: str, lengths: Array, steps: int) -> Array:
     """Booleans [steps, *lengths.shape]. Lengths outside [0, steps] clamp, and tell `checkify`."""
     if lengths.dtype.itemsize < 4:  # Too narrow to be compared with any number of steps.
         lengths = lengths.astype(jnp.int32)
-    in_range = (lengths >= 0) & (lengths <= steps)
-    checkify.debug_check(in_range.all(), f"{name} must be between 0 and {steps}")
+    message = f"{name} must be between 0 and {steps}"
+    lengths = debug_checked(lengths, lambda n: (n >= 0) & (n <= steps), message)
     time = jnp.arange(steps, dtype=lengths.dtype)
-    return time.reshape(steps, *[1] * lengths.ndim) < lengths
+    return time.reshape(steps, *[1] * lengths.ndim) < lengths[None]
 
 
 def integer(name: str, value: Any, *, at_least: int | None = None) -> int:

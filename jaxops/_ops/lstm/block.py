@@ -132,6 +132,7 @@ def lstm_block_time_loop(
         cell=check_cell(forget_bias, cell_clip),
         target=find_target((x, carry, weights)),
         implementation=check_implementation(implementation),
+        time_major=layout != "NTS",
         return_cells=True,
     )
     return _time_loop(weights, carry, x, length, layout=layout, options=options)

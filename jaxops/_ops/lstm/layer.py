@@ -143,6 +143,7 @@ def lstm(
         cell=cell,
         target=find_target((x, carry, weights)),
         implementation=check_implementation(implementation),
+        time_major=time_major,
         reverse=checks.boolean("reverse", reverse),
         checkpoint_every=checkpoint_every,
         holds_tracer=holds_tracer(cell, hidden),

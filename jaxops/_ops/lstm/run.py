@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxops._dispatch import sharding
+from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import Choice, Implementation, record
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._dispatch.guard import Guard
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     cell: Cell
     target: Target
     implementation: Implementation | None
+    time_major: bool = True  # How x lies in memory. Here its axes are always time-major.
     reverse: bool = False
     return_cells: bool = False
     checkpoint_every: int | None = None
@@ -46,7 +48,21 @@ def run(
     options: Options,
 ) -> Results:
     """The LSTM over x [T, *batch, I], with `live` and `resets` [T, *batch] in input order."""
-    weights, carry, x = promote(weights, carry, x)
+    args = *promote(weights, carry, x), live, resets_to_clear(resets, live, options.reverse)
+    function = functools.partial(_choose_and_run, options=options)
+    if options.holds_tracer:
+        return function(*args)
+    return call_with_batch_axes(function, args, in_axes=(None, 0, 1, 1, 1), out_axes=(0, 1, 1))
+
+
+def _choose_and_run(
+    weights: Weights,
+    carry: tuple[Array, Array],
+    x: Array,
+    live: Array | None,
+    clear: Array | None,
+    options: Options,
+) -> Results:
     steps, *batch_shape, in_features = x.shape
     mesh = options.target.mesh
     symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
@@ -56,7 +72,9 @@ def run(
     chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
     batch, hidden = math.prod(batch_shape) // shards, carry[0].shape[-1]
     problem = Problem(chunk, batch, in_features, hidden, x.dtype, options.cell)
-    decision = choose(options.implementation, options.target, problem)
+    # Chunks are copies in time-major order, whatever the caller's layout.
+    time_major = options.time_major or chunk != steps
+    decision = choose(options.implementation, options.target, problem, time_major=time_major)
     x = record(Choice(options.op, decision.implementation, decision.reason), x)
 
     loop = _build_loop(decision, problem, options)
@@ -68,7 +86,7 @@ def run(
         rows, sequences = PartitionSpec(*split), PartitionSpec(None, *split)
         in_specs = PartitionSpec(), rows, sequences, sequences, sequences
         loop = sharding.on_each_device(loop, mesh, in_specs, (rows, sequences, sequences))
-    return loop(weights, carry, x, live, resets_to_clear(resets, live, options.reverse))
+    return loop(weights, carry, x, live, clear)
 
 
 def promote(

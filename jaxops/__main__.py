@@ -1,0 +1,55 @@
+"""The command line: `python -m jaxops info`."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+import jaxops
+from jaxops._simd import library
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand, and return the exit status."""
+    parser = argparse.ArgumentParser(prog="python -m jaxops", description="Tools for jaxops.")
+    commands = parser.add_subparsers(title="commands", required=True, dest="command")
+    info = commands.add_parser("info", help="show the versions, devices and kernels in use")
+    info.set_defaults(run=_info)
+    arguments = parser.parse_args(argv)
+    return arguments.run(arguments)
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    devices = jax.devices()
+    rows = {name: _version(name) for name in ("jaxops", "jax", "jaxlib", "flax")}
+    rows["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    rows["devices"] = f"{len(devices)} x {devices[0].device_kind}"
+    rows["SIMD kernel"] = library.describe()
+    for name, value in rows.items():
+        print(f"{name:12} {value}")
+
+    print("\nAn LSTM with T = 256, B = 16 and I = H = 128 runs on:")
+    for dtype in jnp.float32, jnp.bfloat16:
+        choice = _typical_choice(dtype)
+        print(f"{jnp.dtype(dtype).name:12} {choice.implementation}: {choice.reason}")
+    return 0
+
+
+def _version(distribution: str) -> str:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _typical_choice(dtype: jax.typing.DTypeLike) -> jaxops.Choice:
+    weights = jax.eval_shape(lambda: jaxops.lstm_init(jax.random.key(0), 128, 128, dtype=dtype))
+    return jaxops.explain(jaxops.lstm, weights, jax.ShapeDtypeStruct((16, 256, 128), dtype))[0]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

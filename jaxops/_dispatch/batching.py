@@ -1,0 +1,66 @@
+"""Turn a `vmap` over data into a larger batch.
+
+Batched as it stands, a `custom_vjp` would run a kernel once for each example, and build a whole
+gradient of the weights for each before adding them up. `jax.custom_batching.custom_vmap` would say
+the same as this primitive, but has no reverse mode.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jaxops._dispatch.derivatives import jvp_of_nonzero
+from jaxops._dispatch.guard import Function, PyTree
+
+
+def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_axes: tuple) -> Any:
+    """`function(*args)`, for a function that treats any number of batch axes independently.
+
+    Args:
+        function: It may not close over a traced value.
+        args: Pytrees of arrays.
+        in_axes: For each argument, where its batch axes start, or None if it has none.
+        out_axes: Likewise for each result.
+    """
+    traced, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
+    leaves, tree = jax.tree.flatten(args)
+    starts = _for_each_leaf(in_axes, args)
+
+    def batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[list, list]:
+        mapped = [i for i, axis in enumerate(axes) if axis is not None]
+        if any(starts[i] is None for i in mapped):  # Weights that differ cannot share a call.
+            outputs = jax.vmap(jaxpr_as_fun(traced), tuple(axes))(*operands)
+            return outputs, [0] * len(outputs)
+        placed = jax.vmap(lambda *xs: xs, tuple(axes), tuple(starts))(*operands)
+        outputs = call_with_batch_axes(function, tree.unflatten(placed), in_axes, out_axes)
+        return jax.tree.leaves(outputs), _for_each_leaf(out_axes, outputs)
+
+    return jax.tree.structure(result).unflatten(_call_p.bind(*leaves, body=traced, batch=batch))
+
+
+def _for_each_leaf(axes: tuple, trees: Sequence[PyTree]) -> list[int | None]:
+    return [axis for axis, tree in zip(axes, trees, strict=True) for _ in jax.tree.leaves(tree)]
+
+
+def _evaluate(*operands: Array, body: ClosedJaxpr, batch: Function) -> list[Array]:
+    return jaxpr_as_fun(body)(*operands)
+
+
+def _differentiate(
+    operands: Sequence[Array], tangents: Sequence[Any], *, body: ClosedJaxpr, batch: Function
+) -> tuple[list[Array], list[Array]]:
+    # The primitive ends here: a vmap of a gradient does want one for each example.
+    return jvp_of_nonzero(jaxpr_as_fun(body), tuple(operands), tangents)
+
+
+_call_p = Primitive("jaxops_batched")
+_call_p.multiple_results = True
+_call_p.def_impl(_evaluate)
+_call_p.def_effectful_abstract_eval(lambda *types, body, batch: (body.out_avals, body.effects))
+mlir.register_lowering(_call_p, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_jvps[_call_p] = _differentiate
+batching.primitive_batchers[_call_p] = lambda operands, axes, body, batch: batch(operands, axes)

@@ -1,0 +1,58 @@
+"""Settings for all the tests, and the fixture that runs a test on each implementation."""
+
+import os
+
+# Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
+os.environ.setdefault("PJRT_NPROC", "32")
+
+import hypothesis
+import jax
+import jaxtyping
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests. A GPU stays the default.
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, print_blob=True
+)
+hypothesis.settings.load_profile("seeded")
+
+# Enforce the annotated shapes, here only. The public functions make checks of their own.
+jaxtyping.install_import_hook(
+    ["jaxops._ops.lstm.reference", "jaxops._ops.lstm.xla"], "beartype.beartype"
+)
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-simd",
+        action="store_true",
+        help="skip the tests of the SIMD kernel, for an install made without a C++ compiler",
+    )
+
+
+@pytest.fixture
+def cpu():
+    """Make the CPU the default device, even beside a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
+def simd(request, cpu):
+    """Require the SIMD kernel. A build that failed must not pass for a green run."""
+    from jaxops._simd import library
+
+    if request.config.getoption("--no-simd"):
+        pytest.skip("--no-simd was given")
+    if reason := library.unavailable():
+        pytest.fail(f"{reason}. If that is expected, pass --no-simd.", pytrace=False)
+
+
+@pytest.fixture(params=["xla", "simd"])
+def implementation(request, cpu):
+    """Each implementation that runs on a CPU. tests/gpu has the others."""
+    if request.param == "simd":
+        request.getfixturevalue("simd")
+    return request.param

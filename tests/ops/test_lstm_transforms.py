@@ -1,0 +1,116 @@
+"""Every transform gives what it gives for a plain scan, and keeps the kernel where it should."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxops
+from tests.support import transforms
+from tests.support.cases import assert_close, make_case
+from tests.support.programs import BOTH_PASSES, simd_passes
+
+
+@functools.cache
+def expected(name):
+    return transforms.transformed(name, transforms.plain_lstm)(*transforms.example())
+
+
+@pytest.mark.parametrize("name", transforms.MATRIX)
+def test_transform(name, implementation):
+    # The kernel is left to be chosen, so that the guard around it is transformed too.
+    lstm = transforms.lstm_on(None if implementation == "simd" else implementation)
+    compiled = transforms.transformed(name, lstm).lower(*transforms.example()).compile()
+    assert_close(compiled(*transforms.example()), expected(name))
+
+    passes = simd_passes(compiled.as_text())
+    if implementation == "xla":
+        assert not passes
+    elif name in transforms.VALUES:
+        assert passes == {"forward"}
+    elif name in transforms.REVERSE_MODE:
+        assert passes == BOTH_PASSES
+
+
+def test_vmap_over_data_becomes_a_larger_batch(simd):
+    case = make_case()
+
+    def loss(weights):
+        row = functools.partial(jaxops.lstm, weights)
+        return jax.vmap(jax.vmap(row))(np.stack([case.x, case.x]))[1].sum()
+
+    text = jax.jit(jax.grad(loss)).lower(case.weights).as_text()
+    assert simd_passes(text) == BOTH_PASSES
+    assert "stablehlo.while" not in text  # The kernel would be called in a loop over the examples.
+
+
+def test_second_derivatives_ignore_nan_in_the_padding(implementation):
+    case = make_case(steps=3, lengths=True, checkpoint_every=2)
+
+    @jax.jit
+    def hessian_product(weights, x):
+        def loss(weights):
+            return jnp.sum(case._replace(weights=weights, x=x).run(implementation)[1] ** 2)
+
+        return jax.jvp(jax.grad(loss), (weights,), (weights,))[1]
+
+    clean = np.nan_to_num(case.x)
+    assert_close(hessian_product(case.weights, case.x), hessian_product(case.weights, clean))
+
+
+def test_acting_step_by_step_equals_replaying(implementation):
+    """As in recurrent PPO: one agent for each seed acts, then learns from its whole rollout."""
+    seeds, steps, environments, features, hidden = 3, 9, 4, 2, 5
+    options = {"forget_bias": 1.0, "implementation": implementation}
+
+    def act(weights, carry, key):
+        def step(state, key):
+            carry, observation, done = state
+            carry, h = jaxops.lstm_cell(weights, carry, observation, reset=done, **options)
+            ends = jax.random.bernoulli(key, 0.3, done.shape)
+            following = jnp.where(ends[:, None], 1.0, observation - 2 * h[:, :features])
+            return (carry, lax.stop_gradient(following), ends), (observation, done, h)
+
+        start = carry, jnp.ones((environments, features)), jnp.arange(environments) == 0
+        (carry, _, _), (observations, dones, hs) = lax.scan(
+            step, start, jax.random.split(key, steps)
+        )
+        return jnp.sum(jnp.sin(hs)), ((carry, hs), observations, dones)
+
+    def replay(weights, carry, observations, dones):
+        carry, hs = jaxops.lstm(
+            weights, observations, initial_carry=carry, resets=dones, time_major=True, **options
+        )
+        return jnp.sum(jnp.sin(hs)), (carry, hs)
+
+    def agent(weights, carry, key):
+        acting_grads, (acted, *rollout) = jax.grad(act, has_aux=True)(weights, carry, key)
+        replaying_grads, replayed = jax.grad(replay, has_aux=True)(weights, carry, *rollout)
+        return (acted, acting_grads), (replayed, replaying_grads), rollout[1]
+
+    sizes = {"batch": environments, "in_features": features, "hidden": hidden}
+    cases = [make_case(seed=seed, carry=True, **sizes) for seed in range(seeds)]
+    agents = [(case.weights, jaxops.LSTMCarry(*case.carry)) for case in cases]
+    weights, carry = jax.tree.map(lambda *arrays: np.stack(arrays), *agents)
+    keys = jax.random.split(jax.random.key(0), seeds)
+    acted, replayed, dones = jax.jit(jax.vmap(agent))(weights, carry, keys)
+    assert 0 < np.asarray(dones)[:, 1:].mean() < 1
+    assert_close(acted, replayed)
+
+
+def test_one_step_matches_the_oracle(implementation):
+    case = make_case(steps=1, peephole=True, carry=True, resets=True, cell_clip=0.8, forget_bias=1)
+    reset = case.flags["resets"][:, 0]
+    assert 0 < reset.mean() < 1
+    carry, h = jaxops.lstm_cell(
+        case.weights,
+        case.carry,
+        case.x[:, 0],
+        reset=reset,
+        implementation=implementation,
+        **case.options,
+    )
+    assert_close((carry, h[:, None]), case.expected_vjp(case.random_cotangents())[0])

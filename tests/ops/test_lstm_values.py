@@ -1,0 +1,192 @@
+"""The LSTM's values and gradients, against an oracle, finite differences and onnxruntime."""
+
+import hypothesis
+import hypothesis.strategies as st
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import jaxops
+from tests.support import oracle
+from tests.support.cases import (
+    EVERYTHING,
+    OPTION_CASES,
+    assert_close,
+    assert_matches_oracle,
+    make_case,
+)
+
+
+@pytest.mark.parametrize("name", OPTION_CASES)
+def test_each_option(name, implementation):
+    assert_matches_oracle(make_case(**OPTION_CASES[name]), implementation)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_types(dtype, implementation):
+    # Rounding could move a cell across the clip, which changes its gradient by a step.
+    case = make_case(dtype=dtype, **EVERYTHING | {"cell_clip": None})
+    assert_matches_oracle(case, implementation)
+
+
+def test_float64(cpu):
+    with jax.enable_x64():
+        assert_matches_oracle(make_case(dtype=np.float64, **EVERYTHING), None)
+
+
+@pytest.mark.parametrize(
+    ("steps", "batch", "in_features", "hidden"), [(1, 1, 1, 1), (37, 13, 19, 67), (3, 2, 199, 130)]
+)
+def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
+    sizes = {"steps": steps, "batch": batch, "in_features": in_features, "hidden": hidden}
+    assert_matches_oracle(make_case(**sizes, carry=True, peephole=True), implementation)
+
+
+@hypothesis.settings(
+    max_examples=12, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
+)
+@hypothesis.given(
+    st.fixed_dictionaries(
+        {
+            "seed": st.integers(0, 1000),
+            "steps": st.integers(1, 9),
+            "batch": st.integers(1, 14),
+            "in_features": st.integers(1, 20),
+            "hidden": st.integers(1, 35),
+            "forget_bias": st.sampled_from([0.0, 1.0, -0.5]),
+            "cell_clip": st.sampled_from([None, 0.6]),
+            "gate_fn": st.sampled_from(["sigmoid", "tanh"]),
+            "activation_fn": st.sampled_from(["tanh", "relu", "sigmoid", "linear"]),
+            "checkpoint_every": st.none() | st.integers(1, 5),
+        }
+        | dict.fromkeys(
+            ["peephole", "carry", "lengths", "mask", "resets", "reverse", "time_major"],
+            st.booleans(),
+        )
+    )
+)
+def test_random_sizes_and_options(implementation, arguments):
+    assert_matches_oracle(make_case(**arguments), implementation)
+
+
+def test_inference_gives_the_values_of_training(implementation):
+    """With no gradient wanted, a kernel saves nothing and may take another path."""
+    case = make_case(**EVERYTHING)
+    assert_close(case.run(implementation), case.expected_vjp(case.random_cotangents())[0])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_gradients_match_finite_differences(reverse, implementation):
+    """The differences are taken in float64 from the oracle's values, not from its gradients."""
+    case = make_case(reverse=reverse, **EVERYTHING)
+    cotangents = jax.tree.map(np.nan_to_num, case.random_cotangents())
+    grads = jax.tree.leaves(case.run_vjp(implementation, cotangents)[1])
+    leaves, tree = jax.tree.flatten(jax.tree.map(oracle.float64, case[:3]))
+
+    def loss(index, change):
+        weights, x, carry = tree.unflatten(
+            a + change if i == index else a for i, a in enumerate(leaves)
+        )
+        results = oracle.lstm(weights, x, initial_carry=carry, **case.flags, **case.options)
+        return sum(map(np.vdot, jax.tree.leaves(results), jax.tree.leaves(cotangents)))
+
+    for index, grad in enumerate(grads):
+        direction = np.random.default_rng(index).normal(size=grad.shape)
+        slope = (loss(index, 1e-6 * direction) - loss(index, -1e-6 * direction)) / 2e-6
+        np.testing.assert_allclose(np.vdot(np.asarray(grad), direction), slope, rtol=1e-4)
+
+
+def onnxruntime_lstm(case):
+    """ONNX orders the gates i, o, f, g and the peepholes i, o, f, and has two biases."""
+
+    def reorder(w):
+        i, f, g, o = np.split(w, 4, axis=-1)
+        return np.concatenate([i, o, f, g], axis=-1).T[None]
+
+    kernel, recurrent_kernel, bias, peephole = case.weights
+    inputs = {
+        "X": np.nan_to_num(case.x).swapaxes(0, 1),
+        "W": reorder(kernel),
+        "R": reorder(recurrent_kernel),
+        "B": np.concatenate([reorder(bias), np.zeros_like(bias)[None]], axis=1),
+        "sequence_lens": case.flags["seq_lengths"],
+        "initial_h": case.carry[1][None],
+        "initial_c": case.carry[0][None],
+        "P": peephole[[0, 2, 1]].reshape(1, -1),
+    }
+    helper, outputs = onnx.helper, ["Y", "Y_h", "Y_c"]
+    direction = "reverse" if case.options["reverse"] else "forward"
+    node = helper.make_node(
+        "LSTM", list(inputs), outputs, hidden_size=len(recurrent_kernel), direction=direction
+    )
+    graph = helper.make_graph(
+        [node],
+        "lstm",
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in inputs.items()
+        ],
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    ys, h, c = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    return (c[0], h[0]), ys[:, 0].swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_onnxruntime_agrees(reverse, implementation):
+    case = make_case(steps=11, hidden=19, peephole=True, carry=True, reverse=reverse)
+    # No length is 0: there onnxruntime zeroes the state, and we keep it.
+    case = case._replace(flags={"seq_lengths": np.array([4, 11, 1, 10, 7], np.int32)})
+    assert_close(case.run(implementation), onnxruntime_lstm(case))
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("batch_shape", [(), (2, 3)])
+def test_any_number_of_batch_axes(batch_shape, time_major, implementation):
+    case = make_case(steps=4, batch=int(np.prod(batch_shape)), seed=3, **EVERYTHING)
+    expected_carry, expected_ys = case.expected_vjp(case.random_cotangents())[0]
+
+    def rows(a):
+        return a.reshape((*batch_shape, *a.shape[1:]))
+
+    def sequences(a):
+        return np.moveaxis(rows(a), len(batch_shape), 0) if time_major else rows(a)
+
+    results = jaxops.lstm(
+        case.weights,
+        sequences(case.x),
+        initial_carry=jax.tree.map(rows, case.carry),
+        seq_lengths=rows(case.flags["seq_lengths"]),
+        mask=sequences(case.flags["mask"]),
+        resets=sequences(case.flags["resets"]),
+        time_major=time_major,
+        implementation=implementation,
+        **case.options,
+    )
+    assert_close(results, (jax.tree.map(rows, expected_carry), sequences(expected_ys)))
+
+
+def test_a_custom_activation_has_the_right_gradients(cpu):
+    case = make_case(activation_fn="sigmoid", **EVERYTHING)
+    custom = case._replace(
+        options=case.options | {"activation_fn": lambda x: 1 / (1 + jnp.exp(-x))}
+    )
+    cotangents = case.random_cotangents()
+    assert_close(custom.run_vjp(None, cotangents), case.expected_vjp(cotangents))
+
+
+def test_a_custom_activation_may_hold_a_parameter_that_is_being_learned(cpu):
+    case = make_case(steps=3)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(slope):
+        _, ys = jaxops.lstm(case.weights, case.x, activation_fn=lambda x: jnp.tanh(slope * x))
+        return jnp.sum(ys**2)
+
+    numerical = (loss(1.01)[0] - loss(0.99)[0]) / 0.02
+    np.testing.assert_allclose(loss(1.0)[1], numerical, rtol=1e-3)

@@ -1,0 +1,36 @@
+"""Look inside programs: which kernels they call, what they save, and when they compile."""
+
+import contextlib
+import re
+
+import jax
+import jax.monitoring
+
+BOTH_PASSES = {"forward", "backward"}
+
+
+def simd_passes(text):
+    """The passes of the SIMD LSTM that are called in the text of a lowered or compiled program."""
+    return set(re.findall(r'(?:@|custom_call_target=")jaxops_lstm_(forward|backward)', text))
+
+
+def saved_numbers(function, *args):
+    """How many floating-point numbers the backward pass of `function` keeps."""
+    pullback = jax.eval_shape(lambda *args: jax.vjp(function, *args)[1], *args)
+    return sum(leaf.size for leaf in jax.tree.leaves(pullback) if leaf.dtype.kind not in "biu")
+
+
+@contextlib.contextmanager
+def compilations():
+    """Yield a list that gains an entry for each compilation."""
+    events = []
+
+    def listen(event, seconds, **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
