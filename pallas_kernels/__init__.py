@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for jaxops. Not public API: call them through `jaxops`."""

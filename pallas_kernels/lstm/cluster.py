@@ -1,0 +1,188 @@
+"""Launching clusters of blocks that swap tiles at every step.
+
+In a *round*, each block sends one tile to every block, itself included, and then receives theirs.
+Rounds alternate between two slots. No further barrier is needed: a peer can send round n + 2 only
+after it has our round n + 1, which we computed from round n, so that slot is free by then.
+
+On the GPU a thread stores straight into its peers' shared memory, and the hardware counts the
+bytes. `plgpu.async_store_smem` does that too, but with a GPU-wide fence for every peer. The
+interpreter has neither, so there the mail goes through global memory under the same protocol.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, Ref, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir.dialects import arith
+from jax.typing import DTypeLike
+
+from pallas_kernels.lstm import ptx, tiles
+from pallas_kernels.lstm.config import ROWS, UNITS, Config
+
+PyTree = Any
+
+_SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+class Mailbox(NamedTuple):
+    slots: Ref  # [2, sender, UNITS, ROWS]; when simulated, one of those for each block.
+    arrivals: Ref  # A barrier for each slot.
+    simulated: bool
+
+
+def launch(
+    kernel: Callable[[PyTree, PyTree, Mailbox], None],
+    inputs: PyTree,
+    out_type: PyTree,
+    *,
+    batch: int,
+    blocks: int,
+    dtype: DTypeLike,
+    config: Config,
+    name: str,
+) -> PyTree:
+    """Run `kernel(inputs, outputs, mailbox)` on one cluster for every `ROWS` sequences."""
+    clusters, slots = pl.cdiv(batch, ROWS), (2, blocks, UNITS, ROWS)
+    operands, input_tree = jax.tree.flatten(inputs)
+    out_types, output_tree = jax.tree.flatten(out_type)
+    count = len(out_types)
+    if config.interpret:
+        out_types.append(jax.ShapeDtypeStruct((clusters, blocks, *slots), dtype))
+        scratch = [plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=2)]
+    else:
+        scratch = [plgpu.SMEM(slots, dtype), plgpu.SMEM((2, 2), jnp.int32)]
+
+    def body(*refs: Ref) -> None:
+        *arrays, slots, arrivals = refs
+        if config.interpret:
+            slots = slots.at[lax.axis_index("cluster")]
+        else:
+            _open(arrivals)
+        split = len(operands)
+        ins, outs = input_tree.unflatten(arrays[:split]), output_tree.unflatten(arrays[split:])
+        kernel(ins, outs, Mailbox(slots, arrivals, config.interpret))
+
+    results = plgpu.kernel(
+        body,
+        out_type=out_types,
+        scratch_types=scratch,
+        grid=(clusters,),
+        grid_names=("cluster",),
+        cluster=(blocks,),
+        cluster_names=("block",),
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+        ),
+    )(*operands)
+    return output_tree.unflatten(results[:count])
+
+
+def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:
+    """Send `outgoing[n]` to block n. Every round that is sent must be received."""
+    slot, me = round_ & 1, lax.axis_index("block")
+    outgoing = [tile.astype(mailbox.slots.dtype) for tile in outgoing]
+    if mailbox.simulated:
+        mailbox.slots[:, slot, me] = jnp.stack(outgoing).mT
+        plgpu.barrier_arrive(mailbox.arrivals.at[slot])
+    else:
+        _push(mailbox.slots.at[slot, me], mailbox.arrivals.at[slot], outgoing)
+
+
+def receive(mailbox: Mailbox, round_: Array | int, meanwhile: Sequence[Array] = ()) -> list[Ref]:
+    """Wait for a round, and return each block's tile as `[UNITS, ROWS]`.
+
+    The tiles in `meanwhile` are computed before the wait, while the mail is on its way.
+    """
+    slot = round_ & 1
+    if mailbox.simulated:
+        plgpu.barrier_wait(mailbox.arrivals.at[slot])
+        inbox = mailbox.slots.at[lax.axis_index("block"), slot]
+    else:
+        if meanwhile:
+            _compute_now(list(meanwhile))
+        inbox = mailbox.slots.at[slot]
+        _await(mailbox.arrivals.at[slot], (round_ >> 1) & 1, inbox.size * inbox.dtype.itemsize)
+    return [inbox.at[sender] for sender in range(inbox.shape[0])]
+
+
+def _open(arrivals: Ref) -> None:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
+    def emit(_: Any, arrivals: Any) -> None:
+        ptx.run(
+            """.reg .pred leader;
+            setp.eq.u32 leader, $1, 0;
+            @leader mbarrier.init.shared::cta.b64 [$0], 1;
+            @leader mbarrier.init.shared::cta.b64 [$0 + 8], 1;
+            fence.mbarrier_init.release.cluster;
+            barrier.cluster.arrive.aligned;
+            barrier.cluster.wait.aligned;""",
+            ptx.address(arrivals),
+            mgpu.thread_idx(),
+        )
+
+    emit(arrivals)
+
+
+def _push(place: Ref, arrival: Ref, outgoing: list[Array]) -> None:
+    """Store each tile at `place` in its block. A thread's two values lie side by side there."""
+    size = 2 * place.dtype.itemsize
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), [tiles.LAYOUT] * len(outgoing)))
+    def emit(_: Any, place: Any, arrival: Any, outgoing: list[Any]) -> None:
+        for block, tile in enumerate(outgoing):
+            ptx.run(
+                f""".reg .b32 place, arrival;
+                mad.lo.u32 place, $2, {size}, $0;
+                mapa.shared::cluster.u32 place, place, {block};
+                mapa.shared::cluster.u32 arrival, $1, {block};
+                st.async.shared::cluster.mbarrier::complete_tx::bytes.b{8 * size}
+                    [place], $3, [arrival];""",
+                ptx.address(place),
+                ptx.address(arrival),
+                mgpu.thread_idx(),
+                ptx.pack(ptx.scalars(tile)),
+            )
+
+    emit(place, arrival, outgoing)
+
+
+def _compute_now(values: list[Array]) -> None:
+    """ptxas puts off arithmetic until its result is used, so use it: for a sleep of no length."""
+
+    @plgpu.inline_mgpu(arg_types=([tiles.LAYOUT] * len(values),))
+    def emit(_: Any, values: list[Any]) -> None:
+        words = [word for value in values for word in ptx.words(value)]
+        ptx.run(
+            ".reg .pred rarely; setp.eq.u32 rarely, $0, 1; @rarely nanosleep.u32 0;",
+            functools.reduce(arith.xori, words),
+        )
+
+    emit(values)
+
+
+def _await(arrival: Ref, parity: Array | int, size: int) -> None:
+    """Wait until `size` bytes have been stored. They may have come before we ask for them."""
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
+    def emit(_: Any, arrival: Any, parity: Any) -> None:
+        ptx.run(
+            f""".reg .pred leader, done;
+            setp.eq.u32 leader, $2, 0;
+            @leader mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};
+            retry:
+            mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1;
+            @!done bra retry;""",
+            ptx.address(arrival),
+            parity.registers.item(),
+            mgpu.thread_idx(),
+        )
+
+    emit(arrival, jnp.int32(parity))

@@ -1,0 +1,100 @@
+"""Which problems the kernels take, and how they are launched."""
+
+import os
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.lstm.cell import GATES, Cell
+
+ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
+UNITS = 32  # Hidden units per block: 8 for each of its four warps.
+MAX_BLOCKS = 16  # The largest cluster that Hopper can launch.
+
+_SHARED_BYTES = 227 * 1024
+_WEIGHT_REGISTERS = 160  # Of a thread's 255. The rest hold a step's values and addresses.
+_CHUNKS = (8, 4, 2, 1)
+
+
+class Config(NamedTuple):
+    """How to launch the kernels. Every configuration computes the same thing."""
+
+    chunk: int  # Time steps moved by one copy between global and shared memory.
+    weight_registers: int  # The most that a thread spends on weights; shared memory holds the rest.
+    interpret: bool = False
+
+
+def plan(
+    *,
+    steps: int,
+    batch: int,
+    in_features: int,
+    hidden: int,
+    dtype: DTypeLike,
+    cell: Cell,
+    interpret: bool = False,
+) -> Config | str:
+    """Return a configuration for this problem, or the reason why there is none."""
+    del steps, batch, in_features  # Any will do.
+    dtype = jnp.dtype(dtype)
+    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"
+    if cell.gate_fn.name is None or cell.activation_fn.name is None:
+        return "the GPU kernel takes only the activations in jaxops.ACTIVATIONS"
+    if dtype == jnp.float32 and not _allows_tf32(cell.precision):
+        return "the GPU kernel multiplies float32 as TF32, and a higher precision was asked for"
+    configs = candidates(hidden, dtype)
+    if not configs:
+        return f"the GPU kernel cannot hold the weights of {hidden} {dtype} hidden units on chip"
+    if interpret and _interpreter_threads() < (needed := 2 * blocks_for(hidden)):
+        return (
+            f"interpreting {hidden} hidden units takes {needed} threads: "
+            f"set PJRT_NPROC={needed} or more in the environment before importing JAX"
+        )
+    return configs[0]._replace(interpret=interpret)
+
+
+def candidates(hidden: int, dtype: DTypeLike) -> list[Config]:
+    """The configurations that fit on the chip, the likeliest to be fastest first."""
+    blocks, itemsize = blocks_for(hidden), jnp.dtype(dtype).itemsize
+    if blocks > MAX_BLOCKS:
+        return []
+    configs = [Config(chunk, _WEIGHT_REGISTERS) for chunk in _CHUNKS]
+    return [c for c in configs if _shared_bytes(c, blocks, itemsize) <= _SHARED_BYTES]
+
+
+def blocks_for(hidden: int) -> int:
+    """The size of a cluster. It is even, because a product yields two blocks' tiles at once."""
+    return 2 * -(-hidden // (2 * UNITS))
+
+
+def panels_in_registers(config: Config, itemsize: int) -> int:
+    """How many `[2 * UNITS, UNITS]` panels of the weights the registers of a block can hold."""
+    return config.weight_registers // (4 * itemsize)
+
+
+def _shared_bytes(config: Config, blocks: int, itemsize: int) -> int:
+    """The shared memory of the hungrier kernel, backward, with every option on."""
+    tile = ROWS * UNITS
+    panels = max(0, blocks * GATES // 2 - panels_in_registers(config, itemsize))
+    weights = panels * 2 * UNITS * UNITS * itemsize
+    mailbox = 2 * blocks * tile * itemsize
+    streams = 2 * config.chunk * tile * ((2 * GATES + 3) * itemsize + 2 * 4)
+    return weights + mailbox + streams + 6 * 1024  # Barriers, and padding for alignment.
+
+
+def _allows_tf32(precision: lax.Precision | None) -> bool:
+    if precision is None:
+        return jax.config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
+    return precision != lax.Precision.HIGHEST
+
+
+def _interpreter_threads() -> int:
+    """Each simulated block holds one of XLA's threads while it waits. Too few would hang."""
+    if threads := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC"):
+        return int(threads)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -1,0 +1,37 @@
+"""Padding and resets, as the kernels see them: one more stream of tiles."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, Ref
+from jax.typing import DTypeLike
+
+from pallas_kernels.lstm import tiles
+from pallas_kernels.lstm.config import UNITS
+
+_PADDED, _LIVE, _CLEARED = 0.0, 1.0, 2.0
+
+
+class Flags(NamedTuple):
+    """What happens to each row at one step. With `code=None`, nothing does, at no cost."""
+
+    code: Array | None
+
+    def if_live(self, value: Array, otherwise: Array | float = 0.0) -> Array:
+        return value if self.code is None else jnp.where(self.code != _PADDED, value, otherwise)
+
+    def unless_cleared(self, value: Array) -> Array:
+        return value if self.code is None else jnp.where(self.code == _CLEARED, 0.0, value)
+
+
+def encode(live: Array | None, clear: Array | None, dtype: DTypeLike) -> Array | None:
+    """Turn `[T, B]` booleans into `[T, B, UNITS]` codes, which every block of a cluster reads."""
+    if live is None and clear is None:
+        return None
+    code = _LIVE if live is None else jnp.where(live, _LIVE, _PADDED)
+    code = jnp.asarray(code if clear is None else jnp.where(clear, _CLEARED, code), dtype)
+    return jnp.broadcast_to(code[..., None], (*code.shape, UNITS))
+
+
+def window(codes: Ref | None) -> Ref | None:
+    return None if codes is None else codes.at[:, tiles.own_rows()]

@@ -1,0 +1,129 @@
+"""The forward kernel: the whole time loop in one launch.
+
+Each block computes all four gates of its `UNITS` hidden units, for which it needs the whole of the
+previous `h`. So at every step it sends its tile of `h` to the rest of its cluster.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.lstm import cluster, flags, product, tiles
+from pallas_kernels.lstm.cell import GATES, Cell, advance
+from pallas_kernels.lstm.config import UNITS, Config
+
+
+class Inputs(NamedTuple):
+    panels: Any  # The recurrent weights; see `to_panels`.
+    bias: Any  # [B, 4H], float32
+    peephole: Any  # [B, 3H], float32, or None
+    c: Any  # [B, H], float32
+    h: Any  # [B, H]
+    projected: Any  # [T, B, 4H]: the inputs times their weights.
+    flags: Any  # [T, B, UNITS], or None if every step is live.
+
+
+class Saved(NamedTuple):
+    """What the gradient needs of each step."""
+
+    gates: Any  # [T, B, 4H], before peepholes and activations.
+    c_prev: Any  # [T, B, H], float32
+    h_prev: Any  # [T, B, H]
+
+
+class Outputs(NamedTuple):
+    c: Any  # [B, H], float32
+    h: Any  # [B, H]
+    ys: Any  # [T, B, H]
+    cs: Any  # [T, B, H], float32, or None
+    saved: Saved | None
+
+
+def to_panels(recurrent: Array) -> Array:
+    """Give each block the weights from all of `h` to its own gates."""
+    blocks = len(recurrent) // UNITS
+    split = recurrent.reshape(blocks, UNITS, GATES, blocks, UNITS)
+    return product.to_panels(split.transpose(3, 2, 4, 0, 1))
+
+
+def run(
+    inputs: Inputs, *, cell: Cell, reverse: bool, return_cells: bool, save: bool, config: Config
+) -> Outputs:
+    steps, (batch, hidden), dtype = len(inputs.projected), inputs.h.shape, inputs.h.dtype
+    cs = jax.ShapeDtypeStruct((steps, batch, hidden), jnp.float32)
+    ys = cs.update(dtype=dtype)
+    out_type = Outputs(
+        c=jax.ShapeDtypeStruct((batch, hidden), jnp.float32),
+        h=jax.ShapeDtypeStruct((batch, hidden), dtype),
+        ys=ys,
+        cs=cs if return_cells else None,
+        saved=Saved(ys.update(shape=inputs.projected.shape), cs, ys) if save else None,
+    )
+    return cluster.launch(
+        functools.partial(_kernel, cell=cell, reverse=reverse, config=config),
+        inputs,
+        out_type,
+        batch=batch,
+        blocks=hidden // UNITS,
+        dtype=dtype,
+        config=config,
+        name="lstm_forward",
+    )
+
+
+def _kernel(
+    inputs: Inputs,
+    outputs: Outputs,
+    mailbox: cluster.Mailbox,
+    *,
+    cell: Cell,
+    reverse: bool,
+    config: Config,
+) -> None:
+    steps, blocks = inputs.projected.shape[0], inputs.panels.shape[0]
+    bias, peephole, [c], [h] = tiles.fetch(
+        tiles.windows((inputs.bias, inputs.peephole, inputs.c, inputs.h))
+    )
+
+    def step(
+        weights: product.Weights, done: Array, carry: tuple[Array, Array], given: Any, made: Any
+    ) -> tuple[Array, Array]:
+        c, h = carry
+        projected, code = tiles.load(given)
+        now = flags.Flags(code)
+        xs = [x + b for x, b in zip(projected, bias, strict=True)]
+        c_prev = now.unless_cleared(c)
+
+        # From here to `send`, the whole cluster waits on us. All else overlaps the next round.
+        products = product.multiply(weights, cluster.receive(mailbox, done, meanwhile=xs), config)
+        gates = [x + now.unless_cleared(p) for x, p in zip(xs, products, strict=True)]
+        new = advance(cell, gates, c_prev, peephole)
+        next_h = now.if_live(new.h, h)
+        cluster.send(mailbox, done + 1, [next_h] * blocks)
+
+        ys, cs, saved = made
+        tiles.store(ys, now.if_live(new.h))
+        if cs:
+            tiles.store(cs, now.if_live(new.c))
+        if saved:
+            tiles.store(saved, Saved(gates, c_prev, now.if_live(now.unless_cleared(h))))
+        return now.if_live(new.c, c), next_h
+
+    def loop(weights: product.Weights) -> tuple[Array, Array]:
+        cluster.send(mailbox, 0, [h] * blocks)
+        return tiles.scan(
+            functools.partial(step, weights),
+            (c, h),
+            (tiles.windows(inputs.projected), flags.window(inputs.flags)),
+            tiles.windows((outputs.ys, outputs.cs, outputs.saved)),
+            steps=steps,
+            chunk=config.chunk,
+            reverse=reverse,
+        )
+
+    c, h = product.with_weights(inputs.panels, config, loop)
+    cluster.receive(mailbox, steps)
+    tiles.deliver(tiles.windows((outputs.c, outputs.h)), ([c], [h]))

@@ -1,0 +1,54 @@
+"""Writing single machine instructions inside `plgpu.inline_mgpu`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import vector
+
+
+def run(ptx: str, *operands: ir.Value) -> None:
+    """Emit instructions for their side effects. `$n` names the nth operand."""
+    utils.inline_ptx(f"{{ {ptx} }}", *operands, has_side_effects=True, convergent=True)
+
+
+def compute(ptx: str, *operands: ir.Value, like: Sequence[ir.Value]) -> list[ir.Value]:
+    """Emit pure instructions. The results have the types of `like`, and are numbered first."""
+    types = [value.type for value in like]
+    return list(utils.inline_ptx(ptx, *operands, result_types=types, convergent=True))
+
+
+def scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:
+    """This thread's elements of an array that has one to a register."""
+    return [vector.extract(register, [], [0]) for register in array.registers.flat]
+
+
+def with_scalars(array: mgpu.FragmentedArray, values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+    """The inverse of `scalars`."""
+    result = array.copy()
+    for index, value in zip(np.ndindex(array.registers.shape), values, strict=True):
+        result.registers[index] = vector.broadcast(array.registers[index].type, value)
+    return result
+
+
+def words(array: mgpu.FragmentedArray) -> list[ir.Value]:
+    """This thread's registers, of 32 bits each, as integers."""
+    return [as_word(register) for register in array.registers.flat]
+
+
+def as_word(value: ir.Value) -> ir.Value:
+    return utils.bitcast(value, ir.IntegerType.get_signless(32))
+
+
+def pack(values: Sequence[ir.Value]) -> ir.Value:
+    """Join scalars into one integer, the first in the lowest bits."""
+    element = values[0].type
+    joined = vector.from_elements(ir.VectorType.get((len(values),), element), values)
+    return utils.bitcast(joined, ir.IntegerType.get_signless(len(values) * mgpu.bitwidth(element)))
+
+
+def address(shared: ir.Value) -> ir.Value:
+    """Where a ref to shared memory begins."""
+    return utils.memref_ptr(shared)

@@ -1,0 +1,169 @@
+"""Tiles of `[ROWS, UNITS]`, and how they move between global memory, shared memory and registers.
+
+A block's *window* on an array is its own rows and units. Copies fill what lies outside the array
+with zeros and never write there, so the batch and the number of steps need no padding.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, Ref, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.lstm.config import ROWS, UNITS
+
+PyTree = Any
+State = TypeVar("State")
+
+# Warp w owns units 8w to 8w + 7, and its lane 4g + t holds rows 2t and 2t + 1 of unit 8w + g.
+# That is where the tensor cores leave a product, so all four gates of a unit meet in one thread.
+LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((ROWS, UNITS), (2, 8), (1,))),
+    warp_dims=(-4,),
+    lane_dims=(-2, -5),
+    vector_dim=-1,
+)
+
+
+def windows(arrays: PyTree) -> PyTree:
+    """Replace each `[..., B, parts * H]` with a list: this block's window on each part."""
+    hidden, first = lax.axis_size("block") * UNITS, lax.axis_index("block") * UNITS
+
+    def split(array: Ref | None) -> list[Ref]:
+        if array is None:
+            return []
+        starts = range(0, array.shape[-1], hidden)
+        return [array.at[..., own_rows(), pl.ds(start + first, UNITS)] for start in starts]
+
+    return jax.tree.map(split, arrays, is_leaf=lambda node: node is None or _is_ref(node))
+
+
+def own_rows() -> pl.Slice:
+    return pl.ds(lax.axis_index("cluster") * ROWS, ROWS)
+
+
+def zeros() -> Array:
+    return plgpu.layout_cast(jnp.zeros((ROWS, UNITS), jnp.float32), LAYOUT)
+
+
+def load(tiles: PyTree) -> PyTree:
+    """Read tiles in shared memory as float32."""
+    return _map(lambda t: plgpu.load(t, layout=LAYOUT, optimized=False).astype(jnp.float32), tiles)
+
+
+def store(tiles: PyTree, values: PyTree) -> None:
+    """Write tiles in shared memory, rounding to their type."""
+    for tile, value in _pairs(tiles, values):
+        tile[...] = plgpu.layout_cast(value.astype(tile.dtype), LAYOUT)
+
+
+def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
+    """Shared memory for rows of 64 or 128 bytes, swizzled against bank conflicts."""
+    swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)
+    return plgpu.SMEM(shape, dtype, transforms=(swizzle,))
+
+
+def fetch(windows: PyTree) -> PyTree:
+    """Read tiles in global memory as float32."""
+
+    def scoped(buffers: PyTree, ready: Ref) -> PyTree:
+        _map(lambda source, tile: plgpu.copy_gmem_to_smem(source, tile, ready), windows, buffers)
+        plgpu.barrier_wait(ready)
+        values = load(buffers)
+        plgpu.commit_smem()  # The next copy may reuse this memory.
+        return values
+
+    return pl.run_scoped(scoped, _buffers(windows), plgpu.Barrier(num_arrivals=_count(windows)))
+
+
+def deliver(windows: PyTree, values: PyTree) -> None:
+    """Write tiles to global memory."""
+
+    def scoped(buffers: PyTree) -> None:
+        store(buffers, values)
+        plgpu.commit_smem()
+        _map(plgpu.copy_smem_to_gmem, buffers, windows)
+        plgpu.wait_smem_to_gmem(0)
+
+    pl.run_scoped(scoped, _buffers(windows))
+
+
+def scan(
+    step: Callable[[Array, State, PyTree, PyTree], State],
+    state: State,
+    inputs: PyTree,
+    outputs: PyTree,
+    *,
+    steps: int,
+    chunk: int,
+    reverse: bool,
+) -> State:
+    """Loop `step(steps done, state, input tiles, output tiles)` over `[T, ROWS, UNITS]` windows.
+
+    The tiles are in shared memory. They travel `chunk` steps at a time through two slots, so that
+    one chunk's copies overlap the next one's arithmetic.
+    """
+    chunk = min(chunk, steps)
+    chunks = pl.cdiv(steps, chunk)
+
+    def first_step(k: Array) -> Array:
+        return (chunks - 1 - k if reverse else k) * chunk
+
+    def scoped(sources: PyTree, sinks: PyTree, ready: Ref) -> State:
+        def prefetch(k: Array) -> None:
+            times, slot = pl.ds(first_step(k), chunk), k & 1
+            for array, slots in _pairs(inputs, sources):
+                plgpu.copy_gmem_to_smem(array.at[times], slots.at[slot], ready.at[slot])
+
+        def run_chunk(k: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
+            slot, length = k & 1, jnp.minimum(chunk, steps - first_step(k))
+
+            def run_step(j: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
+                done, state = carry
+                t = length - 1 - j if reverse else j
+                tiles = _map(lambda slots: slots.at[slot, t], (sources, sinks))
+                return done + 1, step(done, state, *tiles)
+
+            plgpu.barrier_wait(ready.at[slot])
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)  # Chunk k - 2 has left this slot.
+            carry = lax.fori_loop(jnp.int32(0), length, run_step, carry)
+            plgpu.commit_smem()
+            for array, slots in _pairs(outputs, sinks):
+                times = pl.ds(first_step(k), chunk)
+                plgpu.copy_smem_to_gmem(slots.at[slot], array.at[times], commit_group=False)
+            plgpu.commit_smem_to_gmem_group()
+            pl.when(k + 2 < chunks)(lambda: prefetch(k + 2))
+            return carry
+
+        for k in range(min(2, chunks)):
+            prefetch(jnp.int32(k))
+        _, final = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), run_chunk, (jnp.int32(0), state))
+        plgpu.wait_smem_to_gmem(0)
+        return final
+
+    ready = plgpu.Barrier(num_arrivals=_count(inputs), num_barriers=2)
+    return pl.run_scoped(scoped, _buffers(inputs, 2, chunk), _buffers(outputs, 2, chunk), ready)
+
+
+def _buffers(windows: PyTree, *leading: int) -> PyTree:
+    return _map(lambda array: buffer((*leading, ROWS, UNITS), array.dtype), windows)
+
+
+def _is_ref(node: object) -> bool:
+    return hasattr(node, "dtype")  # A view of a ref is itself a pytree, which we must not open.
+
+
+def _map(function: Callable[..., Any], *trees: PyTree) -> PyTree:
+    return jax.tree.map(function, *trees, is_leaf=_is_ref)
+
+
+def _pairs(first: PyTree, second: PyTree) -> list[tuple[Ref, Ref]]:
+    return list(zip(*(jax.tree.leaves(t, is_leaf=_is_ref) for t in (first, second)), strict=True))
+
+
+def _count(tree: PyTree) -> int:
+    return len(jax.tree.leaves(tree, is_leaf=_is_ref))
