@@ -23,6 +23,7 @@ set(src jaxops/_simd/src)
 set(sources
   ${src}/cpu.cc
   ${src}/matmul.cc
+  ${src}/memory.cc
   ${src}/team.cc
   ${src}/lstm/backward.cc
   ${src}/lstm/forward.cc

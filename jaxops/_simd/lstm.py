@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from jaxops._simd import library
+from jaxops._simd.call import call
 
 Weights = tuple[Array, Array, Array, Array | None]  # kernel, recurrent kernel, bias, peephole
 Carry = tuple[Array, Array]  # c, h
@@ -18,6 +19,10 @@ Outputs = tuple[Carry, Array, Array | None]  # the final carry, every h, every c
 
 _ACTIVATIONS = ("sigmoid", "relu", "tanh", "linear")  # In the order of src/activations.h.
 _DTYPES = ("float32", "bfloat16", "float16")
+
+# The multiply-adds that pay for waking a thread, and for its meeting a team in every round.
+_WORK_PER_THREAD = 2**20
+_WORK_PER_ROUND = 2**18
 
 
 class Config(NamedTuple):
@@ -49,14 +54,20 @@ def plan(
         return reason
 
     recurrent_size = 4 * hidden * hidden
-    threads = steps * batch * (4 * hidden * in_features + recurrent_size) // 2**20
-    sequences_per_group = 1 if recurrent_size <= 2**17 else 32
+    weights_size = 4 * hidden * in_features + recurrent_size
+    # Fewer than four sequences take as long as four: the time goes on reading the weights.
+    threads = max(1, steps * max(batch, 4) * weights_size // _WORK_PER_THREAD)
+    team = max(batch, 4) * (recurrent_size if steps > 1 else weights_size) // _WORK_PER_ROUND
+    # Each group reads all the weights in every round and sums its own copy of their gradients.
+    smallest_group = 1 if hidden <= 128 else 8 if hidden <= 256 else 64
+    groups = batch // (smallest_group if steps > 1 else 64)
     return Config(
         width=library.widths()[0],
         time_major=time_major,
-        max_groups=max(1, min(threads, batch // sequences_per_group)),
-        max_team=max(1, min(threads, max(batch, 4) * recurrent_size // 2**17)),
-        chunk_steps=256,
+        max_groups=min(max(groups, 1), threads),
+        max_team=min(max(team, 1), threads),
+        # Short chunks stay in the L2 cache beside small weights. Long ones reread large ones less.
+        chunk_steps=96 if weights_size <= 2**17 else 512,
     )
 
 
@@ -77,11 +88,6 @@ def lstm(
     The carry is zeroed before each step in `clear`. 16-bit types are computed in float32, with `h`
     rounded at every step as if it were stored.
     """
-
-    def swap_layout(sequences: Any) -> Any:
-        # This undoes the transpose that made batch-major arrays time-major, and XLA drops both.
-        return sequences if config.time_major else jax.tree.map(_swap_time_and_batch, sequences)
-
     options = _Options(
         gate_fn=np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),
         activation_fn=np.int32(_ACTIVATIONS.index(cell.activation_fn.name)),
@@ -93,26 +99,11 @@ def lstm(
         max_team=np.int64(config.max_team),
         chunk_steps=np.int64(config.chunk_steps),
     )
-    static = _Static(config.width, return_cells, options)
-    x, live, clear = swap_layout((x, live, clear))
-    c_dtype = carry[0].dtype
-    (kernel, recurrent_kernel, bias, peephole), carry = _astype((weights, carry), jnp.float32)
+    kernel, recurrent_kernel, bias, peephole = weights
     if cell.forget_bias:
-        bias += np.repeat(np.float32([0, cell.forget_bias, 0, 0]), len(recurrent_kernel))
-    inputs = _Inputs(
-        live, clear, (kernel, recurrent_kernel, bias, peephole), tuple(carry), _astype(x, "float32")
-    )
-    (c, h), ys, cs = _lstm(static, inputs)
-    ys, cs = swap_layout((ys, cs))
-    return (c.astype(c_dtype), h.astype(x.dtype)), ys.astype(x.dtype), _astype(cs, c_dtype)
-
-
-def _swap_time_and_batch(array: Array) -> Array:
-    return array.swapaxes(0, 1)
-
-
-def _astype(tree: Any, dtype: DTypeLike) -> Any:
-    return jax.tree.map(lambda array: jnp.asarray(array, dtype), tree)
+        bias = bias + np.repeat(np.float32([0, cell.forget_bias, 0, 0]), len(recurrent_kernel))
+    inputs = _Inputs((kernel, recurrent_kernel, bias, peephole), carry, x, live, clear)
+    return _lstm(_Static(config.width, return_cells, options), inputs)
 
 
 class _Options(NamedTuple):
@@ -138,11 +129,11 @@ class _Static(NamedTuple):
 class _Inputs(NamedTuple):
     """The arrays that both passes take first, in the order of src/lstm/handlers.cc."""
 
-    live: Array | None
-    clear: Array | None
     weights: Weights
     carry: Carry
     x: Array
+    live: Array | None
+    clear: Array | None
 
 
 @jax.tree_util.register_static
@@ -152,37 +143,31 @@ class _Wanted(NamedTuple):
     x: bool
 
 
-def _call(kernel: str, static: _Static, results: Any, inputs: _Inputs, *more: Any) -> Any:
-    """Call a pass with pytrees. None, in `results` too, reaches the C++ as an empty array."""
-    flags = [np.zeros(0, bool) if flag is None else flag for flag in inputs[:2]]
-    absent = np.zeros(0, np.float32)
-    floats = jax.tree.leaves((inputs[2:], more), is_leaf=_is_none)
-    result_types, tree = jax.tree.flatten(results, is_leaf=_is_none)
-    call = jax.ffi.ffi_call(
-        library.target(kernel, static.width),
-        [_float32(0) if like is None else _float32(*like.shape) for like in result_types],
-        vmap_method="sequential",
-    )
-    arrays = call(*flags, *(absent if x is None else x for x in floats), **static.options._asdict())
-    return tree.unflatten(
-        None if like is None else array for like, array in zip(result_types, arrays, strict=True)
-    )
+def _run_pass(name: str, static: _Static, like: Any, inputs: _Inputs, *more: Any) -> Any:
+    """Call the C++ with every array in the caller's own layout, and return results `like` these."""
 
+    def swap_layout(tree: Any) -> Any:
+        # This undoes the transpose that made batch-major arrays time-major, and XLA drops both.
+        if static.options.time_major:
+            return tree
+        return jax.tree.map(lambda a: a.swapaxes(0, 1) if a.ndim == 3 else a, tree)
 
-def _is_none(leaf: Any) -> bool:
-    return leaf is None
-
-
-def _float32(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+    # With a third axis, the flags count as sequences too.
+    live, clear = jax.tree.map(lambda flags: flags[..., None], (inputs.live, inputs.clear))
+    args = swap_layout((inputs._replace(live=live, clear=clear), more))
+    like = jax.eval_shape(swap_layout, like)
+    return swap_layout(call(name, static.width, like, args, static.options._asdict()))
 
 
 def _forward(static: _Static, inputs: _Inputs, *, save: bool) -> tuple[Outputs, Array | None]:
-    positions, hidden = inputs.x.shape[:2], inputs.carry[0].shape[1]
-    ys = _float32(*positions, hidden)
-    outputs = (inputs.carry, ys, ys if static.return_cells else None)
-    saved = _float32(*positions, 5 * hidden) if save else None
-    return _call("lstm_forward", static, (outputs, saved), inputs)
+    c, h = inputs.carry
+
+    def sequences(size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((*inputs.x.shape[:2], size * h.shape[1]), dtype)
+
+    outputs = ((c, h), sequences(1, h.dtype), sequences(1, c.dtype) if static.return_cells else None)
+    saved = sequences(5, jnp.float32) if save else None
+    return _run_pass("lstm_forward", static, (outputs, saved), inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -202,8 +187,8 @@ def _backward_rule(static: _Static, residuals: Any, cotangents: Any) -> tuple[_I
     d_carry = [jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in d_carry]
     d_sequences = [None if isinstance(d, SymbolicZero) else d for d in d_sequences]
     like = (inputs.weights, inputs.carry, inputs.x if wanted.x else None)
-    gradients = _call("lstm_backward", static, like, inputs, saved, d_carry, d_sequences)
-    return (_Inputs(None, None, *gradients),)
+    gradients = _run_pass("lstm_backward", static, like, inputs, saved, d_carry, d_sequences)
+    return (_Inputs(*gradients, live=None, clear=None),)
 
 
 _lstm.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)

@@ -1,6 +1,8 @@
 // The activation table, on vectors. Each function is within a few ulps and propagates NaN.
 #pragma once
 
+#include <type_traits>
+
 #include "vector.h"
 
 namespace jaxops {
@@ -56,7 +58,18 @@ JAXOPS_INLINE Vector activate_backward(Activation activation, Vector grad, Vecto
 }
 
 inline void activate_in_place(Activation activation, float* x, Index size) {
-  for_each_vector(size, [=](Lanes at) { at.store(x, activate(activation, at.load(x))); });
+  const auto apply = [=](auto which) {
+    for_each_vector(size, [=](Lanes at) { at.store(x, activate(which, at.load(x))); });
+  };
+  // The two costly functions get a loop each, with no switch in it.
+  switch (activation) {
+    case Activation::kSigmoid:
+      return apply(std::integral_constant<Activation, Activation::kSigmoid>{});
+    case Activation::kTanh:
+      return apply(std::integral_constant<Activation, Activation::kTanh>{});
+    default:
+      return apply(activation);
+  }
 }
 
 }  // namespace jaxops

@@ -10,62 +10,62 @@
 #include "team.h"
 #include "xla/ffi/api/ffi.h"
 
-// Defines a function that the Python side can look up by name.
-#define JAXOPS_HANDLER(symbol, function, binding)                                      \
-  extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function, binding)
-
 namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-// An empty array stands for an absent one, here and in `Arrays`.
-using Flags = ffi::Buffer<ffi::PRED>;
-
-// Hands out the float32 arrays of a call in order, as matrices whose columns are the last axis.
+// Hands out the arrays of a call in order. An empty array stands for an absent one, and a matrix
+// has the array's last axis as its columns. call.py is the other side.
 class Arrays {
  public:
   Arrays(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
 
-  ConstMatrix input() { return as_matrix(checked(args_.get<Buffer>(next_arg_++))); }
+  const bool* flags() { return data<bool>(checked(args_.get<ffi::AnyBuffer>(arg_++)), ffi::PRED); }
+
+  ConstMatrix input() { return as_matrix(checked(args_.get<ffi::AnyBuffer>(arg_++))); }
 
   Matrix output() {
-    const Matrix matrix = as_matrix(*checked(results_.get<Buffer>(next_result_++)));
+    const Matrix matrix = as_matrix(*checked(results_.get<ffi::AnyBuffer>(result_++)));
     prefer_huge_pages(matrix.data, matrix.rows * matrix.cols);
     return matrix;
   }
 
  private:
-  using Buffer = ffi::Buffer<ffi::F32>;
-
   template <class T>
   static T checked(ffi::ErrorOr<T> array) {
     if (!array.has_value()) throw std::invalid_argument(array.error().message());
     return *array;
   }
 
-  static Matrix as_matrix(const Buffer& array) {
-    const Index size = array.element_count();
-    if (size == 0) return {};
-    const Index cols = array.dimensions().back();
-    return {array.typed_data(), size / cols, cols};
+  template <class T>
+  static T* data(const ffi::AnyBuffer& array, ffi::DataType type) {
+    if (array.element_count() == 0) return nullptr;
+    if (array.element_type() != type) throw std::invalid_argument("An array has the wrong type.");
+    return static_cast<T*>(array.untyped_data());
+  }
+
+  static Matrix as_matrix(const ffi::AnyBuffer& array) {
+    float* floats = data<float>(array, ffi::F32);
+    if (!floats) return {};
+    const Index size = array.element_count(), cols = array.dimensions().back();
+    return {floats, size / cols, cols};
   }
 
   ffi::RemainingArgs args_;
   ffi::RemainingRets results_;
-  std::size_t next_arg_ = 0, next_result_ = 0;
+  std::size_t arg_ = 0, result_ = 0;
 };
 
-inline const bool* as_flags(const Flags& array) {
-  return array.element_count() == 0 ? nullptr : array.typed_data();
-}
-
-// Calls kernel(ThreadPool), and turns what it throws into an error for Python to raise.
-template <class Kernel>
-ffi::Error run_kernel(ffi::ThreadPool& pool, Kernel kernel) {
+// Calls a kernel, and turns what it throws into an error for Python to raise.
+template <class Options, void (*kernel)(const ThreadPool&, const Options&, Arrays&)>
+ffi::Error run_kernel(ffi::ThreadPool xla_pool, Options options, ffi::RemainingArgs args,
+                      ffi::RemainingRets results) {
   try {
-    kernel(ThreadPool{std::max<Index>(pool.num_threads(), 1),
-                      [&](std::function<void()> task) { pool.Schedule(std::move(task)); }});
+    const ThreadPool pool = {
+        .size = std::max<Index>(xla_pool.num_threads(), 1),
+        .schedule = [&](std::function<void()> task) { xla_pool.Schedule(std::move(task)); }};
+    Arrays arrays(args, results);
+    kernel(pool, options, arrays);
     return ffi::Error::Success();
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "Out of memory for a jaxops kernel's scratch."};
@@ -75,3 +75,10 @@ ffi::Error run_kernel(ffi::ThreadPool& pool, Kernel kernel) {
 }
 
 }  // namespace jaxops
+
+// Exports kernel(const ThreadPool&, const Options&, Arrays&) under a name that library.py looks up.
+#define JAXOPS_HANDLER(symbol, Options, kernel)                                        \
+  extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                       \
+      symbol, (run_kernel<Options, kernel>),                                           \
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attrs<Options>().RemainingArgs().RemainingRets())

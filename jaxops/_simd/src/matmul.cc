@@ -11,16 +11,10 @@ namespace {
 
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-#ifndef BD
-#define BD 256
-#endif
-#ifndef BC
-#define BC 128
-#endif
-#ifndef PF
-#define PF 16
-#endif
-constexpr Index kBlockDepth = BD, kBlockCols = BC;
+constexpr Index kBlockDepth = 256, kBlockCols = 128;
+constexpr Index kPrefetchRows = 16;
+constexpr Index kStreamDepth = 16;
+constexpr Index kLongestStrideInPlace = 640;
 
 // Part of a right-hand factor: element (k, j) is in row k of panel j / kPanel.
 struct Panels {
@@ -47,20 +41,20 @@ void multiply_tile(const Block& block, Index row, Index col) {
   const ConstMatrix addend = block.addend;
 
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) __builtin_prefetch(out[row + r] + col, 1);
+  for (int r = 0; r < kRows; ++r) prefetch(out[row + r], col);
 
   Vector sums[kRows][kVectors] = {};
-#pragma GCC unroll 2
+#pragma GCC unroll 4
   for (Index k = block.a.cols; k > 0; --k, a += a_step, b += b_step) {
-#pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      const Vector scale = broadcast(a[r * a_row_stride]);
-#pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] += scale * load(b + v / 2 * b_panel_stride + v % 2 * kLanes);
-      }
+    // The sums leave room for only the shorter side of the tile in registers, so that is inside.
+#pragma GCC unroll 16
+    for (int n = 0; n < kRows * kVectors; ++n) {
+      const int r = kRows < kVectors ? n % kRows : n / kVectors;
+      const int v = kRows < kVectors ? n / kRows : n % kVectors;
+      sums[r][v] +=
+          broadcast(a[r * a_row_stride]) * load(b + v / 2 * b_panel_stride + v % 2 * kLanes);
     }
-    if (PF && kPanels == 1) __builtin_prefetch(b + PF * kPanel);
+    if (kPanels == 1) prefetch(b, kPrefetchRows * b_step);
   }
 
   if (col + kPanels * kPanel <= out.cols) {
@@ -92,7 +86,7 @@ void multiply_tile(const Block& block, Index row, Index col) {
 template <int kRows, int kPanels = kRows == 1               ? 4
                                    : 2 * kRows <= kTileRows ? 2
                                                             : 1>
-void multiply_strip(const Block& block, Index row, Index col = 0) {
+[[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
     multiply_tile<kRows, kPanels>(block, row, col);
   }
@@ -113,23 +107,49 @@ void multiply_block(const Block& block) {
   }
 }
 
+Panels packed_panels(const float* data, Range depth) {
+  return {data, kPanel, depth.size() * kPanel};
+}
+
+// These two copy `depth` rows of b, starting at `from`, into one whole panel.
+void pack_rows(const float* from, Index row_stride, Index depth, float* panel) {
+  for (Index k = 0; k < depth; ++k, from += row_stride, panel += kPanel) {
+    store(panel, load(from));
+    store(panel + kLanes, load(from + kLanes));
+  }
+}
+
+void pack_columns(const float* from, Index col_stride, Index depth, float* panel) {
+  for (Index j = 0; j < kPanel; j += 4) {
+    for (Index k = 0; k < depth; k += 4) {
+      transpose_4x4(from + j * col_stride + k, col_stride, panel + k * kPanel + j, kPanel);
+    }
+  }
+}
+
 // Copies part of b into consecutive panels, with zeros to fill the last.
 Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
-  const Index panel_stride = depth.size() * kPanel;
-  for (Index col = cols.first; col < cols.last; col += kPanel) {
-    float* panel = to + (col - cols.first) * depth.size();
-    const Index width = std::min<Index>(kPanel, cols.last - col);
-    for (Index k = depth.first; k < depth.last; ++k, panel += kPanel) {
-      const float* from = b.at(k, col);
-      if (width == kPanel && b.col_stride == 1) {
-        store(panel, load(from));
-        store(panel + kLanes, load(from + kLanes));
+  const bool by_rows = b.col_stride == 1;
+  // Go along memory: a few rows across all panels, or all the way down a few columns.
+  const Index band = by_rows ? 8 : depth.size();
+  for (Index first = depth.first; first < depth.last; first += band) {
+    const Index rows = std::min(band, depth.last - first);
+    for (Index col = cols.first; col < cols.last; col += kPanel) {
+      float* panel = to + (col - cols.first) * depth.size() + (first - depth.first) * kPanel;
+      const Index width = std::min<Index>(kPanel, cols.last - col);
+      const Index whole = width < kPanel ? 0 : by_rows ? rows : rows / 4 * 4;
+      if (by_rows) {
+        pack_rows(b.at(first, col), b.row_stride, whole, panel);
       } else {
-        for (Index j = 0; j < kPanel; ++j) panel[j] = j < width ? from[j * b.col_stride] : 0.0f;
+        pack_columns(b.at(first, col), b.col_stride, whole, panel);
+      }
+      std::fill(panel + whole * kPanel, panel + rows * kPanel, 0.0f);
+      for (Index k = whole; k < rows; ++k) {
+        for (Index j = 0; j < width; ++j) panel[k * kPanel + j] = *b.at(first + k, col + j);
       }
     }
   }
-  return {to, kPanel, panel_stride};
+  return packed_panels(to, depth);
 }
 
 // A packed factor holds all the panels of its first kBlockDepth rows, then those of the next.
@@ -137,11 +157,9 @@ Index packed_offset(const Factor& b, Range depth, Index col) {
   return depth.first * round_up(b.cols, kPanel) + col * depth.size();
 }
 
-Range depth_from(Index k, const Factor& b) { return {k, std::min(k + kBlockDepth, b.rows)}; }
-
-// How many ranges of columns to cut b into: none wider than a block, and as many for each member.
-Index column_parts(const Factor& b, const Team& team) {
-  return std::min(round_up(ceil_div(b.cols, kBlockCols), team.size()), ceil_div(b.cols, kPanel));
+// How many ranges of columns to cut b into: as many for each member of the team.
+Index column_parts(const Factor& b, const Team& team, Index widest) {
+  return std::min(round_up(ceil_div(b.cols, widest), team.size()), ceil_div(b.cols, kPanel));
 }
 
 Range column_part(const Factor& b, Index parts, Index part) {
@@ -153,11 +171,11 @@ Range column_part(const Factor& b, Index parts, Index part) {
 
 Floats pack(Team& team, Factor& b) {
   Floats memory = allocate_floats(b.rows * round_up(b.cols, kPanel));
-  const Index parts = column_parts(b, team);
+  const Index parts = column_parts(b, team, kBlockCols);
   team.run(parts, [&](Index part) {
     const Range cols = column_part(b, parts, part);
     for (Index k = 0; k < b.rows; k += kBlockDepth) {
-      const Range depth = depth_from(k, b);
+      const Range depth = {k, std::min(k + kBlockDepth, b.rows)};
       pack_block(b, depth, cols, memory.get() + packed_offset(b, depth, cols.first));
     }
   });
@@ -166,21 +184,35 @@ Floats pack(Team& team, Factor& b) {
 }
 
 void multiply(Team& team, Matrix out, const Factor& a, const Factor& b, ConstMatrix addend) {
-  const Index parts = column_parts(b, team);
+  // Packing costs more than it saves if b is read only once, or if its rows are close together.
+  const bool in_place = !b.packed && b.col_stride == 1;
+  const bool streamed = in_place && out.rows <= kTileRows;
+  const bool read_in_place = streamed || (in_place && b.row_stride <= kLongestStrideInPlace);
+  // A stream is fastest along whole rows, a few at a time.
+  const Index block_depth = streamed ? kStreamDepth : kBlockDepth;
+  const Index parts = column_parts(b, team, streamed ? b.cols : kBlockCols);
+
   team.run(parts, [&](Index part) {
     alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols];
     const Range cols = column_part(b, parts, part);
-    Block block = {{out.data + cols.first, out.rows, cols.size(), out.stride}, addend, a, {}};
-    if (addend) block.addend.data += cols.first;
-    for (Index k = 0; k < b.rows; k += kBlockDepth) {
-      const Range depth = depth_from(k, b);
-      block.a.data = a.at(0, k);
-      block.a.cols = depth.size();
-      block.b = b.packed ? Panels{b.packed + packed_offset(b, depth, cols.first), kPanel,
-                                  depth.size() * kPanel}
-                         : pack_block(b, depth, cols, buffer);
-      multiply_block(block);
-      block.addend = block.out;
+    // Only whole panels can be read in place.
+    const Index split = cols.first + (read_in_place ? cols.size() / kPanel * kPanel : 0);
+
+    for (Index k = 0; k < b.rows; k += block_depth) {
+      const Range depth = {k, std::min(k + block_depth, b.rows)};
+      const auto multiply_columns = [&](Range range, Panels panels) {
+        const ConstMatrix so_far = k == 0 ? addend : out;
+        multiply_block({.out = out.columns(range),
+                        .addend = so_far ? so_far.columns(range) : so_far,
+                        .a = a.columns(depth),
+                        .b = panels});
+      };
+      const Range direct = {cols.first, split}, rest = {split, cols.last};
+      if (direct.size() > 0) multiply_columns(direct, {b.at(k, cols.first), b.row_stride, kPanel});
+      if (rest.size() == 0) continue;
+      multiply_columns(rest, b.packed
+                                 ? packed_panels(b.packed + packed_offset(b, depth, split), depth)
+                                 : pack_block(b, depth, rest, buffer));
     }
   });
 }

@@ -14,6 +14,13 @@ struct Factor {
 
   const float* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
 
+  Factor columns(Range range) const {
+    Factor part = *this;
+    part.data = at(0, range.first);
+    part.cols = range.size();
+    return part;
+  }
+
   const float* data;
   Index rows, cols;
   Index row_stride, col_stride = 1;

@@ -20,6 +20,7 @@ struct View {
 
   T* operator[](Index row) const { return data + row * stride; }
   View slice(Range range) const { return {(*this)[range.first], range.size(), cols, stride}; }
+  View columns(Range range) const { return {data + range.first, rows, range.size(), stride}; }
   View top(Index count) const { return slice({0, count}); }
 };
 

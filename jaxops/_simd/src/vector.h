@@ -37,6 +37,12 @@ JAXOPS_INLINE Vector load(const float* from) {
 }
 JAXOPS_INLINE void store(float* to, Vector x) { *reinterpret_cast<UnalignedVector*>(to) = x; }
 
+// The address may lie past the end of the array, where pointer arithmetic would be undefined.
+JAXOPS_INLINE void prefetch(const float* array, Index offset) {
+  const auto address = reinterpret_cast<std::uintptr_t>(array) + offset * sizeof(float);
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // These touch only the first `count` floats, 0 <= count <= kLanes. The other lanes load as zero.
 #if defined(__AVX512F__)
 JAXOPS_INLINE Vector load_first(const float* from, int count) {
@@ -44,6 +50,16 @@ JAXOPS_INLINE Vector load_first(const float* from, int count) {
 }
 JAXOPS_INLINE void store_first(float* to, Vector x, int count) {
   _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+}
+#elif defined(__AVX2__)
+JAXOPS_INLINE __m256i first_lanes(int count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+JAXOPS_INLINE Vector load_first(const float* from, int count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+JAXOPS_INLINE void store_first(float* to, Vector x, int count) {
+  _mm256_maskstore_ps(to, first_lanes(count), x);
 }
 #else
 JAXOPS_INLINE Vector load_first(const float* from, int count) {
@@ -58,10 +74,28 @@ JAXOPS_INLINE void store_first(float* to, Vector x, int count) {
 }
 #endif
 
+JAXOPS_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
+  using Four = float __attribute__((vector_size(16), aligned(4)));
+  const auto row = [&](int i) { return *reinterpret_cast<const Four*>(from + i * from_stride); };
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  const Four even_low = low(row(0), row(2)), even_high = high(row(0), row(2));
+  const Four odd_low = low(row(1), row(3)), odd_high = high(row(1), row(3));
+  *reinterpret_cast<Four*>(to) = low(even_low, odd_low);
+  *reinterpret_cast<Four*>(to + to_stride) = high(even_low, odd_low);
+  *reinterpret_cast<Four*>(to + 2 * to_stride) = low(even_high, odd_high);
+  *reinterpret_cast<Four*>(to + 3 * to_stride) = high(even_high, odd_high);
+}
+
 // NaN passes through.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC turns the portable form into blends, which make a sigmoid a third slower.
+  return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), x));
+#else
   x = broadcast(low) > x ? broadcast(low) : x;
   return broadcast(high) < x ? broadcast(high) : x;
+#endif
 }
 
 // Rounds to nearest even at a mantissa that is `dropped_bits` >= 1 shorter than float's.
@@ -86,7 +120,7 @@ struct Lanes {
 
 // Calls body(Lanes) over [0, size). Inlining leaves the main loop with whole vectors only.
 template <class Body>
-[[gnu::flatten]] inline void for_each_vector(Index size, Body body) {
+[[gnu::flatten]] inline void for_each_vector(Index size, const Body& body) {
   Index offset = 0;
   for (; offset + kLanes <= size; offset += kLanes) body(Lanes{offset, kLanes});
   if (offset < size) body(Lanes{offset, static_cast<int>(size - offset)});

@@ -17,8 +17,8 @@ struct Gates {
 
 // h = o * activation(c), rounded to the type that the caller holds it in.
 inline void compute_h(const Inputs& in, const float* o, const float* c, float* h) {
-  const Options options = in.options;
-  for_each_vector(in.hidden(), [=](Lanes at) {
+  const Options& options = in.options;
+  for_each_vector(in.hidden(), [&](Lanes at) {
     const Vector exact = at.load(o) * activate(options.activation_fn, at.load(c));
     at.store(h, options.dropped_bits ? round_mantissa(exact, options.dropped_bits) : exact);
   });
@@ -27,13 +27,13 @@ inline void compute_h(const Inputs& in, const float* o, const float* c, float* h
 // Activates a row of gates in place, and advances c and h. Several short loops are faster than one
 // long one, because the processor overlaps more of their iterations.
 inline void step_forward(const Inputs& in, float* gate_row, float* c, float* h) {
-  const Options options = in.options;
+  const Options& options = in.options;
   const Index hidden = in.hidden();
-  const ConstMatrix peephole = in.weights.peephole;
+  const ConstMatrix& peephole = in.weights.peephole;
   const Gates gates(gate_row, hidden);
-  const auto peek = [=](float* gate, const float* weight) {
+  const auto peek = [&](float* gate, const float* weight) {
     for_each_vector(
-        hidden, [=](Lanes at) { at.store(gate, at.load(gate) + at.load(weight) * at.load(c)); });
+        hidden, [&](Lanes at) { at.store(gate, at.load(gate) + at.load(weight) * at.load(c)); });
   };
 
   if (peephole) {
@@ -42,7 +42,7 @@ inline void step_forward(const Inputs& in, float* gate_row, float* c, float* h) 
   }
   activate_in_place(options.gate_fn, gates.i, 2 * hidden);  // And f.
   activate_in_place(options.activation_fn, gates.g, hidden);
-  for_each_vector(hidden, [=](Lanes at) {
+  for_each_vector(hidden, [&](Lanes at) {
     const Vector sum = at.load(gates.f) * at.load(c) + at.load(gates.i) * at.load(gates.g);
     at.store(c, options.cell_clip > 0 ? clamp(sum, -options.cell_clip, options.cell_clip) : sum);
   });
@@ -61,15 +61,15 @@ struct BackwardRows {
   float* d_peephole;  // Out, with peepholes: this step's term of their gradient.
 };
 
-inline void step_backward(const Inputs& in, BackwardRows rows) {
+inline void step_backward(const Inputs& in, const BackwardRows& rows) {
   const Activation gate_fn = in.options.gate_fn, activation_fn = in.options.activation_fn;
   const float clip = in.options.cell_clip;
   const Index hidden = in.hidden();
-  const ConstMatrix peephole = in.weights.peephole;
+  const ConstMatrix& peephole = in.weights.peephole;
   const Gates saved(rows.saved, hidden);
   const Gates d_gates(rows.d_gates, hidden);
 
-  for_each_vector(hidden, [=](Lanes at) {
+  for_each_vector(hidden, [&](Lanes at) {
     const Vector c = at.load(saved.c), o = at.load(saved.o), d_h = at.load(rows.d_h);
     const Vector activated_c = activate(activation_fn, c);
     const Vector d_o = activate_backward(gate_fn, d_h * activated_c, o);
@@ -82,7 +82,7 @@ inline void step_backward(const Inputs& in, BackwardRows rows) {
     at.store(d_gates.o, d_o);
     at.store(rows.d_c, d_c);
   });
-  for_each_vector(hidden, [=](Lanes at) {
+  for_each_vector(hidden, [&](Lanes at) {
     const Vector i = at.load(saved.i), f = at.load(saved.f), g = at.load(saved.g);
     const Vector c_before = at.load(rows.c_before), d_c = at.load(rows.d_c);
     const Vector d_i = activate_backward(gate_fn, d_c * g, i);

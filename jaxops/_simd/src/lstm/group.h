@@ -14,7 +14,7 @@ struct Kernels {
       : input(input_kernel), recurrent(recurrent_kernel) {
     if (in.steps() == 1) return;
     Team team(pool, plan.threads());
-    input_memory = pack(team, input);
+    if (plan.groups.front().chunks.size() > 1) input_memory = pack(team, input);
     recurrent_memory = pack(team, recurrent);
   }
 

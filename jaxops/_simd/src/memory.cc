@@ -1,0 +1,80 @@
+// Faulting in fresh memory can take longer than computing what goes into it. So large blocks are
+// kept for the next call, which in a loop wants the same sizes again.
+#include "memory.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <mutex>
+#include <new>
+#include <utility>
+
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
+namespace jaxops {
+namespace {
+
+constexpr Index kSmallestKept = (32 << 10) / sizeof(float);
+constexpr Index kMostKept = (64 << 20) / sizeof(float);  // In all.
+
+struct Block {
+  float* data = nullptr;
+  Index size = 0;
+};
+
+std::mutex mutex;
+std::array<Block, 64> kept;  // Newest first.
+
+void discard(Block& block) {
+  operator delete(std::exchange(block, {}).data, std::align_val_t{kCacheLine});
+}
+
+bool is_worth_keeping(Index size) { return kSmallestKept <= size && size <= kMostKept; }
+
+float* reuse(Index size) {
+  if (!is_worth_keeping(size)) return nullptr;
+  const std::lock_guard lock(mutex);
+  const auto block =
+      std::find_if(kept.begin(), kept.end(), [=](Block b) { return b.size == size; });
+  if (block == kept.end()) return nullptr;
+  std::rotate(block, block + 1, kept.end());
+  return std::exchange(kept.back(), {}).data;
+}
+
+}  // namespace
+
+void ReleaseFloats::operator()(float* data) const {
+  Block released = {data, size};
+  if (!is_worth_keeping(size)) return discard(released);
+  const std::lock_guard lock(mutex);
+  discard(kept.back());
+  kept.back() = released;
+  std::rotate(kept.begin(), kept.end() - 1, kept.end());
+  Index total = 0;
+  for (Block& block : kept) {
+    total += block.size;
+    if (total > kMostKept) discard(block);
+  }
+}
+
+Floats allocate_floats(Index size) {
+  float* data = reuse(size);
+  if (!data) {
+    data = static_cast<float*>(operator new(size * sizeof(float), std::align_val_t{kCacheLine}));
+    prefer_huge_pages(data, size);
+  }
+  return Floats(data, {size});
+}
+
+void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] Index size) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHugePage = 2 << 20;
+  const auto first = (reinterpret_cast<std::uintptr_t>(data) + kHugePage - 1) & -kHugePage;
+  const auto last = reinterpret_cast<std::uintptr_t>(data + size) & -kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace jaxops
