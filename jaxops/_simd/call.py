@@ -22,7 +22,12 @@ def call(kernel: str, width: str, like: Any, args: Any, options: Mapping[str, An
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         vmap_method="sequential",
     )
-    arrays = function(*map(_operand, jax.tree.leaves(args, is_leaf=_is_none)), **options)
+    operands = [_operand(leaf) for leaf in jax.tree.leaves(args, is_leaf=_is_none)]
+    arrays = function(*operands, **options)
+    # Under shard_map, a custom call's results are typed as if they were equal on every device.
+    varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
+    if varying:
+        arrays = jax.lax.pcast(arrays, tuple(sorted(varying)), to="varying")
     return tree.unflatten(
         None if result is None else array.astype(result.dtype)
         for result, array in zip(results, arrays, strict=True)

@@ -165,7 +165,11 @@ def _forward(static: _Static, inputs: _Inputs, *, save: bool) -> tuple[Outputs, 
     def sequences(size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*inputs.x.shape[:2], size * h.shape[1]), dtype)
 
-    outputs = ((c, h), sequences(1, h.dtype), sequences(1, c.dtype) if static.return_cells else None)
+    outputs = (
+        (c, h),
+        sequences(1, h.dtype),
+        sequences(1, c.dtype) if static.return_cells else None,
+    )
     saved = sequences(5, jnp.float32) if save else None
     return _run_pass("lstm_forward", static, (outputs, saved), inputs)
 
