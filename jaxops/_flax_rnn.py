@@ -47,20 +47,17 @@ def resolve_options(rnn: Any, **overrides: Any) -> Options:
 
 def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: Options) -> None:
     """Refuses what Flax's own loop would have to ignore."""
-    cause = f"needs one of Flax's LSTM cells, unmodified, but got a {type(cell).__name__}"
+    cause = f"needs an unmodified LSTM cell, but this {type(cell).__name__} runs in Flax's own loop"
     if resets is not None:
-        raise ValueError(f"resets {cause} that only Flax's own loop can run.")
+        raise ValueError(f"resets {cause}")
     if options.implementation not in (None, "xla"):
-        raise ValueError(
-            f"implementation={options.implementation!r} {cause} that only Flax's own loop can "
-            "run. Pass implementation=None."
-        )
+        raise ValueError(f"implementation={options.implementation!r} {cause}; try None")
 
 
 def step_shape(inputs: Array, time_major: bool) -> tuple[int, ...]:
     """The shape of `inputs` without its time axis."""
     if inputs.ndim < 2:
-        raise ValueError(f"inputs needs a time and a feature axis, but has shape {inputs.shape}.")
+        raise ValueError(f"inputs needs a time and a feature axis, got shape {inputs.shape}")
     return inputs.shape[1:] if time_major else inputs.shape[:-2] + inputs.shape[-1:]
 
 
@@ -81,6 +78,8 @@ def run_lstm(
     options: Options,
 ) -> Array | tuple[Carry, Array]:
     """Returns what Flax's `RNN` returns for this cell, in the same order and types."""
+    if not isinstance(carry, tuple | list) or len(carry) != 2:
+        raise TypeError(f"initial_carry must be a pair (c, h), got {type(carry).__name__}")
     c0, h0 = carry
     dtype = cell.dtype
     if dtype is None:

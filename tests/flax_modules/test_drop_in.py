@@ -8,77 +8,29 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx, serialization
+from jax.sharding import AxisType
 
 import jaxops
 import jaxops.linen
 import jaxops.nnx
-
-BATCH, STEPS, FEATURES, HIDDEN = 4, 6, 3, 5
-LENGTHS = np.array([6, 1, 4, 3])
-REAL = np.arange(STEPS) < LENGTHS[:, None]
-CELLS = ["nnx.LSTMCell", "nnx.OptimizedLSTMCell", "linen.LSTMCell", "linen.OptimizedLSTMCell"]
-
-every_cell = pytest.mark.parametrize("cell", CELLS)
-both_apis = pytest.mark.parametrize("cell", ["nnx.OptimizedLSTMCell", "linen.LSTMCell"])
-
-
-def normal(seed, *shape, dtype=jnp.float32):
-    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), dtype)
-
-
-X = normal(0, BATCH, STEPS, FEATURES)
-CARRY = normal(1, BATCH, HIDDEN), normal(2, BATCH, HIDDEN)
-
-
-def modules(cell, *, bidirectional=False, **cell_options):
-    """Returns random parameters, and Flax's module and ours as functions of those parameters."""
-    api, name = cell.split(".")
-
-    def build(rnn):
-        def layer():
-            if api == "nnx":
-                return rnn(getattr(nnx, name)(FEATURES, HIDDEN, rngs=nnx.Rngs(0), **cell_options))
-            return rnn(getattr(nn, name)(HIDDEN, **cell_options))
-
-        library = nnx if api == "nnx" else nn
-        return library.Bidirectional(layer(), layer()) if bidirectional else layer()
-
-    if api == "nnx":
-        params = nnx.state(build(nnx.RNN), nnx.Param)
-        theirs, ours = as_function(build(nnx.RNN)), as_function(build(jaxops.nnx.RNN))
-    else:
-        x = X.astype(cell_options.get("param_dtype", X.dtype))
-        params = jax.eval_shape(build(nn.RNN).init, jax.random.key(0), x)
-        theirs, ours = build(nn.RNN).apply, build(jaxops.linen.RNN).apply
-
-    # Flax's biases start at zero, which would hide their order.
-    seeds = itertools.count(100)
-    params = jax.tree.map(lambda p: normal(next(seeds), *p.shape, dtype=p.dtype) / 2, params)
-    return params, theirs, ours
-
-
-def as_function(module):
-    graph, _, rest = nnx.split(module, nnx.Param, ...)
-    return lambda params, *args, **kwargs: nnx.merge(graph, params, rest, copy=True)(
-        *args, **kwargs
-    )
-
-
-def assert_same(actual, expected, tolerance=1e-5):
-    """Equal in structure, shapes and dtypes, and close in value."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
-        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-
-def zero_padding(outputs, real=REAL):
-    return jnp.where(real[..., None], outputs, 0)
-
-
-def chosen(function, *args):
-    return [choice.implementation for choice in jaxops.explain(function, *args)]
+from tests.flax_modules.pairs import (
+    BATCH,
+    CARRY,
+    FEATURES,
+    HIDDEN,
+    LENGTHS,
+    REAL,
+    STEPS,
+    X,
+    assert_same,
+    both_apis,
+    chosen,
+    every_cell,
+    modules,
+    nnx_cell,
+    normal,
+    zero_padding,
+)
 
 
 @every_cell
@@ -205,10 +157,10 @@ def test_activations_match_flax(cell, gate_fn, activation_fn):
 
 
 @every_cell
-def test_the_default_cell_runs_on_the_kernel_unless_told_otherwise(cell):
+@pytest.mark.usefixtures("simd")
+def test_the_kernel_runs_unless_told_otherwise(cell):
     params, _, ours = modules(cell)
-    direct = chosen(jaxops.lstm, jaxops.lstm_init(jax.random.key(0), FEATURES, HIDDEN), X)
-    assert chosen(ours, params, X) == direct
+    assert chosen(ours, params, X) == ["simd"]
     assert chosen(lambda x: ours(params, x, implementation="xla"), X) == ["xla"]
 
 
@@ -278,90 +230,26 @@ def test_vmap_over_parameters(cell):
 
 
 @both_apis
-def test_inputs_without_a_time_axis_are_refused(cell):
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_batch_split_over_devices_stays_split(cell, axis_type):
+    params, _, ours = modules(cell)
+    run = jax.jit(lambda x, n: ours(params, x, seq_lengths=n, reverse=True, return_carry=True))
+    mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put((X, LENGTHS), jax.P("data"))
+        compiled = run.lower(*arguments).compile()
+        results = compiled(*arguments)
+    assert "all-gather" not in compiled.as_text()
+    assert_same(results, run(X, LENGTHS))
+
+
+@both_apis
+def test_errors_name_the_argument(cell):
     params, _, ours = modules(cell)
     with pytest.raises(ValueError, match=r"inputs needs a time and a feature axis.*\(3,\)"):
         ours(params, X[0, 0])
-
-
-@pytest.mark.parametrize("cell", ["nnx.GRUCell", "linen.GRUCell"])
-def test_other_cells_run_in_flax(cell):
-    params, theirs, ours = modules(cell)
-    options = {"seq_lengths": LENGTHS, "initial_carry": CARRY[0], "reverse": True}
-    options["return_carry"] = True
-    assert_same(ours(params, X, implementation="xla", **options), theirs(params, X, **options), 0)
-    with pytest.raises(ValueError, match=r"resets needs .* GRUCell"):
-        ours(params, X, resets=REAL)
-    with pytest.raises(ValueError, match=r"implementation='simd' needs .* GRUCell"):
-        ours(params, X, implementation="simd")
-
-
-def halve_output(cell_type):
-    class Halved(cell_type):
-        def __call__(self, carry, inputs):
-            carry, output = super().__call__(carry, inputs)
-            return carry, output / 2
-
-    return Halved
-
-
-def nnx_cell(cell_type=nnx.OptimizedLSTMCell, **options):
-    return cell_type(FEATURES, HIDDEN, rngs=nnx.Rngs(0), **options)
-
-
-def with_input_layer(layer_type, **options):
-    cell = nnx_cell()
-    cell.dense_i = layer_type(FEATURES, 4 * HIDDEN, rngs=nnx.Rngs(1), **options)
-    return cell
-
-
-def doubled_dot(*args, **kwargs):
-    return 2 * jax.lax.dot_general(*args, **kwargs)
-
-
-def rounded(arrays, dtype):
-    return [None if array is None else jnp.round(array, 1) for array in arrays]
-
-
-MODIFIED_NNX_CELLS = {
-    "subclass": lambda: nnx_cell(halve_output(nnx.LSTMCell)),
-    "activation with parameters": lambda: nnx_cell(activation_fn=nnx.PReLU()),
-    "promote_dtype": lambda: nnx_cell(promote_dtype=rounded),
-    "LoRA": lambda: with_input_layer(nnx.LoRALinear, lora_rank=2, use_bias=False),
-    "dot_general": lambda: with_input_layer(nnx.Linear, dot_general=doubled_dot, use_bias=False),
-    "dtype": lambda: with_input_layer(nnx.Linear, dtype=jnp.bfloat16, use_bias=False),
-    "second bias": lambda: with_input_layer(nnx.Linear, bias_init=nnx.initializers.ones),
-}
-
-
-@pytest.mark.parametrize("change", MODIFIED_NNX_CELLS)
-def test_modified_nnx_cells_run_in_flax(change):
-    cell = MODIFIED_NNX_CELLS[change]()
-    assert chosen(lambda rnn: rnn(X), jaxops.nnx.RNN(cell)) == []
-    assert_same(jaxops.nnx.RNN(cell)(X), nnx.RNN(cell)(X), 0)
-
-
-WEIGHTS_PER_STEP = {
-    "variable_axes": {"params": 0},
-    "variable_broadcast": False,
-    "split_rngs": {"params": True},
-}
-
-
-@pytest.mark.parametrize(
-    ("cell", "options"),
-    [
-        (halve_output(nn.LSTMCell)(HIDDEN), {}),
-        (nn.LSTMCell(HIDDEN, activation_fn=nn.PReLU()), {}),
-        (nn.LSTMCell(HIDDEN), WEIGHTS_PER_STEP),
-    ],
-    ids=["subclass", "activation with parameters", "weights per step"],
-)
-def test_modified_linen_cells_run_in_flax(cell, options):
-    theirs, ours = nn.RNN(cell, **options), jaxops.linen.RNN(cell, **options)
-    shapes = jax.eval_shape(theirs.init, jax.random.key(0), X)
-    params = jax.tree.map(lambda p: normal(4, *p.shape), shapes)
-    assert_same(ours.apply(params, X), theirs.apply(params, X), 0)
+    with pytest.raises(TypeError, match=r"initial_carry must be a pair \(c, h\)"):
+        ours(params, X, initial_carry=CARRY[0][:2])
 
 
 def test_nnx_draws_random_carries_as_flax_does():
