@@ -97,9 +97,17 @@ def from_flax_result(result: Any) -> Any:
     return ys, d_x, joined
 
 
+def _make_flax_cell(problem: Problem) -> nn.OptimizedLSTMCell:
+    return nn.OptimizedLSTMCell(
+        problem.d_outputs.shape[-1],
+        param_dtype=problem.x.dtype,
+        # `apply` traces the initialiser, and the default one refuses 16-bit types.
+        recurrent_kernel_init=nn.initializers.zeros,
+    )
+
+
 def flax_rnn(problem: Problem, train: bool, unroll: int = 1) -> Contender:
-    cell = nn.OptimizedLSTMCell(problem.d_outputs.shape[-1], param_dtype=problem.x.dtype)
-    rnn = nn.RNN(cell, time_major=True, unroll=unroll)
+    rnn = nn.RNN(_make_flax_cell(problem), time_major=True, unroll=unroll)
 
     def outputs(params: Any, x: jax.Array) -> Any:
         return rnn.apply({"params": {"cell": params}}, x)
@@ -117,5 +125,5 @@ def our_cell(problem: Problem, implementation: Any) -> Contender:
 
 
 def flax_cell(problem: Problem) -> Contender:
-    cell = nn.OptimizedLSTMCell(problem.d_outputs.shape[-1])
+    cell = _make_flax_cell(problem)
     return jitted(cell.apply, {"params": flax_params(problem.weights)}, *_cell_inputs(problem))

@@ -7,9 +7,9 @@ import ctypes
 import functools
 import importlib.metadata
 import importlib.resources
-import os
 import platform
 import threading
+from pathlib import Path
 
 import jax
 
@@ -84,4 +84,4 @@ def _find(width: str) -> str | None:
     # Python started in the root of a clone imports the checkout, which holds no library.
     for distribution in importlib.metadata.distributions(name="jaxops"):
         candidates.append(distribution.locate_file(f"jaxops/{name}"))
-    return next((path for path in map(str, candidates) if os.path.isfile(path)), None)
+    return next((path for path in map(str, candidates) if Path(path).is_file()), None)

@@ -59,7 +59,7 @@ def plan(
     threads = max(1, steps * max(batch, 4) * weights_size // _WORK_PER_THREAD)
     team = max(batch, 4) * (recurrent_size if steps > 1 else weights_size) // _WORK_PER_ROUND
     # Each group reads all the weights in every round and sums its own copy of their gradients.
-    smallest_group = 1 if hidden <= 128 else 8 if hidden <= 256 else 64
+    smallest_group = 1 if hidden <= 128 else hidden // 32
     groups = batch // (smallest_group if steps > 1 else 64)
     return Config(
         width=library.widths()[0],
@@ -171,13 +171,10 @@ def _forward(static: _Static, inputs: _Inputs, *, save: bool) -> tuple[Outputs, 
     def sequences(size: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((*inputs.x.shape[:2], size * h.shape[1]), dtype)
 
-    outputs = (
-        (c, h),
-        sequences(1, h.dtype),
-        sequences(1, c.dtype) if static.return_cells else None,
-    )
+    ys = sequences(1, h.dtype)
+    cs = sequences(1, c.dtype) if static.return_cells else None
     saved = sequences(5, jnp.float32) if save else None
-    return _run_pass("lstm_forward", static, (outputs, saved), inputs)
+    return _run_pass("lstm_forward", static, (((c, h), ys, cs), saved), inputs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -11,7 +11,7 @@ import pytest
 
 from jaxops._simd import library, lstm
 
-pytestmark = pytest.mark.skipif(bool(library.unavailable()), reason=str(library.unavailable()))
+pytestmark = pytest.mark.usefixtures("simd")
 
 FUNCTIONS = {
     "sigmoid": jax.nn.sigmoid,
@@ -30,6 +30,9 @@ class Cell(NamedTuple):
     cell_clip: float | None = None
     gate_fn: Named = Named("sigmoid")
     activation_fn: Named = Named("tanh")
+
+
+PLAIN = Cell()
 
 
 def reference(weights, carry, x, live, clear, *, cell, reverse):
@@ -89,13 +92,18 @@ def with_gradients(function, **options):
     return jax.jit(run)
 
 
-def run_kernel(problem, cell=Cell(), reverse=False, **overrides):
+@functools.cache
+def kernel(cell=PLAIN, reverse=False, **overrides):
     config = lstm.Config(library.widths()[0], True, max_groups=1, max_team=1, chunk_steps=16)
     options = {"cell": cell, "reverse": reverse, "config": config._replace(**overrides)}
-    return with_gradients(lstm.lstm, return_cells=True, **options)(*problem)
+    return functools.partial(lstm.lstm, return_cells=True, **options)
 
 
-def run_reference(problem, cell=Cell(), reverse=False):
+def run_kernel(problem, cell=PLAIN, reverse=False, **overrides):
+    return with_gradients(kernel(cell, reverse, **overrides))(*problem)
+
+
+def run_reference(problem, cell=PLAIN, reverse=False):
     return with_gradients(reference, cell=cell, reverse=reverse)(*problem)
 
 
@@ -113,14 +121,14 @@ def assert_identical(actual, expected):
 
 # Between them: each tile height, each kind of partial vector and panel, and several blocks.
 SIZES = [(1, 1, 1, 1), (1, 3, 70, 67), (1, 13, 300, 33), (9, 1, 5, 48), (7, 11, 3, 19)]
-SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (4, 2, 33, 270)]
+SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (4, 2, 33, 270), (1, 7, 9, 165)]
 
 
 @pytest.mark.parametrize("options", [False, True])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_every_width_matches_the_reference_and_the_others(sizes, options):
     problem = make_problem(*sizes, options=options)
-    cell = Cell(forget_bias=1.0, cell_clip=0.9) if options else Cell()
+    cell = Cell(forget_bias=1.0, cell_clip=0.9) if options else PLAIN
     results = [run_kernel(problem, cell, width=width) for width in library.widths()]
     for result in results:
         assert_close(result, run_reference(problem, cell))
@@ -155,35 +163,67 @@ def test_each_activation_in_each_role(name):
             assert_close(run_kernel(problem, cell, width=width), run_reference(problem, cell))
 
 
-@pytest.mark.parametrize("width", library.widths())
 @pytest.mark.parametrize(
     ("name", "exact"), [("tanh", np.tanh), ("sigmoid", lambda x: np.exp(-np.logaddexp(0, -x)))]
 )
-def test_activations_are_accurate_over_the_whole_range(name, exact, width):
+def test_activations_are_accurate_over_the_whole_range(name, exact):
     magnitudes = np.concatenate([np.geomspace(1e-30, 3e38, 5000), np.linspace(0, 100, 20000)])
     values = np.concatenate([magnitudes, -magnitudes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
-    # With linear gates, i = 1 and a cell of 0, the new cell is the activation of g.
-    weights = (np.zeros((1, 4), np.float32), np.zeros((1, 4), np.float32), np.float32([1, 0, 0, 0]))
-    zeros = np.zeros((1, 1), np.float32)
+    zero, no_kernel = np.zeros((1, 1), np.float32), np.zeros((1, 4), np.float32)
 
-    def activation(g):
-        (c, _), _, _ = lstm.lstm(
-            (*weights[:2], jnp.asarray(weights[2]).at[2].set(g), None),
-            (zeros, zeros),
-            zeros[None],
-            None,
-            None,
-            cell=Cell(gate_fn=Named("linear"), activation_fn=Named(name)),
-            reverse=False,
-            return_cells=False,
-            config=lstm.Config(width, True, max_groups=1, max_team=1, chunk_steps=1),
-        )
+    def activation(g, width):
+        # With linear gates, i = 1 and a cell of 0, the new cell is the activation of g.
+        weights = no_kernel, no_kernel, jnp.array([1, 0, g, 0], jnp.float32), None
+        cell = Cell(gate_fn=Named("linear"), activation_fn=Named(name))
+        (c, _), _, _ = kernel(cell, width=width)(weights, (zero, zero), zero[None], None, None)
         return c[0, 0]
 
     with np.errstate(invalid="ignore"):
         expected = exact(values.astype(np.float64))
-    smallest_normal = np.finfo(np.float32).tiny
-    np.testing.assert_allclose(jax.vmap(activation)(values), expected, 3e-7, smallest_normal)
+    for width in library.widths():
+        actual = jax.vmap(functools.partial(activation, width=width))(values)
+        np.testing.assert_allclose(actual, expected, rtol=3e-7, atol=np.finfo(np.float32).tiny)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_h_is_rounded_at_every_step_as_if_it_were_stored(dtype):
+    (weights, (c, h), x), _, _ = make_problem(2, 3, 5, 11, options=False)
+    weights, h, x = jax.tree.map(lambda array: array.astype(dtype), (weights, h, x))
+
+    def run(carry, x):
+        return kernel()(weights, carry, x, None, None)[0]
+
+    assert_identical(run((c, h), x), run(run((c, h), x[:1]), x[1:]))
+
+
+def test_the_gradient_of_x_is_skipped_when_nobody_wants_it():
+    (weights, carry, x), flags, _ = make_problem(6, 2, 5, 3)
+
+    def loss(weights, x):
+        return jnp.sum(kernel()(weights, carry, x, *flags)[1] ** 2)
+
+    def backward_results(argnums):
+        equations = jax.make_jaxpr(jax.grad(loss, argnums))(weights, x).eqns
+        *_, backward = (e for e in equations if e.primitive.name == "ffi_call")
+        return [result.aval.shape for result in backward.outvars]
+
+    assert x.shape in backward_results((0, 1))
+    assert x.shape not in backward_results(0)
+    assert_identical(jax.grad(loss)(weights, x), jax.grad(loss, (0, 1))(weights, x)[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"dtype": np.float64}, "not float64"),
+        ({"cell": Cell(gate_fn=Named(None))}, "no custom activations"),
+    ],
+)
+def test_plan_says_why_it_declines(change, reason):
+    problem = {"steps": 2, "batch": 3, "in_features": 4, "hidden": 5}
+    problem |= {"dtype": np.float32, "cell": PLAIN}
+    assert isinstance(lstm.plan(**problem), lstm.Config)
+    assert reason in lstm.plan(**problem | change)
 
 
 def test_calls_from_several_threads_at_once():

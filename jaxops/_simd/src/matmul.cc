@@ -1,5 +1,5 @@
-// The right-hand factor is cut into blocks that fit the L2 cache, and each block into panels two
-// vectors wide. A tile of the result, a few rows by one or more panels, is summed in registers.
+// A product goes block by block of its right-hand factor (see factor.h), and within a block strip
+// by strip of a few rows. A tile, one or more panels of a strip, is summed in registers.
 #include "matmul.h"
 
 #include <algorithm>
@@ -9,18 +9,10 @@
 namespace jaxops {
 namespace {
 
-constexpr int kPanel = 2 * kLanes;
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-constexpr Index kBlockDepth = 256, kBlockCols = 128;
 constexpr Index kPrefetchRows = 16;
 constexpr Index kStreamDepth = 16;
 constexpr Index kLongestStrideInPlace = 640;
-
-// Part of a right-hand factor: element (k, j) is in row k of panel j / kPanel.
-struct Panels {
-  const float* data;
-  Index row_stride, panel_stride;
-};
 
 // The operands of a product over one block.
 struct Block {
@@ -107,112 +99,53 @@ void multiply_block(const Block& block) {
   }
 }
 
-Panels packed_panels(const float* data, Range depth) {
-  return {data, kPanel, depth.size() * kPanel};
-}
-
-// These two copy `depth` rows of b, starting at `from`, into one whole panel.
-void pack_rows(const float* from, Index row_stride, Index depth, float* panel) {
-  for (Index k = 0; k < depth; ++k, from += row_stride, panel += kPanel) {
-    store(panel, load(from));
-    store(panel + kLanes, load(from + kLanes));
+// One product's operands, from which its blocks are cut.
+struct Product {
+  Block block(Range depth, Range cols, Panels panels) const {
+    const ConstMatrix so_far = depth.first == 0 ? addend : out;
+    return {out.columns(cols), so_far ? so_far.columns(cols) : so_far, a.columns(depth), panels};
   }
+
+  const Matrix& out;
+  const Factor &a, &b;
+  const ConstMatrix& addend;
+};
+
+// Not inlined, so that only this path has a large stack frame.
+[[gnu::noinline]] void pack_and_multiply(const Product& p, Range depth, Range cols) {
+  alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols];
+  multiply_block(p.block(depth, cols, pack_block(p.b, depth, cols, buffer)));
 }
 
-void pack_columns(const float* from, Index col_stride, Index depth, float* panel) {
-  for (Index j = 0; j < kPanel; j += 4) {
-    for (Index k = 0; k < depth; k += 4) {
-      transpose_4x4(from + j * col_stride + k, col_stride, panel + k * kPanel + j, kPanel);
-    }
-  }
-}
-
-// Copies part of b into consecutive panels, with zeros to fill the last.
-Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
-  const bool by_rows = b.col_stride == 1;
-  // Go along memory: a few rows across all panels, or all the way down a few columns.
-  const Index band = by_rows ? 8 : depth.size();
-  for (Index first = depth.first; first < depth.last; first += band) {
-    const Index rows = std::min(band, depth.last - first);
-    for (Index col = cols.first; col < cols.last; col += kPanel) {
-      float* panel = to + (col - cols.first) * depth.size() + (first - depth.first) * kPanel;
-      const Index width = std::min<Index>(kPanel, cols.last - col);
-      const Index whole = width < kPanel ? 0 : by_rows ? rows : rows / 4 * 4;
-      if (by_rows) {
-        pack_rows(b.at(first, col), b.row_stride, whole, panel);
-      } else {
-        pack_columns(b.at(first, col), b.col_stride, whole, panel);
-      }
-      std::fill(panel + whole * kPanel, panel + rows * kPanel, 0.0f);
-      for (Index k = whole; k < rows; ++k) {
-        for (Index j = 0; j < width; ++j) panel[k * kPanel + j] = *b.at(first + k, col + j);
-      }
-    }
-  }
-  return packed_panels(to, depth);
-}
-
-// A packed factor holds all the panels of its first kBlockDepth rows, then those of the next.
-Index packed_offset(const Factor& b, Range depth, Index col) {
-  return depth.first * round_up(b.cols, kPanel) + col * depth.size();
-}
-
-// How many ranges of columns to cut b into: as many for each member of the team.
-Index column_parts(const Factor& b, const Team& team, Index widest) {
-  return std::min(round_up(ceil_div(b.cols, widest), team.size()), ceil_div(b.cols, kPanel));
-}
-
-Range column_part(const Factor& b, Index parts, Index part) {
-  const Range panels = even_part(ceil_div(b.cols, kPanel), parts, part);
-  return {panels.first * kPanel, std::min(panels.last * kPanel, b.cols)};
+void multiply_in_place(const Product& p, Range depth, Range cols) {
+  // A last panel that is not whole would be read past its end.
+  const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
+  multiply_block(p.block(depth, whole, {p.b.at(depth.first, cols.first), p.b.row_stride, kPanel}));
+  if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
 }
 
 }  // namespace
 
-Floats pack(Team& team, Factor& b) {
-  Floats memory = allocate_floats(b.rows * round_up(b.cols, kPanel));
-  const Index parts = column_parts(b, team, kBlockCols);
-  team.run(parts, [&](Index part) {
-    const Range cols = column_part(b, parts, part);
-    for (Index k = 0; k < b.rows; k += kBlockDepth) {
-      const Range depth = {k, std::min(k + kBlockDepth, b.rows)};
-      pack_block(b, depth, cols, memory.get() + packed_offset(b, depth, cols.first));
-    }
-  });
-  b.packed = memory.get();
-  return memory;
-}
-
 void multiply(Team& team, Matrix out, const Factor& a, const Factor& b, ConstMatrix addend) {
   // Packing costs more than it saves if b is read only once, or if its rows are close together.
-  const bool in_place = !b.packed && b.col_stride == 1;
-  const bool streamed = in_place && out.rows <= kTileRows;
-  const bool read_in_place = streamed || (in_place && b.row_stride <= kLongestStrideInPlace);
-  // A stream is fastest along whole rows, a few at a time.
-  const Index block_depth = streamed ? kStreamDepth : kBlockDepth;
-  const Index parts = column_parts(b, team, streamed ? b.cols : kBlockCols);
+  const bool row_major = !b.packed && b.col_stride == 1;
+  const bool read_once = row_major && out.rows <= kTileRows;
+  const bool in_place = read_once || (row_major && b.row_stride <= kLongestStrideInPlace);
+  // Reading once is fastest along whole rows, a few at a time.
+  const Index block_depth = read_once ? kStreamDepth : kBlockDepth;
+  const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
 
-  team.run(parts, [&](Index part) {
-    alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols];
-    const Range cols = column_part(b, parts, part);
-    // Only whole panels can be read in place.
-    const Index split = cols.first + (read_in_place ? cols.size() / kPanel * kPanel : 0);
-
+  const Product product = {out, a, b, addend};
+  team.run(parts.count, [&](Index part) {
     for (Index k = 0; k < b.rows; k += block_depth) {
-      const Range depth = {k, std::min(k + block_depth, b.rows)};
-      const auto multiply_columns = [&](Range range, Panels panels) {
-        const ConstMatrix so_far = k == 0 ? addend : out;
-        multiply_block({.out = out.columns(range),
-                        .addend = so_far ? so_far.columns(range) : so_far,
-                        .a = a.columns(depth),
-                        .b = panels});
-      };
-      const Range direct = {cols.first, split}, rest = {split, cols.last};
-      if (direct.size() > 0) multiply_columns(direct, {b.at(k, cols.first), b.row_stride, kPanel});
-      if (rest.size() == 0) continue;
-      multiply_columns(rest, b.packed
-                                 ? packed_panels(b.packed + packed_offset(b, depth, split), depth)
-                                 : pack_block(b, depth, rest, buffer));
+      const Range depth = {k, std::min(k + block_depth, b.rows)}, cols = parts[part];
+      if (b.packed) {
+        multiply_block(product.block(depth, cols, find_packed_block(b, depth, cols)));
+      } else if (in_place) {
+        multiply_in_place(product, depth, cols);
+      } else {
+        pack_and_multiply(product, depth, cols);
+      }
     }
   });
 }

@@ -16,6 +16,7 @@
 namespace jaxops {
 namespace {
 
+constexpr std::align_val_t kAlignment{kCacheLine};
 constexpr Index kSmallestKept = (32 << 10) / sizeof(float);
 constexpr Index kMostKept = (64 << 20) / sizeof(float);  // In all.
 
@@ -27,9 +28,7 @@ struct Block {
 std::mutex mutex;
 std::array<Block, 64> kept;  // Newest first.
 
-void discard(Block& block) {
-  operator delete(std::exchange(block, {}).data, std::align_val_t{kCacheLine});
-}
+void discard(Block& block) { operator delete(std::exchange(block, {}).data, kAlignment); }
 
 bool is_worth_keeping(Index size) { return kSmallestKept <= size && size <= kMostKept; }
 
@@ -62,7 +61,9 @@ void ReleaseFloats::operator()(float* data) const {
 Floats allocate_floats(Index size) {
   float* data = reuse(size);
   if (!data) {
-    data = static_cast<float*>(operator new(size * sizeof(float), std::align_val_t{kCacheLine}));
+    // The throwing form would abort under AddressSanitizer, where the failure is tested too.
+    data = static_cast<float*>(operator new(size * sizeof(float), kAlignment, std::nothrow));
+    if (!data) throw std::bad_alloc();
     prefer_huge_pages(data, size);
   }
   return Floats(data, {size});

@@ -14,7 +14,7 @@ namespace {
 // Spins for some microseconds, then lets other threads have the core between tries.
 template <class Condition>
 void wait_until(Condition condition) {
-  constexpr int kSpins = 256;
+  constexpr int kSpins = 1024;
   for (int tries = 0; tries < kSpins; ++tries) {
     if (condition()) return;
 #if defined(__x86_64__)
@@ -52,6 +52,7 @@ struct Team::Board {
   }
 
   void help(Index member) {
+    if (std::this_thread::get_id() == caller) return;  // A full pool runs its tasks on the spot.
     // Treat denormals as the caller does, or the result would depend on who ran a task.
     std::fenv_t own_mode;
     std::fegetenv(&own_mode);
@@ -64,6 +65,7 @@ struct Team::Board {
   }
 
   std::vector<Share> shares;
+  const std::thread::id caller = std::this_thread::get_id();
   std::fenv_t float_mode;
   std::atomic<bool> dismissed = false;
 

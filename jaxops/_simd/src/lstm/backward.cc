@@ -58,6 +58,10 @@ class Backward {
 
   void run_step(Index round, Index rank, Index row) {
     const Index position = schedule_.position(round, rank), hidden = in_.hidden();
+    if (round >= 2) {  // This step already reads from the round before.
+      prefetch_row(saved_, schedule_.position(round - 2, rank));
+      prefetch_row(d_out_.ys, schedule_.position(round - 2, rank));
+    }
     if (d_out_.ys) add_row(d_carry_.h[rank], d_out_.ys[position], hidden);
     if (d_out_.cs) add_row(d_carry_.c[rank], d_out_.cs[position], hidden);
     step_backward(in_, {.saved = saved_[position],

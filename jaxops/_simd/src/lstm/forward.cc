@@ -40,16 +40,21 @@ class Forward {
   void run_round(Index round, Matrix gates) {
     carry_.clear(in_, schedule_, round);
     multiply(team_, gates, carry_.h.top(gates.rows), kernels_.recurrent, gates);
-    team_.for_each(gates.rows, [&](Index rank) {
-      step_forward(in_, gates[rank], carry_.c[rank], carry_.h[rank]);
-      const Index position = schedule_.position(round, rank);
-      copy_row(out_.ys, position, carry_.h, rank);
-      if (out_.cs) copy_row(out_.cs, position, carry_.c, rank);
-      if (saved_) {
-        float* saved_c = std::copy_n(gates[rank], gates.cols, saved_[position]);
-        std::copy_n(carry_.c[rank], in_.hidden(), saved_c);
-      }
-    });
+    team_.for_each(gates.rows, [&](Index rank) { run_step(round, rank, gates[rank]); });
+  }
+
+  void run_step(Index round, Index rank, float* gates) {
+    if (saved_ && schedule_.continues(round, rank)) {
+      prefetch_row(saved_, schedule_.position(round + 1, rank));
+    }
+    step_forward(in_, gates, carry_.c[rank], carry_.h[rank]);
+    const Index position = schedule_.position(round, rank), hidden = in_.hidden();
+    copy_row(out_.ys, position, carry_.h, rank);
+    if (out_.cs) copy_row(out_.cs, position, carry_.c, rank);
+    if (saved_) {
+      std::copy_n(gates, 4 * hidden, saved_[position]);
+      std::copy_n(carry_.c[rank], hidden, saved_[position] + 4 * hidden);
+    }
   }
 
   const Inputs& in_;

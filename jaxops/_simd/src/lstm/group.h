@@ -4,6 +4,7 @@
 #include "lstm/lstm.h"
 #include "lstm/schedule.h"
 #include "matmul.h"
+#include "vector.h"
 
 namespace jaxops::lstm {
 
@@ -50,6 +51,15 @@ struct RankedCarry {
 
   Scratch c, h;
 };
+
+// Starts loading a row that a later round will need. Once the first few lines of a long row are
+// read, the processor fetches the rest by itself.
+inline void prefetch_row(const ConstMatrix& matrix, Index row) {
+  constexpr Index kLine = kCacheLine / sizeof(float), kMostLines = 16;
+  for (Index col = 0; col < std::min(matrix.cols, kMostLines * kLine); col += kLine) {
+    prefetch(matrix[row], col);
+  }
+}
 
 // Copies the rows of x that belong to a range of slots to the top of `to`, and returns that part.
 inline Matrix gather_x(Team& team, const Inputs& in, const Schedule& schedule, Range slots,

@@ -29,6 +29,11 @@ struct Schedule {
   Range slots(Index round) const { return slots({round, round + 1}); }
   Index position(Index round, Index rank) const { return positions[round_starts[round] + rank]; }
 
+  // Whether a sequence has a step in the round after this one.
+  bool continues(Index round, Index rank) const {
+    return round + 2 < std::ssize(round_starts) && rank < slots(round + 1).size();
+  }
+
   // A round's rows in a matrix that has one for each slot of the chunk.
   Range rows_in(Range chunk, Index round) const {
     const Index base = round_starts[chunk.first];

@@ -1,0 +1,67 @@
+"""Measure the LSTM's memory on a CPU. Run `python -m benchmarks.lstm_memory` on Linux."""
+
+import ctypes
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jaxops
+from benchmarks.lstm_problem import Problem, Shape, flax_rnn, make_problem, ours
+from benchmarks.race import Contender, print_header, print_row
+
+SHAPES = [Shape(1000, 8, 32, 32), Shape(128, 16, 128, 128), Shape(64, 32, 512, 512)]
+
+
+def saved_floats(problem: Problem, **options: Any) -> int:
+    """What the backward pass keeps, apart from the weights and x."""
+
+    def pullback(weights: jaxops.LSTMWeights, x: jax.Array) -> Any:
+        return jax.vjp(lambda *args: jaxops.lstm(*args, time_major=True, **options), weights, x)[1]
+
+    def size(tree: Any) -> int:
+        return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+
+    inputs = problem.weights, problem.x
+    return size(jax.eval_shape(pullback, *inputs)) - size(inputs)
+
+
+def peak_mebibytes(contender: Contender) -> float:
+    """How far the second call raises resident memory. XLA's own estimate is too low on a CPU."""
+
+    def peak() -> float:
+        status = Path("/proc/self/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
+
+    contender()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak()
+    contender()
+    return peak() - before
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    # Otherwise a worker may free one call's buffers during the next measurement.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    print_header(
+        "Forward and backward: floats saved over T B H, and peak MiB",
+        ["T, B, I, H", "Saved", "Saved, checkpointed", "Peak", "Peak, checkpointed", "Peak, Flax"],
+    )
+    for base in SHAPES:
+        for shape in base, base._replace(steps=10 * base.steps):
+            problem, outputs = make_problem(shape), shape.steps * shape.batch * shape.hidden
+            variants = [{"implementation": "simd", "checkpoint_every": n} for n in (None, 8)]
+            print_row(
+                shape,
+                *(saved_floats(problem, **options) / outputs for options in variants),
+                *(peak_mebibytes(ours(problem, True, **options)) for options in variants),
+                peak_mebibytes(flax_rnn(problem, True)),
+            )
+
+
+if __name__ == "__main__":
+    main()

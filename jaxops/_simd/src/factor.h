@@ -1,0 +1,74 @@
+// The factors of a matrix product, and the layout in which the right-hand one is read.
+//
+// It is cut into blocks that fit the L2 cache, and each block into panels two vectors wide.
+#pragma once
+
+#include <utility>
+
+#include "matrix.h"
+#include "memory.h"
+#include "team.h"
+#include "vector.h"
+
+namespace jaxops {
+
+constexpr int kPanel = 2 * kLanes;
+constexpr Index kBlockDepth = 256, kBlockCols = 128;
+
+// One side of a product: a matrix or its transpose.
+struct Factor {
+  Factor(ConstMatrix m) : data(m.data), rows(m.rows), cols(m.cols), row_stride(m.stride) {}
+  Factor(Matrix m) : Factor(ConstMatrix(m)) {}
+
+  const float* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
+
+  Factor columns(Range range) const {
+    Factor part = *this;
+    part.data = at(0, range.first);
+    part.cols = range.size();
+    return part;
+  }
+
+  const float* data;
+  Index rows, cols;
+  Index row_stride, col_stride = 1;
+  const float* packed = nullptr;  // See `pack`.
+};
+
+inline Factor transposed(Factor factor) {
+  std::swap(factor.rows, factor.cols);
+  std::swap(factor.row_stride, factor.col_stride);
+  return factor;
+}
+
+// A block of a right-hand factor: element (k, j) is in row k of panel j / kPanel.
+struct Panels {
+  const float* data;
+  Index row_stride, panel_stride;
+};
+
+// A factor's columns, cut at whole panels into as many parts for each member of a team.
+struct ColumnParts {
+  ColumnParts(const Factor& b, const Team& team, Index widest)
+      : cols(b.cols),
+        count(std::min(round_up(ceil_div(cols, widest), team.size()), ceil_div(cols, kPanel))) {}
+
+  Range operator[](Index part) const {
+    const Range panels = even_part(ceil_div(cols, kPanel), count, part);
+    return {panels.first * kPanel, std::min(panels.last * kPanel, cols)};
+  }
+
+  Index cols, count;
+};
+
+// Copies a block of b into consecutive panels, with zeros to fill the last.
+Panels pack_block(const Factor& b, Range depth, Range cols, float* to);
+
+// Packs all of b ahead of its products, which pays if there are several. It is then valid for as
+// long as the memory returned.
+[[nodiscard]] Floats pack(Team& team, Factor& b);
+
+// Where `pack` put a block.
+Panels find_packed_block(const Factor& b, Range depth, Range cols);
+
+}  // namespace jaxops
