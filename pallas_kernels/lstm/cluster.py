@@ -82,7 +82,9 @@ def launch(
             approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
         ),
     )(*operands)
-    return output_tree.unflatten(results[:count])
+    # Under `shard_map`, a kernel's results are typed as equal on all devices, which they are not.
+    varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
+    return output_tree.unflatten(lax.pcast(results[:count], tuple(varying), to="varying"))
 
 
 def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:

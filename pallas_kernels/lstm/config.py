@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -37,8 +38,12 @@ def plan(
     dtype: DTypeLike,
     cell: Cell,
     interpret: bool = False,
+    preferred: Mapping[str, int] | None = None,
 ) -> Config | str:
-    """Return a configuration for this problem, or the reason why there is none."""
+    """Return a configuration for this problem, or the reason why there is none.
+
+    `preferred` holds the fields of a measured configuration, which is chosen if it fits.
+    """
     del steps, batch, in_features  # Any will do.
     dtype = jnp.dtype(dtype)
     if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
@@ -55,16 +60,14 @@ def plan(
             f"interpreting {hidden} hidden units takes {needed} threads: "
             f"set PJRT_NPROC={needed} or more in the environment before importing JAX"
         )
-    return configs[0]._replace(interpret=interpret)
+    config = Config(preferred["chunk"], preferred["weight_registers"]) if preferred else configs[0]
+    return (config if _fits(config, hidden, dtype) else configs[0])._replace(interpret=interpret)
 
 
 def candidates(hidden: int, dtype: DTypeLike) -> list[Config]:
     """The configurations that fit on the chip, the likeliest to be fastest first."""
-    blocks, itemsize = blocks_for(hidden), jnp.dtype(dtype).itemsize
-    if blocks > MAX_BLOCKS:
-        return []
     configs = [Config(chunk, _WEIGHT_REGISTERS) for chunk in _CHUNKS]
-    return [c for c in configs if _shared_bytes(c, blocks, itemsize) <= _SHARED_BYTES]
+    return [c for c in configs if _fits(c, hidden, dtype)][:2]
 
 
 def blocks_for(hidden: int) -> int:
@@ -75,6 +78,16 @@ def blocks_for(hidden: int) -> int:
 def panels_in_registers(config: Config, itemsize: int) -> int:
     """How many `[2 * UNITS, UNITS]` panels of the weights the registers of a block can hold."""
     return config.weight_registers // (4 * itemsize)
+
+
+def _fits(config: Config, hidden: int, dtype: DTypeLike) -> bool:
+    blocks = blocks_for(hidden)
+    return (
+        config.chunk in _CHUNKS
+        and 0 <= config.weight_registers <= _WEIGHT_REGISTERS
+        and blocks <= MAX_BLOCKS
+        and _shared_bytes(config, blocks, jnp.dtype(dtype).itemsize) <= _SHARED_BYTES
+    )
 
 
 def _shared_bytes(config: Config, blocks: int, itemsize: int) -> int:

@@ -1,0 +1,1 @@
+"""`python -m jaxops tune`: measure the GPU kernels on this card, and write its table."""
