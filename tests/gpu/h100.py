@@ -1,0 +1,104 @@
+"""Compile a function to H100 machine code on a machine with no GPU, and report on the result.
+
+It needs the `test-gpu` extra. Nothing is run.
+"""
+
+import collections
+import os
+import pathlib
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+KIND = "NVIDIA H100 80GB HBM3"
+_TARGET = f"""
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 minor: 0 }}
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  core_count: 132  fpus_per_core: 128
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  clock_rate_ghz: 1.98
+  device_memory_size: 84929347584
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 12 }}
+device_description_str: "{KIND}"
+"""
+
+
+class Kernel(NamedTuple):
+    spill_bytes: int
+    opcodes: collections.Counter  # HMMA is the tensor cores, STAS a store to another block.
+
+
+class Report(NamedTuple):
+    kernels: list[Kernel]
+    text: str  # The optimized program.
+
+    def count(self, operation):
+        """How often an XLA operation, such as "while" or "all-gather", appears."""
+        return len(re.findall(rf" {operation}(-start)?\(", self.text))
+
+    @property
+    def launches(self):
+        return self.text.count('custom_call_target="mosaic_gpu')
+
+
+def compile_in_child(build, *args, gpus=1):
+    """Compile the `(function, arguments, partition specs)` that `build(*args)` returns.
+
+    A process compiles each kernel only once, and only then shows its machine code. It must also
+    never have looked for a driver. So each call gets a new one.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_TO": folder}
+        environment["XDG_CACHE_HOME"] = folder  # Only the shipped table counts.
+        subprocess.run(
+            [sys.executable, "-m", __name__, folder],
+            input=pickle.dumps((build, args, gpus)),
+            env=environment,
+            cwd=pathlib.Path(__file__).parents[2],
+            check=True,
+        )
+        kernels = [_read_kernel(log) for log in pathlib.Path(folder).glob("*.ptxas")]
+        return Report(kernels, pathlib.Path(folder, "program.txt").read_text())
+
+
+def _read_kernel(log):
+    code = next(log.parent.glob(f"{log.stem}.sass*")).read_text()
+    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][A-Z0-9_]*)", code)
+    spills = re.findall(r"(\d+) bytes spill stores", log.read_text())
+    assert spills, "ptxas no longer reports spills in these words"
+    return Kernel(sum(map(int, spills)), collections.Counter(opcodes))
+
+
+def _compile(build, args, gpus):
+    jax.devices()  # Loads the CUDA plugin.
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET, topology=f"1x1x{gpus}"
+    )
+    mesh = jax.sharding.Mesh(np.array(topology.devices), ("data",))
+    function, arguments, specs = build(*args)
+
+    def place(spec, tree):
+        sharding = jax.sharding.NamedSharding(mesh, spec)
+        return jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree
+        )
+
+    with jax.set_mesh(mesh):
+        return jax.jit(function).lower(*map(place, specs, arguments)).compile().as_text()
+
+
+if __name__ == "__main__":
+    text = _compile(*pickle.load(sys.stdin.buffer))
+    pathlib.Path(sys.argv[1], "program.txt").write_text(text)

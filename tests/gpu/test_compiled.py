@@ -1,0 +1,97 @@
+"""The kernels as compiled for an H100, which checks what the interpreter ignores.
+
+That is layouts, the size of shared memory, registers, and the transforms that it cannot run.
+"""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._ops.lstm.options import check_cell
+from pallas_kernels import lstm as kernel
+from tests.gpu import h100
+from tests.support import transforms
+from tests.support.cases import EVERYTHING, make_case
+
+SHARED, BY_ROWS = jax.P(), jax.P("data")
+
+
+def hungriest_step(dtype, hidden, config):
+    """Training with every option that costs registers or shared memory."""
+    case = make_case(steps=37, batch=11, hidden=hidden, dtype=jnp.dtype(dtype), **EVERYTHING)
+    flags = case.flags["mask"].T, case.flags["resets"].T
+    options = {"cell": check_cell(0.5, 1.0), "reverse": True, "return_cells": True}
+
+    def step(floats, flags):
+        def loop(*floats):
+            return kernel.lstm(*floats, *flags, config=config, **options)
+
+        return jax.grad(transforms.loss(loop), (0, 1, 2))(*floats)
+
+    floats = tuple(case.weights), case.carry, case.x.swapaxes(0, 1)
+    return step, (floats, flags), (SHARED, SHARED)
+
+
+def largest_with(dtype):
+    """For each configuration that `plan` can return, the most hidden units that get it."""
+    sizes = {c: hidden for hidden in range(1, 1025) for c in kernel.candidates(hidden, dtype)}
+    return [(dtype, hidden, config) for config, hidden in sizes.items()]
+
+
+EXTREMES = [
+    *largest_with("bfloat16"),
+    *largest_with("float32"),
+    *((dtype, 1, kernel.candidates(1, dtype)[0]) for dtype in ("float16", "float32")),
+]
+
+
+@pytest.mark.parametrize(("dtype", "hidden", "config"), EXTREMES, ids=str)
+def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config):
+    report = h100.compile_in_child(hungriest_step, dtype, hidden, config)
+    assert (report.launches, len(report.kernels), report.count("while")) == (2, 2, 0)
+    for compiled in report.kernels:
+        assert compiled.spill_bytes == 0
+        assert compiled.opcodes["HMMA"] > 0
+        assert compiled.opcodes["STAS"] > 0
+
+
+def public_step(implementation, wrap, options):
+    def step(weights, x, flags):
+        def lstm(weights, x):
+            return jaxops.lstm(weights, x, implementation=implementation, **flags, **options)
+
+        return jax.grad(transforms.loss(WRAPPERS[wrap](lstm)), (0, 1))(weights, x)
+
+    sizes = {"steps": 100, "batch": 16, "hidden": 100, "dtype": jnp.bfloat16}
+    case = make_case(**sizes, lengths=True, resets=True)
+    return step, (case.weights, case.x, case.flags), (SHARED, BY_ROWS, BY_ROWS)
+
+
+def over_weights(lstm):
+    return lambda weights, x: jax.vmap(lstm, (0, None))(
+        jax.tree.map(lambda w: jnp.stack([w, -w]), weights), x
+    )
+
+
+WRAPPERS = {None: lambda lstm: lstm, "checkpoint": jax.checkpoint, "vmap": over_weights}
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "launches", "loops"),
+    [
+        (None, {"reverse": True, "gate_fn": "relu", "activation_fn": "linear"}, 2, 0),
+        ("vmap", {}, 2, 0),
+        ("checkpoint", {}, 3, 0),
+        (None, {"checkpoint_every": 30}, 3, 2),
+    ],
+)
+def test_training_keeps_the_kernels(wrap, options, launches, loops):
+    report = h100.compile_in_child(public_step, "pallas", wrap, options)
+    assert (report.launches, report.count("while")) == (launches, loops)
+
+
+def test_the_shipped_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
+    report = h100.compile_in_child(public_step, None, None, {}, gpus=2)
+    assert (report.launches, report.count("while"), report.count("all-gather")) == (2, 0, 0)
+    assert report.count("all-reduce") > 0
