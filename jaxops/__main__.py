@@ -1,4 +1,4 @@
-"""The command line: `python -m jaxops info`."""
+"""The command line: `python -m jaxops info` and `python -m jaxops tune`."""
 
 import argparse
 import importlib.metadata
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 import jaxops
 from jaxops._simd import library
+from jaxops._tuning import command as tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, dest="command")
     info = commands.add_parser("info", help="show the versions, devices and kernels in use")
     info.set_defaults(run=_info)
+    tune.add_to(commands)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
 

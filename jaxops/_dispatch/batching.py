@@ -31,8 +31,7 @@ def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_ax
     starts = _for_each_leaf(in_axes, args)
 
     def batch(operands: Sequence[Array], axes: Sequence[int | None]) -> tuple[list, list]:
-        mapped = [i for i, axis in enumerate(axes) if axis is not None]
-        if any(starts[i] is None for i in mapped):  # Weights that differ cannot share a call.
+        if not all(map(_can_join_batch, operands, axes, starts)):
             outputs = jax.vmap(jaxpr_as_fun(traced), tuple(axes))(*operands)
             return outputs, [0] * len(outputs)
         placed = jax.vmap(lambda *xs: xs, tuple(axes), tuple(starts))(*operands)
@@ -40,6 +39,11 @@ def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_ax
         return jax.tree.leaves(outputs), _for_each_leaf(out_axes, outputs)
 
     return jax.tree.structure(result).unflatten(_call_p.bind(*leaves, body=traced, batch=batch))
+
+
+def _can_join_batch(operand: Array, axis: int | None, start: int | None) -> bool:
+    # Weights that differ cannot share a call. An axis that is explicitly sharded stays with vmap.
+    return axis is None or (start is not None and jax.typeof(operand).sharding.spec[axis] is None)
 
 
 def _for_each_leaf(axes: tuple, trees: Sequence[PyTree]) -> list[int | None]:

@@ -64,7 +64,12 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
         return out, _linear_map(rules, (args, pullback), tangents, like=out)
 
-    function = jax.custom_jvp(lambda *args: guarded(fast, guard, *args))
+    def primal(*args: PyTree) -> PyTree:
+        # It ends as the rule does, so that vmap puts the mapped axis in the same place for both.
+        # JAX takes that for granted, and would silently mix up the axes otherwise.
+        return _differentiate_as(reference, args, value=guarded(fast, guard, *args))
+
+    function = jax.custom_jvp(primal)
     function.defjvp(jvp_rule, symbolic_zeros=True)
     return function
 

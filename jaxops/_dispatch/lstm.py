@@ -2,12 +2,12 @@
 
 import importlib
 from collections.abc import Callable, Hashable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxops._dispatch import sharding, table
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target
 
@@ -59,57 +59,66 @@ def _try_kernel(
         return "the shapes are symbolic"
     if None in (problem.cell.gate_fn.name, problem.cell.activation_fn.name):
         return "no kernel takes a custom activation function"
+    if sharding.vmap_holds_an_axis(target.mesh):
+        return "vmap runs along an explicitly sharded axis; put a shard_map around it"
 
     match requested, target.platform:
-        case None, "cpu" if problem.steps == 1:
-            return "one step cannot repay the CPU kernel's packing of the weights"
-        case None, "cpu":
-            reason = "the CPU kernel takes these sizes and options"
-            return _plan("simd", reason, problem, time_major=time_major)
-        case None, "gpu":
-            return _measured(target, problem)
-        case None, platform:
-            return f"there is no kernel for the platform {platform!r}"
-        case "simd", "cpu":
-            return _plan("simd", "requested", problem, time_major=time_major)
-        case "pallas", "gpu":
-            measured = _measured(target, problem)
-            if isinstance(measured, Decision):
-                return measured._replace(reason="requested")
-            return _plan("pallas", "requested", problem, interpret=False)
+        case None | "simd", "cpu":
+            return _try_simd(problem, forced=requested is not None, time_major=time_major)
+        case None | "pallas", "gpu":
+            return _try_pallas(problem, target.device_kind, forced=requested is not None)
         case "interpret", _:
             return _plan("interpret", "requested", problem, interpret=True)
+        case None, platform:
+            return f"there is no kernel for the platform {platform!r}"
         case _, platform:
             needed = "CPU" if requested == "simd" else "GPU"
             return f"it needs a {needed}, and this call is for the platform {platform!r}"
 
 
-def _plan(name: Implementation, reason: str, problem: Problem, **options: bool) -> Decision | str:
-    kernel = _import_kernel(name)
-    if isinstance(kernel, str):
-        return kernel
+def _try_simd(problem: Problem, *, forced: bool, time_major: bool) -> Decision | str:
+    """The CPU kernel, wherever it wins."""
+    reason = "requested" if forced else "the CPU kernel is faster at these sizes"
+    decision = _plan("simd", reason, problem, time_major=time_major)
+    if forced or isinstance(decision, str):
+        return decision
+    from jaxops._simd.lstm import beats_xla
+
+    steps, batch, in_features, hidden = problem[:4]
+    wins = beats_xla(steps=steps, batch=batch, in_features=in_features, hidden=hidden)
+    return decision if wins else "one small step is faster on XLA"
+
+
+def _try_pallas(problem: Problem, device_kind: str, *, forced: bool) -> Decision | str:
+    """The GPU kernel, wherever it was measured to be right and faster on this kind of GPU."""
+    if reason := _jax_is_too_old_for_pallas():
+        return reason
+    measured = table.lookup_lstm(
+        device_kind,
+        dtype=problem.dtype.name,
+        hidden=problem.hidden,
+        batch=problem.batch,
+        steps=problem.steps,
+    )
+    if isinstance(measured, str):
+        return _plan("pallas", "requested", problem) if forced else measured
+    reason = "requested" if forced else f"measured faster on {device_kind}"
+    return _plan("pallas", reason, problem, preferred=measured)
+
+
+def _plan(name: Implementation, reason: str, problem: Problem, **options: Any) -> Decision | str:
+    if name != "simd" and (too_old := _jax_is_too_old_for_pallas()):
+        return too_old
+    module = "jaxops._simd.lstm" if name == "simd" else "pallas_kernels.lstm"
+    try:
+        kernel = importlib.import_module(module)
+    except (ImportError, AttributeError) as error:  # Mosaic GPU's names change between releases.
+        return f"{module} does not load with jax {jax.__version__}: {error}"
     config = kernel.plan(**problem._asdict(), **options)
     return config if isinstance(config, str) else Decision(name, reason, kernel.lstm, config)
 
 
-def _measured(target: Target, problem: Problem) -> Decision | str:
-    """The Pallas kernel, if it was measured to be right and faster on this kind of GPU."""
-    from jaxops._dispatch import table
-
-    config = table.lookup_lstm(target.device_kind, **problem._asdict())
-    if isinstance(config, str):
-        return config
-    kernel = _import_kernel("pallas")
-    if isinstance(kernel, str):
-        return kernel
-    return Decision("pallas", f"measured faster on {target.device_kind}", kernel.lstm, config)
-
-
-def _import_kernel(name: Implementation) -> ModuleType | str:
-    if name != "simd" and jax.__version_info__ < (0, 11, 2):
-        return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"
-    module = "jaxops._simd.lstm" if name == "simd" else "pallas_kernels.lstm"
-    try:
-        return importlib.import_module(module)
-    except (ImportError, AttributeError) as error:  # Mosaic GPU's names change between releases.
-        return f"{module} does not load with jax {jax.__version__}: {error}"
+def _jax_is_too_old_for_pallas() -> str | None:
+    if jax.__version_info__ >= (0, 11, 2):
+        return None
+    return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"

@@ -1,14 +1,15 @@
 """Run a kernel on each device's own rows. Left alone, XLA would gather the whole batch first."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes
 
-PyTree = Any
+from jaxops._dispatch.guard import Function, PyTree
+
 MeshAxes = tuple[Hashable, ...]
 
 
@@ -33,25 +34,53 @@ def count_shards(mesh: AbstractMesh, axes: MeshAxes) -> int:
     return math.prod(mesh.shape[name] for name in axes)
 
 
+def can_split(mesh: AbstractMesh) -> bool:
+    """Whether to change the mesh at all. Inside a caller's `shard_map`, JAX 0.10 fails to."""
+    return not mesh.empty and not mesh.manual_axes
+
+
 def on_each_device(
-    function: Callable[..., PyTree], mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
-) -> Callable[..., PyTree]:
-    """`jax.shard_map` over the axes that are not yet manual, with the inputs moved into place."""
-    axes = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    function: Function, mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
+) -> Function:
+    """`jax.shard_map`, with the inputs moved into place first."""
 
     def place(spec: PartitionSpec, tree: PyTree) -> PyTree:
-        explicit = [[a for a in _as_tuple(entry) if a in mesh.explicit_axes] for entry in spec]
-        sharding = NamedSharding(mesh, PartitionSpec(*(tuple(names) for names in explicit)))
-        return jax.reshard(tree, sharding)
+        return jax.reshard(tree, _explicit_part(mesh, spec))
+
+    def local(*args: PyTree) -> PyTree:
+        return function(*vary_alike(args, like=args))
 
     def sharded(*args: PyTree) -> PyTree:
         if mesh.explicit_axes:
             args = jax.tree.map(place, in_specs, args)
-        return jax.shard_map(
-            function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes
-        )(*args)
+        return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
 
     return sharded
+
+
+def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree) -> Function:
+    """`function` with the explicit axes made automatic, so that it need not say how it is split."""
+    if not mesh.explicit_axes or not can_split(mesh):
+        return function
+
+    def automatic(*args: PyTree) -> PyTree:
+        out_sharding = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_sharding)(*args)
+
+    return automatic
+
+
+def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
+    """Whether an enclosing `vmap` runs along an explicit mesh axis: no `shard_map` can have that."""
+    left_over = []
+
+    def look() -> None:
+        left_over.extend(jax.sharding.get_abstract_mesh().explicit_axes)
+
+    if mesh.explicit_axes:
+        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
+    return bool(left_over)
 
 
 def vary_alike(tree: PyTree, *, like: PyTree) -> PyTree:
@@ -66,6 +95,11 @@ def vary_alike(tree: PyTree, *, like: PyTree) -> PyTree:
         return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
+
+
+def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:
+    entries = (tuple(a for a in _as_tuple(entry) if a in mesh.explicit_axes) for entry in spec)
+    return NamedSharding(mesh, PartitionSpec(*entries))
 
 
 def _varying_axes(x: Array) -> frozenset[Hashable]:

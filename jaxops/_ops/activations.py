@@ -112,17 +112,6 @@ def resolve(name: str, value: ActivationLike) -> Activation | CustomActivation:
     return CustomActivation(function if _is_hashable(function) else functools.partial(function))
 
 
-def closes_over_tracer(
-    activation: Activation | CustomActivation, like: jax.ShapeDtypeStruct
-) -> bool:
-    """Whether the function holds a traced value, such as a slope that is being learned."""
-    if isinstance(activation, Activation):
-        return False
-    # The lambda keeps the function, and so its tracers, out of JAX's caches.
-    traced = jax.make_jaxpr(lambda x: activation.forward(x))(like)
-    return any(isinstance(constant, jax.core.Tracer) for constant in traced.consts)
-
-
 def _is_hashable(value: Hashable) -> bool:
     try:
         hash(value)

@@ -105,6 +105,8 @@ def _reduce(x: Array, *, op: str, axes: tuple[int, ...], keepdims: bool) -> Arra
         result = jnp.full_like(nothing, lowest if op == "reduce_max" else highest, wide.dtype)
     else:
         result = (jnp.max if op == "reduce_max" else jnp.min)(wide, axes, keepdims=keepdims)
+        if jnp.issubdtype(x.dtype, jnp.floating):  # On a CPU, XLA's larger reductions skip NaN.
+            result = jnp.where(jnp.isnan(x).any(axes, keepdims=keepdims), jnp.nan, result)
     return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else result
 
 

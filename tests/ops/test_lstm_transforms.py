@@ -23,8 +23,10 @@ def expected(name):
 def test_transform(name, implementation):
     # The kernel is left to be chosen, so that the guard around it is transformed too.
     lstm = transforms.lstm_on(None if implementation == "simd" else implementation)
-    compiled = transforms.transformed(name, lstm).lower(*transforms.example()).compile()
-    assert_close(compiled(*transforms.example()), expected(name))
+    function, args = transforms.transformed(name, lstm), transforms.example()
+    compiled = function.lower(*args).compile()
+    assert_close(compiled(*args), expected(name))
+    assert [choice.implementation for choice in jaxops.explain(function, *args)] == [implementation]
 
     passes = simd_passes(compiled.as_text())
     if implementation == "xla":

@@ -69,7 +69,12 @@ def _on_floats(transform):
 
 
 def loss(function):
-    return lambda *args: sum(jnp.sum(x**2) for x in jax.tree.leaves(function(*args)))
+    """Each position has its own weight: a plain sum of squares cannot see axes being mixed up."""
+
+    def weighted(x):
+        return jnp.sum(x**2 * np.linspace(0.5, 1.5, x.size, dtype=np.float32).reshape(x.shape))
+
+    return lambda *args: sum(map(weighted, jax.tree.leaves(function(*args))))
 
 
 grad = _on_floats(lambda f, floats: jax.grad(loss(f))(floats))

@@ -2,10 +2,13 @@
 
 import math
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from jaxops._dispatch.choice import Implementation
 from jaxops._ops import activations, checks
@@ -37,6 +40,21 @@ def check_implementation(implementation: Any) -> Implementation | None:
 
 
 def holds_tracer(cell: Cell, hidden: int) -> bool:
-    """Whether one of the cell's functions closes over a traced value."""
-    row = jax.ShapeDtypeStruct((1, hidden), jnp.float32)
-    return any(activations.closes_over_tracer(f, row) for f in (cell.gate_fn, cell.activation_fn))
+    """Check the caller's own functions, and say if one holds a traced value, such as a slope."""
+    functions = {"gate_fn": cell.gate_fn, "activation_fn": cell.activation_fn}
+    constants = [
+        constant
+        for name, activation in functions.items()
+        if activation.name is None
+        for constant in _trace(name, activation.forward, (1, hidden)).consts
+    ]
+    return any(isinstance(constant, jax.core.Tracer) for constant in constants)
+
+
+def _trace(name: str, function: Callable[[Array], Array], shape: checks.Shape) -> ClosedJaxpr:
+    # The lambda keeps the function, and so its tracers, out of JAX's caches.
+    traced = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
+    shapes = [output.shape for output in traced.out_avals]
+    if shapes != [shape]:
+        raise ValueError(f"{name} must keep its input's shape, but for {shape} it gives {shapes}")
+    return traced

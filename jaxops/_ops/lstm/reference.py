@@ -84,7 +84,12 @@ def step(weights: Weights, c: Array, h: Array, x: Array, cell: Cell) -> Step:
 
 def apply_gates(sums: Array, c: Array, peephole: Array | None, cell: Cell) -> Step:
     """The part of a step that follows the matrix products, whose `sums` are [B, 4H]."""
-    gate, activate = cell.gate_fn.forward, cell.activation_fn.forward
+
+    def gate(x: Array) -> Array:
+        return cell.gate_fn.forward(x).astype(x.dtype)
+
+    def activate(x: Array) -> Array:
+        return cell.activation_fn.forward(x).astype(x.dtype)
 
     def peep(total: Array, row: int, c: Array) -> Array:
         return total if peephole is None else total + peephole[row, None].astype(c.dtype) * c
@@ -93,12 +98,15 @@ def apply_gates(sums: Array, c: Array, peephole: Array | None, cell: Cell) -> St
     i = gate(peep(i, 0, c))
     f = gate(peep(f, 1, c) + cell.forget_bias)
     g = activate(g)
-    c = f * c + i * g
-    if cell.cell_clip is not None:  # jnp.clip would pass half the gradient at the bound.
-        c = jnp.where(jnp.abs(c) >= cell.cell_clip, jnp.sign(c) * cell.cell_clip, c)
+    c = clip(f * c + i * g, cell.cell_clip)
     o = gate(peep(o, 2, c))
     activated_c = activate(c)
     return Step(i, f, g, o, c, activated_c, o * activated_c)
+
+
+def clip(c: Array, bound: float | None) -> Array:
+    """Unlike `jnp.clip`, this passes no gradient at the bound itself."""
+    return c if bound is None else jnp.where(jnp.abs(c) >= bound, jnp.sign(c) * bound, c)
 
 
 def dot(a: Array, b: Array, cell: Cell) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,7 @@ def run(
 ) -> Results:
     """The LSTM over x [T, *batch, I], with `live` and `resets` [T, *batch] in input order."""
     args = *promote(weights, carry, x), live, resets_to_clear(resets, live, options.reverse)
+    args = sharding.vary_alike(args, like=args)
     function = functools.partial(_choose_and_run, options=options)
     if options.holds_tracer:
         return function(*args)
@@ -67,7 +68,11 @@ def _choose_and_run(
     mesh = options.target.mesh
     symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
     split = sharding.split_batch(mesh, x, range(1, x.ndim - 1))
-    shards = math.prod(sharding.count_shards(mesh, axes) for axes in split)
+    shards = (
+        math.prod(sharding.count_shards(mesh, axes) for axes in split)
+        if sharding.can_split(mesh)
+        else 1
+    )
 
     chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
     batch, hidden = math.prod(batch_shape) // shards, carry[0].shape[-1]
@@ -81,11 +86,13 @@ def _choose_and_run(
     if chunk != steps:
         loop = _in_chunks(loop, chunk, options.reverse)
     loop = _with_batch_axes(loop)
-    # XLA can partition its own operations over automatic axes, but not a kernel.
-    if mesh.explicit_axes or (mesh.auto_axes and decision.kernel):
-        rows, sequences = PartitionSpec(*split), PartitionSpec(None, *split)
+    rows, sequences = PartitionSpec(*split), PartitionSpec(None, *split)
+    out_specs = rows, sequences, sequences if options.return_cells else None
+    if decision.kernel and sharding.can_split(mesh):
         in_specs = PartitionSpec(), rows, sequences, sequences, sequences
-        loop = sharding.on_each_device(loop, mesh, in_specs, (rows, sequences, sequences))
+        loop = sharding.on_each_device(loop, mesh, in_specs, out_specs)
+    else:
+        loop = sharding.partitioned_by_xla(loop, mesh, out_specs)
     return loop(weights, carry, x, live, clear)
 
 
@@ -106,15 +113,16 @@ def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> 
     if resets is None or not reverse:
         return resets if resets is None or live is None else resets & live
     # Going backwards, the boundary is crossed on the way to the nearest earlier live step.
-    next_resets = jnp.concatenate([resets[1:], jnp.zeros_like(resets[:1])])
-    if live is None:
-        return next_resets
+    if live is not None:
+        # So a padded step takes over the flag of the next live one, if there is one.
+        time = lax.broadcasted_iota(jnp.int32, live.shape, 0)
 
-    def step(pending: Array, flags: tuple[Array, Array]) -> tuple[Array, Array]:
-        live, reset = flags
-        return jnp.where(live, reset, pending), live & pending
+        def next_step_with(flags: Array) -> Array:
+            return lax.cummin(jnp.where(flags, time, live.shape[0]), reverse=True)
 
-    return lax.scan(step, jnp.zeros_like((resets & live).any(0)), (live, resets), reverse=True)[1]
+        resets = next_step_with(live & resets) < next_step_with(live & ~resets)
+    clear = jnp.roll(resets, -1, axis=0).at[-1:].set(False)
+    return clear if live is None else clear & live
 
 
 def _build_loop(decision: Decision, problem: Problem, options: Options) -> Loop:
@@ -127,9 +135,11 @@ def _build_loop(decision: Decision, problem: Problem, options: Options) -> Loop:
     plain = functools.partial(reference.lstm, **static)
     tuned = functools.partial(xla.lstm, **static)
     if decision.kernel is None:
-        # There is nothing to move out of a loop of one step.
+        # There is nothing to move out of a loop of one step, and tuning needs to know H.
         trivial = problem.steps in (0, 1) or 0 in (problem.batch, problem.hidden)
-        return plain if trivial or options.holds_tracer else with_reference(tuned, plain)
+        if trivial or options.holds_tracer or jax.export.is_symbolic_dim(problem.hidden):
+            return plain
+        return with_reference(tuned, plain)
 
     kernel = functools.partial(decision.kernel, config=decision.config, **static)
     platform = "cpu" if decision.implementation == "simd" else "cuda"
@@ -175,12 +185,13 @@ def _with_batch_axes(loop: Loop) -> Loop:
         weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
     ) -> Results:
         batch_shape = x.shape[1:-1]
-        carry = jax.tree.map(lambda a: lax.collapse(a, 0, x.ndim - 2), carry)
-        sequences = jax.tree.map(lambda a: lax.collapse(a, 1, x.ndim - 1), (x, live, clear))
-        args = weights, carry, *sequences
-        carry, *outputs = loop(*sharding.vary_alike(args, like=args))
-        carry = jax.tree.map(lambda a: a.reshape(*batch_shape, a.shape[-1]), carry)
-        ys, cs = jax.tree.map(lambda a: a.reshape(*x.shape[:-1], a.shape[-1]), outputs)
-        return carry, ys, cs
+
+        def merge(tree: Any, axis: int) -> Any:
+            return jax.tree.map(lambda a: lax.collapse(a, axis, axis + len(batch_shape)), tree)
+
+        def restore(a: Array) -> Array:
+            return a.reshape(*a.shape[:-2], *batch_shape, a.shape[-1])
+
+        return jax.tree.map(restore, loop(weights, merge(carry, 0), *merge((x, live, clear), 1)))
 
     return flattened

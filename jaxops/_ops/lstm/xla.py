@@ -6,11 +6,15 @@ c, 5 T B H numbers, and recomputes the activations, so it works for any activati
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxops._ops import dtypes
+from jaxops._ops.lstm import reference
 from jaxops._ops.lstm.reference import (
     Carry,
     Cell,
@@ -19,10 +23,14 @@ from jaxops._ops.lstm.reference import (
     Results,
     Weights,
     apply_gates,
+    clip,
     dot,
     drop_rows,
     keep_rows,
 )
+
+# Each of these functions is s * tanh(s * x) + (1 - s), for this s.
+_TANH_SCALES: dict[str | None, float] = {"sigmoid": 0.5, "tanh": 1.0}
 
 
 def lstm(
@@ -41,8 +49,15 @@ def lstm(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
-def _lstm(cell: Cell, reverse: bool, return_cells: bool, *operands) -> Results:
-    return _forward(cell, reverse, return_cells, *operands)[0]
+def _lstm(cell: Cell, reverse: bool, return_cells: bool, *operands: Any) -> Results:
+    def hoisted(*operands: Any) -> Results:
+        return _forward(cell, reverse, return_cells, *operands)[0]
+
+    if _takes_one_tanh(cell, peephole=operands[0][3]):
+        return hoisted(*operands)
+    # With separate gates and nothing to save, a CPU is faster with the input product in the loop.
+    plain = functools.partial(reference.lstm, cell=cell, reverse=reverse, return_cells=return_cells)
+    return lax.platform_dependent(*operands, cpu=plain, default=hoisted)
 
 
 def _forward(
@@ -61,8 +76,8 @@ def _forward(
         from_x, live, clear = inputs
         old_c, old_h = (keep_rows(live, drop_rows(clear, state)) for state in carry)
         sums = from_x + dot(old_h, recurrent_kernel, cell) + bias.astype(old_c.dtype)[None]
-        new = apply_gates(sums, old_c, peephole, cell)
-        c, h = new.c, new.h.astype(x.dtype)
+        c, h = _new_state(sums, old_c, peephole, cell)
+        h = h.astype(x.dtype)
         outputs = keep_rows(live, h), keep_rows(live, c) if return_cells else None
         carry = keep_rows(live, c, carry[0]), keep_rows(live, h, carry[1])
         return carry, (outputs, (sums, old_c))
@@ -81,14 +96,10 @@ def _backward(
     peephole = None if peephole is None else peephole.astype(wide)
     transposed = recurrent_kernel.T
 
-    def new_state(sums: Array, old_c: Array, peephole: Array | None) -> Carry:
-        new = apply_gates(sums, old_c, peephole, cell)
-        return new.c, new.h
-
     def step(grads: tuple, inputs: tuple) -> tuple:
         dc, dh, dpeephole = grads
         saved, dy, dc_out, live, clear = inputs
-        (_, h), pullback = jax.vjp(new_state, *saved, peephole)
+        (_, h), pullback = jax.vjp(functools.partial(_new_state, cell=cell), *saved, peephole)
         dnew_c = keep_rows(live, dc if dc_out is None else dc + dc_out)
         dsums, dold_c, dpeephole_here = pullback((dnew_c, keep_rows(live, dh + dy.astype(wide))))
         dsums = keep_rows(live, dsums).astype(x.dtype)
@@ -116,6 +127,28 @@ def _backward(
 _lstm.defvjp(_forward, _backward)
 
 
+def _takes_one_tanh(cell: Cell, peephole: Array | None) -> bool:
+    return peephole is None and {cell.gate_fn.name, cell.activation_fn.name} <= set(_TANH_SCALES)
+
+
+def _new_state(sums: Array, c: Array, peephole: Array | None, cell: Cell) -> Carry:
+    """`apply_gates`, with one tanh for all four gates if it can: on a CPU that is much faster."""
+    if not _takes_one_tanh(cell, peephole):
+        new = apply_gates(sums, c, peephole, cell)
+        return new.c, new.h
+
+    def for_each_gate(*values: float) -> np.ndarray:
+        return np.repeat(np.array([values], sums.dtype), c.shape[1], axis=1)
+
+    if cell.forget_bias:
+        sums = sums + for_each_gate(0, cell.forget_bias, 0, 0)
+    gate, activation = _TANH_SCALES[cell.gate_fn.name], _TANH_SCALES[cell.activation_fn.name]
+    scale = for_each_gate(gate, gate, activation, gate)
+    i, f, g, o = jnp.split(scale * jnp.tanh(scale * sums) + (1 - scale), 4, axis=1)
+    c = clip(f * c + i * g, cell.cell_clip)
+    return c, o * cell.activation_fn.forward(c)
+
+
 def _previous(first_h: Array, hs: Array, live: Flags, reverse: bool) -> Array:
     """The h that reached each step: that of the last live step before it, or else the first."""
     if reverse:
@@ -129,4 +162,8 @@ def _previous(first_h: Array, hs: Array, live: Flags, reverse: bool) -> Array:
 
 
 def _weight_gradient(inputs: Array, dsums: Array, cell: Cell) -> Array:
-    return dot(lax.collapse(inputs, 0, 2).T, lax.collapse(dsums, 0, 2), cell)
+    # Merging T and B into one axis would make XLA gather a sharded batch.
+    wide = dtypes.accumulator(inputs.dtype)
+    return jnp.einsum(
+        "tbi,tbg->ig", inputs, dsums, precision=cell.precision, preferred_element_type=wide
+    )
