@@ -145,7 +145,7 @@ def _linear_map(rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree) -
     linear_leaves, linear_tree = jax.tree.flatten(linear)
     out_tree = jax.tree.structure(like)
 
-    def on_leaves(rule: Function, tree: jax.tree_util.PyTreeDef) -> Function:
+    def on_leaves(rule: Function, tree: Any) -> Function:
         return lambda a, b: jax.tree.leaves(rule(fixed_tree.unflatten(a), tree.unflatten(b)))
 
     flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
@@ -170,7 +170,7 @@ def _differentiate(
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, rules: _Rules, split: int
-) -> list[Array | None]:
+) -> Sequence[Array | None]:
     grads = rules.transpose(operands[:split], [ad.instantiate_zeros(c) for c in cotangents])
     return [None] * split + [
         grad if ad.is_undefined_primal(operand) else None

@@ -23,15 +23,15 @@ def split_batch(mesh: AbstractMesh, x: Array, batch_axes: range) -> tuple[MeshAx
     split = [_as_tuple(spec[axis]) for axis in batch_axes]
     for name in mesh.auto_axes:
         for i, axis in enumerate(batch_axes):
-            if x.shape[axis] % count_shards(mesh, (*split[i], name)) == 0:
+            if x.shape[axis] % count_shards(mesh, split[i], (name,)) == 0:
                 split[i] += (name,)
                 break
     return tuple(split)
 
 
-def count_shards(mesh: AbstractMesh, axes: MeshAxes) -> int:
-    """Into how many pieces these mesh axes cut an array."""
-    return math.prod(mesh.shape[name] for name in axes)
+def count_shards(mesh: AbstractMesh, *split: MeshAxes) -> int:
+    """Into how many pieces these groups of mesh axes cut an array."""
+    return math.prod(mesh.shape[name] for axes in split for name in axes)
 
 
 def can_split(mesh: AbstractMesh) -> bool:
@@ -72,7 +72,7 @@ def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree
 
 
 def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
-    """Whether an enclosing `vmap` runs along an explicit mesh axis: no `shard_map` can have that."""
+    """Whether an enclosing `vmap` runs along an explicit mesh axis, which bars `shard_map`."""
     left_over = []
 
     def look() -> None:

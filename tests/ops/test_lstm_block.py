@@ -9,7 +9,7 @@ from jax.experimental import checkify
 import jaxops
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
-from tests.support.programs import BOTH_PASSES, simd_passes
+from tests.support.programs import BOTH_PASSES, quick_jit, simd_passes
 
 STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 2, 7
 OPTIONS = {"forget_bias": 1.0, "cell_clip": 0.8}
@@ -55,7 +55,7 @@ def test_each_data_format(names, axes, implementation):
 def test_all_seven_outputs_are_differentiable_up_to_a_traced_length(implementation):
     cotangents = np.random.default_rng(1).normal(size=(7, STEPS, BATCH, HIDDEN))
 
-    @jax.jit
+    @quick_jit
     def run(args, length):
         def loop(*args):
             options = {"max_seq_length": length, "implementation": implementation, **OPTIONS}

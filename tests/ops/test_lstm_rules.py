@@ -15,7 +15,7 @@ from tests.support.cases import (
     assert_matches_oracle,
     make_case,
 )
-from tests.support.programs import compilations
+from tests.support.programs import compilations, quick_jit
 
 
 def with_flags(case, **flags):
@@ -47,7 +47,7 @@ class TestInBothDirections:
         # Row 0 has NaN in the segment that runs first, and row 1 in the gradient of the other.
         case.x[0, first] = cotangents[1][1, second] = np.nan
         (got_carry, got_ys), (_, got_dx, got_dcarry) = jax.device_get(
-            case.run_vjp(implementation, cotangents)
+            case.run_vjp(implementation, cotangents, quick_jit)
         )
         assert np.isnan(got_ys[0, first]).all()
         assert np.isnan(got_dx[1, second]).all()
@@ -71,7 +71,7 @@ class TestInBothDirections:
 def test_a_nan_carry_that_waits_through_padding_for_a_reset_harms_nothing(implementation):
     case = with_flags(make_case(carry=True, peephole=True), mask=~flags_at(0), resets=flags_at(1))
     case = case._replace(carry=tuple(np.full_like(state, np.nan) for state in case.carry))
-    assert_matches_oracle(case, implementation)
+    assert_matches_oracle(case, implementation, jit=quick_jit)
 
 
 def test_array_lengths_clamp(implementation):
@@ -100,7 +100,7 @@ def test_checkify_reports_lengths_out_of_range(transform, implementation):
 
         return jax.vmap(row)(x, lengths).sum()
 
-    checked = jax.jit(checkify.checkify(transform(loss)))
+    checked = quick_jit(checkify.checkify(transform(loss)))
     assert checked(case.x, np.array([0, 6, 1, 2, 3]))[0].get() is None
     for wrong in -1, 7:
         error, _ = checked(case.x, np.array([0, 6, wrong, 2, 3]))
@@ -157,7 +157,7 @@ def test_huge_inputs_saturate(implementation):
 @pytest.mark.parametrize("axis", ["steps", "batch", "in_features", "hidden"])
 def test_an_empty_axis(axis, implementation):
     case = make_case(**{axis: 0}, **EVERYTHING, reverse=True, checkpoint_every=4)
-    assert_matches_oracle(case, implementation)
+    assert_matches_oracle(case, implementation, jit=quick_jit)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_bfloat16_sums_do_not_stall_at_256(checkpoint_every, implementation):
         weights, x = jaxops.LSTMWeights(zeros, zeros, bias), np.zeros((1000, 1), jnp.bfloat16)
         return jaxops.lstm(weights, x, implementation=implementation, **options)[0].c[0]
 
-    c, grad = jax.jit(jax.value_and_grad(last_c))(np.ones(4, jnp.bfloat16))
+    c, grad = quick_jit(jax.value_and_grad(last_c))(np.ones(4, jnp.bfloat16))
     assert (float(c), float(grad[2])) == (1000, 1000)
 
 
@@ -244,7 +244,7 @@ def test_strict_jax_settings_raise_nothing(implementation):
 
 def test_init_draws_as_flax_does():
     kernel, recurrent_kernel, bias, peephole = jax.device_get(
-        jax.jit(lambda key: jaxops.lstm_init(key, 200, 30, peephole=True))(jax.random.key(0))
+        quick_jit(lambda key: jaxops.lstm_init(key, 200, 30, peephole=True))(jax.random.key(0))
     )
     np.testing.assert_allclose(kernel.std(), 200**-0.5, rtol=0.03)
     gates = np.split(recurrent_kernel, 4, axis=1)

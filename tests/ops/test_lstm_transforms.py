@@ -11,12 +11,13 @@ from jax import lax
 import jaxops
 from tests.support import transforms
 from tests.support.cases import assert_close, make_case
-from tests.support.programs import BOTH_PASSES, simd_passes
+from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
 
 
 @functools.cache
 def expected(name):
-    return transforms.transformed(name, transforms.plain_lstm)(*transforms.example())
+    function, args = transforms.transformed(name, transforms.plain_lstm), transforms.example()
+    return function.lower(*args).compile(QUICK)(*args)
 
 
 @pytest.mark.parametrize("name", transforms.MATRIX)
@@ -24,7 +25,7 @@ def test_transform(name, implementation):
     # The kernel is left to be chosen, so that the guard around it is transformed too.
     lstm = transforms.lstm_on(None if implementation == "simd" else implementation)
     function, args = transforms.transformed(name, lstm), transforms.example()
-    compiled = function.lower(*args).compile()
+    compiled = function.lower(*args).compile(QUICK)
     assert_close(compiled(*args), expected(name))
     assert [choice.implementation for choice in jaxops.explain(function, *args)] == [implementation]
 
@@ -52,7 +53,7 @@ def test_vmap_over_data_becomes_a_larger_batch(simd):
 def test_second_derivatives_ignore_nan_in_the_padding(implementation):
     case = make_case(steps=3, lengths=True, checkpoint_every=2)
 
-    @jax.jit
+    @quick_jit
     def hessian_product(weights, x):
         def loss(weights):
             return jnp.sum(case._replace(weights=weights, x=x).run(implementation)[1] ** 2)
@@ -98,7 +99,7 @@ def test_acting_step_by_step_equals_replaying(implementation):
     agents = [(case.weights, jaxops.LSTMCarry(*case.carry)) for case in cases]
     weights, carry = jax.tree.map(lambda *arrays: np.stack(arrays), *agents)
     keys = jax.random.split(jax.random.key(0), seeds)
-    acted, replayed, dones = jax.jit(jax.vmap(agent))(weights, carry, keys)
+    acted, replayed, dones = quick_jit(jax.vmap(agent))(weights, carry, keys)
     assert 0 < np.asarray(dones)[:, 1:].mean() < 1
     assert_close(acted, replayed)
 

@@ -18,6 +18,7 @@ from tests.support.cases import (
     assert_matches_oracle,
     make_case,
 )
+from tests.support.programs import quick_jit
 
 
 @pytest.mark.parametrize("name", OPTION_CASES)
@@ -46,7 +47,7 @@ def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
 
 
 @hypothesis.settings(
-    max_examples=12, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
+    max_examples=15, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
 )
 @hypothesis.given(
     st.fixed_dictionaries(
@@ -69,7 +70,7 @@ def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
     )
 )
 def test_random_sizes_and_options(implementation, arguments):
-    assert_matches_oracle(make_case(**arguments), implementation)
+    assert_matches_oracle(make_case(**arguments), implementation, jit=quick_jit)
 
 
 def test_inference_gives_the_values_of_training(implementation):
@@ -83,7 +84,7 @@ def test_gradients_match_finite_differences(reverse, implementation):
     """The differences are taken in float64 from the oracle's values, not from its gradients."""
     case = make_case(reverse=reverse, **EVERYTHING)
     cotangents = jax.tree.map(np.nan_to_num, case.random_cotangents())
-    grads = jax.tree.leaves(case.run_vjp(implementation, cotangents)[1])
+    grads = jax.tree.leaves(case.run_vjp(implementation, cotangents, quick_jit)[1])
     leaves, tree = jax.tree.flatten(jax.tree.map(oracle.float64, case[:3]))
 
     def loss(index, change):
@@ -176,13 +177,13 @@ def test_a_custom_activation_has_the_right_gradients(cpu):
         options=case.options | {"activation_fn": lambda x: 1 / (1 + jnp.exp(-x))}
     )
     cotangents = case.random_cotangents()
-    assert_close(custom.run_vjp(None, cotangents), case.expected_vjp(cotangents))
+    assert_close(custom.run_vjp(None, cotangents, quick_jit), case.expected_vjp(cotangents))
 
 
 def test_a_custom_activation_may_hold_a_parameter_that_is_being_learned(cpu):
     case = make_case(steps=3)
 
-    @jax.jit
+    @quick_jit
     @jax.value_and_grad
     def loss(slope):
         _, ys = jaxops.lstm(case.weights, case.x, activation_fn=lambda x: jnp.tanh(slope * x))

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 import jaxops
 from tests.support.cases import assert_close, make_case
-from tests.support.programs import BOTH_PASSES, simd_passes
+from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
 
 
 def make_mesh(axis_type, **sizes):
@@ -31,7 +31,7 @@ def check_training_step(case, implementation, mesh, rows, *, ambient=True, wrap=
     weights = jax.device_put(case.weights, NamedSharding(mesh, jax.P()))
     x, flags = jax.device_put((case.x, case.flags), NamedSharding(mesh, rows))
     with jax.set_mesh(mesh) if ambient else contextlib.nullcontext():
-        step = jax.jit(jax.grad(loss, (0, 1))).lower(weights, x, flags).compile()
+        step = jax.jit(jax.grad(loss, (0, 1))).lower(weights, x, flags).compile(QUICK)
         grads = step(weights, x, flags)
 
     (carry, ys), _ = case.expected_vjp(case.random_cotangents())
@@ -129,9 +129,9 @@ def test_the_other_operations_keep_an_explicit_sharding(implementation):
 
     case, mesh = make_case(batch=8), make_mesh(AxisType.Explicit, data=4)
     weights, w = case.weights, np.concatenate(case.weights[:2])
-    expected = jax.jit(operations)(weights, case.x, w, weights.bias)
+    expected = quick_jit(operations)(weights, case.x, w, weights.bias)
     with jax.set_mesh(mesh):
         x = jax.device_put(case.x, jax.P("data"))
-        results = jax.jit(operations)(weights, x, w, weights.bias)
+        results = quick_jit(operations)(weights, x, w, weights.bias)
     assert_close(results, expected)
     assert {a.sharding.spec[0] for a in jax.tree.leaves(results)} == {"data"}

@@ -38,7 +38,7 @@ class Case(NamedTuple):
         )
         return carry, lay_out(ys)
 
-    def run_vjp(self, implementation, cotangents):
+    def run_vjp(self, implementation, cotangents, jit=jax.jit):
         """The results and the gradients of `(weights, x, carry)`, from one jitted program."""
 
         def both(weights, x, carry, flags, cotangents):
@@ -48,7 +48,7 @@ class Case(NamedTuple):
             results, pullback = jax.vjp(function, weights, x, carry)
             return results, pullback(cotangents)
 
-        return jax.jit(both)(*self[:4], cotangents)
+        return jit(both)(*self[:4], cotangents)
 
     def expected_vjp(self, cotangents):
         """What the oracle says that `run_vjp` should return."""
@@ -173,10 +173,10 @@ def assert_identical(actual, expected):
         np.testing.assert_array_equal(np.asarray(got), np.asarray(wanted), strict=True)
 
 
-def assert_matches_oracle(case, implementation, tolerance=None):
+def assert_matches_oracle(case, implementation, tolerance=None, jit=jax.jit):
     """Check the values, the gradients and their types, and that the padding is exactly zero."""
     cotangents = case.random_cotangents()
-    results, grads = jax.device_get(case.run_vjp(implementation, cotangents))
+    results, grads = jax.device_get(case.run_vjp(implementation, cotangents, jit))
     tolerance = tolerance or TOLERANCES[case.x.dtype.name]
     assert_close((results, grads), case.expected_vjp(cotangents), tolerance)
 

@@ -1,12 +1,20 @@
 """Look inside programs: which kernels they call, what they save, and when they compile."""
 
 import contextlib
+import functools
 import re
 
 import jax
 import jax.monitoring
 
 BOTH_PASSES = {"forward", "backward"}
+
+# Compiler options for tests of what we trace, not of what XLA makes of it: compiling takes most of
+# the suite's time, and these cut it several times over.
+QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
+if jax.__version_info__ < (0, 11):
+    QUICK["xla_cpu_use_fusion_emitters"] = False
+quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
 
 
 def simd_passes(text):

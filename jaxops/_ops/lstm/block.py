@@ -186,7 +186,8 @@ def _time_loop(
         return keep_rows(live, jnp.roll(every, 1, axis=0).at[:1].set(first[None]))
 
     carries = previous(carry[0], cs), previous(carry[1], ys)
-    block = jax.vmap(lambda *args: _step(weights, *args, options.cell))(carries, keep_rows(live, x))
+    step = functools.partial(_step, weights, cell=options.cell)
+    block = jax.vmap(step)(carries, keep_rows(live, x))
     block = LSTMBlock(*(keep_rows(live, output) for output in block))._replace(c=cs, y=ys)
     return LSTMBlock(*(a.transpose(["TNS".index(axis) for axis in layout]) for a in block))
 

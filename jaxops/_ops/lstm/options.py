@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr
 
 from jaxops._dispatch.choice import Implementation
@@ -48,7 +49,7 @@ def holds_tracer(cell: Cell, hidden: int) -> bool:
         if activation.name is None
         for constant in _trace(name, activation.forward, (1, hidden)).consts
     ]
-    return any(isinstance(constant, jax.core.Tracer) for constant in constants)
+    return any(isinstance(constant, Tracer) for constant in constants)
 
 
 def _trace(name: str, function: Callable[[Array], Array], shape: checks.Shape) -> ClosedJaxpr:

@@ -68,11 +68,7 @@ def _choose_and_run(
     mesh = options.target.mesh
     symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
     split = sharding.split_batch(mesh, x, range(1, x.ndim - 1))
-    shards = (
-        math.prod(sharding.count_shards(mesh, axes) for axes in split)
-        if sharding.can_split(mesh)
-        else 1
-    )
+    shards = sharding.count_shards(mesh, *split) if sharding.can_split(mesh) else 1
 
     chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
     batch, hidden = math.prod(batch_shape) // shards, carry[0].shape[-1]

@@ -90,7 +90,7 @@ def _forward(
 def _backward(
     cell: Cell, reverse: bool, return_cells: bool, residuals: tuple, cotangents: Results
 ) -> tuple:
-    (kernel, recurrent_kernel, bias, peephole), first_h, x, live, clear, saved = residuals
+    (kernel, recurrent_kernel, _, peephole), first_h, x, live, clear, saved = residuals
     (dc, dh), dys, dcs = cotangents
     wide = dc.dtype
     peephole = None if peephole is None else peephole.astype(wide)
