@@ -37,12 +37,8 @@ class Options(NamedTuple):
 
 def resolve_options(rnn: Any, **overrides: Any) -> Options:
     """Takes each option from the call, or from the module where the call gave None."""
-    return Options(
-        **{
-            name: getattr(rnn, name) if value is None else value
-            for name, value in overrides.items()
-        }
-    )
+    built = Options(*(getattr(rnn, name) for name in Options._fields))
+    return built._replace(**{name: value for name, value in overrides.items() if value is not None})
 
 
 def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: Options) -> None:
