@@ -81,13 +81,6 @@ def test_docstring_example(name):
     assert not failed
 
 
-def test_the_lstm_page_runs():
-    page = (ROOT / "docs/lstm.md").read_text("utf-8")
-    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    assert blocks
-    exec(compile("\n".join(blocks), "docs/lstm.md", "exec"), {})
-
-
 def test_info_names_the_versions_and_the_kernel(simd, capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out

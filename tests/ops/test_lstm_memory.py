@@ -40,7 +40,9 @@ def test_checkpointing_saves_one_carry_for_each_chunk(checkpoint_every, implemen
     case = make_case(**sizes, carry=True, checkpoint_every=checkpoint_every)
     chunks = -(-STEPS // checkpoint_every)
     padded_x = chunks * checkpoint_every * BATCH * case.x.shape[-1]
-    assert saved_beside_weights(case, implementation) <= padded_x + chunks * 2 * BATCH * HIDDEN
+    constants = 2 * 4 * HIDDEN  # The XLA path's scale and offset for each gate.
+    saved = saved_beside_weights(case, implementation) - padded_x - constants
+    assert 0 < saved <= chunks * 2 * BATCH * HIDDEN
 
 
 def test_checkpointing_shrinks_the_compiled_programs_memory(implementation):

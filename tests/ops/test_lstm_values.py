@@ -23,7 +23,8 @@ from tests.support.programs import quick_jit
 
 @pytest.mark.parametrize("name", OPTION_CASES)
 def test_each_option(name, implementation):
-    assert_matches_oracle(make_case(**OPTION_CASES[name]), implementation)
+    jit = jax.jit if name.startswith(("defaults", "everything")) else quick_jit
+    assert_matches_oracle(make_case(**OPTION_CASES[name]), implementation, jit=jit)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

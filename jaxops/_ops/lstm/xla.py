@@ -141,7 +141,7 @@ def _new_state(sums: Array, c: Array, peephole: Array | None, cell: Cell) -> Car
         return np.repeat(np.array([values], sums.dtype), c.shape[1], axis=1)
 
     if cell.forget_bias:
-        sums = sums + for_each_gate(0, cell.forget_bias, 0, 0)
+        sums = sums + for_each_gate(0.0, cell.forget_bias, 0.0, 0.0)
     gate, activation = _TANH_SCALES[cell.gate_fn.name], _TANH_SCALES[cell.activation_fn.name]
     scale = for_each_gate(gate, gate, activation, gate)
     i, f, g, o = jnp.split(scale * jnp.tanh(scale * sums) + (1 - scale), 4, axis=1)
