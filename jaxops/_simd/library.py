@@ -80,8 +80,8 @@ def _register(width: str, library: ctypes.CDLL) -> None:
 
 def _find(width: str) -> str | None:
     name = f"_simd/lib/libjaxops_{width}.so"
-    candidates = [importlib.resources.files("jaxops").joinpath(name)]
+    paths = [str(importlib.resources.files("jaxops").joinpath(name))]
     # Python started in the root of a clone imports the checkout, which holds no library.
     for distribution in importlib.metadata.distributions(name="jaxops"):
-        candidates.append(distribution.locate_file(f"jaxops/{name}"))
-    return next((path for path in map(str, candidates) if Path(path).is_file()), None)
+        paths.append(str(distribution.locate_file(f"jaxops/{name}")))
+    return next((path for path in paths if Path(path).is_file()), None)

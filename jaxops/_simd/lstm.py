@@ -107,7 +107,8 @@ def lstm(
     )
     kernel, recurrent_kernel, bias, peephole = weights
     if cell.forget_bias:
-        bias = bias + np.repeat(np.float32([0, cell.forget_bias, 0, 0]), len(recurrent_kernel))
+        offsets = np.array([0, cell.forget_bias, 0, 0], np.float32)
+        bias = bias + np.repeat(offsets, len(recurrent_kernel))
     inputs = _Inputs((kernel, recurrent_kernel, bias, peephole), carry, x, live, clear)
     return _lstm(_Static(config.width, return_cells, options), inputs)
 
@@ -191,7 +192,10 @@ def _forward_rule(static: _Static, primals: Any) -> tuple[Outputs, Any]:
 def _backward_rule(static: _Static, residuals: Any, cotangents: Any) -> tuple[_Inputs]:
     inputs, saved, wanted = residuals
     d_carry, *d_sequences = cotangents
-    d_carry = [jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in d_carry]
+    d_carry = [
+        jnp.zeros_like(state) if isinstance(d, SymbolicZero) else d
+        for state, d in zip(inputs.carry, d_carry, strict=True)
+    ]
     d_sequences = [None if isinstance(d, SymbolicZero) else d for d in d_sequences]
     like = (inputs.weights, inputs.carry, inputs.x if wanted.x else None)
     gradients = _run_pass("lstm_backward", static, like, inputs, saved, d_carry, d_sequences)

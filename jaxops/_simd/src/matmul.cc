@@ -10,9 +10,12 @@ namespace jaxops {
 namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-constexpr Index kPrefetchRows = 16;
-constexpr Index kStreamDepth = 16;
-constexpr Index kLongestStrideInPlace = 640;
+constexpr Index kPrefetchRows = 16;           // How far ahead of a tile its panel is fetched.
+constexpr Index kStreamDepth = 16;            // The depth of a block that is read only once.
+constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
+
+// Few rows need a wide tile to keep enough sums in flight.
+constexpr int panels_in_tile(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 // The operands of a product over one block.
 struct Block {
@@ -22,6 +25,7 @@ struct Block {
   Panels b;
 };
 
+// The loops over the tile are unrolled so that each sum has a register of its own.
 template <int kRows, int kPanels>
 void multiply_tile(const Block& block, Index row, Index col) {
   constexpr int kVectors = 2 * kPanels;
@@ -74,10 +78,8 @@ void multiply_tile(const Block& block, Index row, Index col) {
   }
 }
 
-// Covers kRows rows from `col` on. Few rows need wide tiles to keep enough sums in flight.
-template <int kRows, int kPanels = kRows == 1               ? 4
-                                   : 2 * kRows <= kTileRows ? 2
-                                                            : 1>
+// Covers kRows rows from `col` on, with narrower tiles for what is left at the end.
+template <int kRows, int kPanels = panels_in_tile(kRows)>
 [[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
     multiply_tile<kRows, kPanels>(block, row, col);
@@ -85,6 +87,7 @@ template <int kRows, int kPanels = kRows == 1               ? 4
   if constexpr (kPanels > 1) multiply_strip<kRows, kPanels / 2>(block, row, col);
 }
 
+// Picks the strip that is compiled for this many rows.
 template <int kRows = kTileRows>
 void multiply_rows(const Block& block, Range rows) {
   if (rows.size() == kRows) return multiply_strip<kRows>(block, rows.first);

@@ -1,5 +1,5 @@
-// Faulting in fresh memory can take longer than computing what goes into it. So large blocks are
-// kept for the next call, which in a loop wants the same sizes again.
+// Faulting in fresh memory can take longer than computing what goes into it. So large allocations
+// are kept for the next call, which in a loop wants the same sizes again.
 #include "memory.h"
 
 #include <algorithm>
@@ -20,41 +20,43 @@ constexpr std::align_val_t kAlignment{kCacheLine};
 constexpr Index kSmallestKept = (32 << 10) / sizeof(float);
 constexpr Index kMostKept = (64 << 20) / sizeof(float);  // In all.
 
-struct Block {
+struct Allocation {
   float* data = nullptr;
   Index size = 0;
 };
 
 std::mutex mutex;
-std::array<Block, 64> kept;  // Newest first.
+std::array<Allocation, 64> kept;  // Newest first.
 
-void discard(Block& block) { operator delete(std::exchange(block, {}).data, kAlignment); }
+void discard(Allocation& allocation) {
+  operator delete(std::exchange(allocation, {}).data, kAlignment);
+}
 
 bool is_worth_keeping(Index size) { return kSmallestKept <= size && size <= kMostKept; }
 
 float* reuse(Index size) {
   if (!is_worth_keeping(size)) return nullptr;
   const std::lock_guard lock(mutex);
-  const auto block =
-      std::find_if(kept.begin(), kept.end(), [=](Block b) { return b.size == size; });
-  if (block == kept.end()) return nullptr;
-  std::rotate(block, block + 1, kept.end());
+  const auto allocation =
+      std::find_if(kept.begin(), kept.end(), [=](Allocation b) { return b.size == size; });
+  if (allocation == kept.end()) return nullptr;
+  std::rotate(allocation, allocation + 1, kept.end());
   return std::exchange(kept.back(), {}).data;
 }
 
 }  // namespace
 
 void ReleaseFloats::operator()(float* data) const {
-  Block released = {data, size};
+  Allocation released = {data, size};
   if (!is_worth_keeping(size)) return discard(released);
   const std::lock_guard lock(mutex);
   discard(kept.back());
   kept.back() = released;
   std::rotate(kept.begin(), kept.end() - 1, kept.end());
   Index total = 0;
-  for (Block& block : kept) {
-    total += block.size;
-    if (total > kMostKept) discard(block);
+  for (Allocation& allocation : kept) {
+    total += allocation.size;
+    if (total > kMostKept) discard(allocation);
   }
 }
 

@@ -78,7 +78,7 @@ inline void step_backward(const Inputs& in, const BackwardRows& rows) {
       d_c += d_o * at.load(peephole[2]);
       at.store(rows.d_peephole + 2 * hidden, d_o * c);
     }
-    if (clip > 0) d_c = (c > -clip) & (c < clip) ? d_c : Vector{};
+    if (clip > 0) d_c = ((c > -clip) & (c < clip)) ? d_c : Vector{};
     at.store(d_gates.o, d_o);
     at.store(rows.d_c, d_c);
   });
