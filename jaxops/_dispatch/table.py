@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -98,7 +98,7 @@ def read(path: Path) -> list[Entry]:
     raise ValueError("it has no version or no list of entries")
 
 
-def _parse(row: object) -> Entry:
+def _parse(row: Any) -> Entry:
     match row:
         case {
             "dtype": str(),

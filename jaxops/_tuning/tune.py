@@ -59,7 +59,7 @@ def _fastest(
     if not results:
         return None, None, None
     best, timings = min(results, key=lambda result: result[1][shape].kernel_ms)
-    return _fields(best.config), *timings[shape]
+    return _fields(best.config), timings[shape].kernel_ms, timings[shape].xla_ms
 
 
 def _fields(config: kernel.Config) -> dict[str, int]:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, Ref
+from jax import Array
 
 from pallas_kernels.lstm import cluster, flags, product, tiles
 from pallas_kernels.lstm.cell import GATES, Cell, advance, retreat, slopes
-from pallas_kernels.lstm.config import UNITS, Config
+from pallas_kernels.lstm.config import PEEPHOLE_REGISTERS, UNITS, Config
+from pallas_kernels.lstm.tiles import Ref
 
 
 class Inputs(NamedTuple):
@@ -93,7 +94,7 @@ def _kernel(
     def collect(mail: list[Ref], state: _State) -> Array:
         """The gradient of `h`, from the steps done so far."""
         terms = tiles.load([tile.T for tile in mail])
-        return state.dh + state.last.unless_cleared(_pairwise_sum(terms))
+        return state.dh + state.last.unless_cleared(product.total(terms))
 
     def step(
         weights: product.Weights, done: Array, state: _State, given: Any, dgates: list[Ref]
@@ -105,7 +106,7 @@ def _kernel(
 
         # From here to `send`, the whole cluster waits on us. All else overlaps the next round.
         dh = collect(cluster.receive(mailbox, done, meanwhile=[*slope, dy]), state)
-        new, dc_prev = retreat(slope, dc, dh + dy)
+        new, dc_prev = retreat(cell, old, slope, dc, dh + dy)
         new = [now.if_live(gate) for gate in new]
         tiles.store(dgates, new)
         product.await_warps(config)
@@ -135,14 +136,10 @@ def _kernel(
             reverse=not reverse,
         )
 
-    state = product.with_weights(inputs.panels, config, loop)
+    registers = config.weight_registers - (PEEPHOLE_REGISTERS if peephole else 0)
+    state = product.with_weights(inputs.panels, inputs.gates.dtype, registers, loop)
     dh = collect(cluster.receive(mailbox, steps), state)
     tiles.deliver(
         tiles.windows((grads.c, grads.h, grads.bias, grads.peephole)),
         ([state.dc], [dh], state.bias, state.peephole),
     )
-
-
-def _pairwise_sum(terms: list[Array]) -> Array:
-    half = len(terms) // 2
-    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]

@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """The derivatives of `c` by the first four, and of `h` by the last two."""
+    """The derivatives of the unclipped `c` by the first four, and of `h` by the last two."""
 
     i: Array
     f: Array
@@ -76,15 +76,16 @@ def slopes(cell: Cell, step: Step, peephole: Sequence[Array]) -> Slopes:
     o, c, c_prev = gate(step.squashed, step.o), activation(step.o, step.squashed), step.f
     if peephole:
         c, c_prev = c + o * peephole[2], c_prev + i * peephole[0] + f * peephole[1]
-    if cell.cell_clip is not None:
-        clipped = jnp.abs(step.c) >= cell.cell_clip
-        i, f, g, c_prev = (jnp.where(clipped, 0.0, slope) for slope in (i, f, g, c_prev))
     return Slopes(i, f, g, c_prev, o, c)
 
 
-def retreat(slope: Slopes, dc: Array, dh: Array) -> tuple[list[Array], Array]:
+def retreat(
+    cell: Cell, step: Step, slope: Slopes, dc: Array, dh: Array
+) -> tuple[list[Array], Array]:
     """The gradients of the pre-activations and of `c_prev`, from those of `c` and `h`."""
     dc = dc + dh * slope.c
+    if cell.cell_clip is not None:
+        dc = jnp.where(jnp.abs(step.c) < cell.cell_clip, dc, 0.0)
     return [dc * slope.i, dc * slope.f, dc * slope.g, dh * slope.o], dc * slope.c_prev
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, Ref, lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -24,10 +24,17 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.lstm import ptx, tiles
 from pallas_kernels.lstm.config import ROWS, UNITS, Config
-
-PyTree = Any
+from pallas_kernels.lstm.tiles import PyTree, Ref
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    # We name every layout. Having them inferred gives the same code and compiles four times slower.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    # A thread reads back only its own stores, except after `commit_smem` or `await_warps`.
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+)
 
 
 class Mailbox(NamedTuple):
@@ -78,9 +85,7 @@ def launch(
         cluster_names=("block",),
         kernel_name=name,
         interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
-        ),
+        compiler_params=_COMPILER_PARAMS,
     )(*operands)
     # Under `shard_map`, a kernel's results are typed as equal on all devices, which they are not.
     varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
@@ -88,7 +93,10 @@ def launch(
 
 
 def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:
-    """Send `outgoing[n]` to block n. Every round that is sent must be received."""
+    """Send `outgoing[n]` to block n.
+
+    Every block must receive every round, even the last, or mail could reach one that has exited.
+    """
     slot, me = round_ & 1, lax.axis_index("block")
     outgoing = [tile.astype(mailbox.slots.dtype) for tile in outgoing]
     if mailbox.simulated:
@@ -116,8 +124,8 @@ def receive(mailbox: Mailbox, round_: Array | int, meanwhile: Sequence[Array] = 
 
 
 def _open(arrivals: Ref) -> None:
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))
-    def emit(_: Any, arrivals: Any) -> None:
+    @ptx.inline((plgpu.RefType(),))
+    def emit(arrivals: Any) -> None:
         ptx.run(
             """.reg .pred leader;
             setp.eq.u32 leader, $1, 0;
@@ -134,11 +142,11 @@ def _open(arrivals: Ref) -> None:
 
 
 def _push(place: Ref, arrival: Ref, outgoing: list[Array]) -> None:
-    """Store each tile at `place` in its block. A thread's two values lie side by side there."""
+    """Store each tile at `place` in its block, where the threads' pairs lie in order."""
     size = 2 * place.dtype.itemsize
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(), [tiles.LAYOUT] * len(outgoing)))
-    def emit(_: Any, place: Any, arrival: Any, outgoing: list[Any]) -> None:
+    @ptx.inline((plgpu.RefType(), plgpu.RefType(), [tiles.LAYOUT] * len(outgoing)))
+    def emit(place: Any, arrival: Any, outgoing: list[Any]) -> None:
         for block, tile in enumerate(outgoing):
             ptx.run(
                 f""".reg .b32 place, arrival;
@@ -159,8 +167,8 @@ def _push(place: Ref, arrival: Ref, outgoing: list[Array]) -> None:
 def _compute_now(values: list[Array]) -> None:
     """ptxas puts off arithmetic until its result is used, so use it: for a sleep of no length."""
 
-    @plgpu.inline_mgpu(arg_types=([tiles.LAYOUT] * len(values),))
-    def emit(_: Any, values: list[Any]) -> None:
+    @ptx.inline(([tiles.LAYOUT] * len(values),))
+    def emit(values: list[Any]) -> None:
         words = [word for value in values for word in ptx.words(value)]
         ptx.run(
             ".reg .pred rarely; setp.eq.u32 rarely, $0, 1; @rarely nanosleep.u32 0;",
@@ -173,8 +181,8 @@ def _compute_now(values: list[Array]) -> None:
 def _await(arrival: Ref, parity: Array | int, size: int) -> None:
     """Wait until `size` bytes have been stored. They may have come before we ask for them."""
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _SCALAR))
-    def emit(_: Any, arrival: Any, parity: Any) -> None:
+    @ptx.inline((plgpu.RefType(), _SCALAR))
+    def emit(arrival: Any, parity: Any) -> None:
         ptx.run(
             f""".reg .pred leader, done;
             setp.eq.u32 leader, $2, 0;

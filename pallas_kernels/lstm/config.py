@@ -15,6 +15,7 @@ from pallas_kernels.lstm.cell import GATES, Cell
 ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
 UNITS = 32  # Hidden units per block: 8 for each of its four warps.
 MAX_BLOCKS = 16  # The largest cluster that Hopper can launch.
+PEEPHOLE_REGISTERS = 24  # What peepholes take from the weights in the backward kernel.
 
 _SHARED_BYTES = 227 * 1024
 _WEIGHT_REGISTERS = 160  # Of a thread's 255. The rest hold a step's values and addresses.
@@ -65,9 +66,14 @@ def plan(
 
 
 def candidates(hidden: int, dtype: DTypeLike) -> list[Config]:
-    """The configurations that fit on the chip, the likeliest to be fastest first."""
+    """The configurations worth timing, or none if the weights do not fit.
+
+    The first has the longest chunk that fits. The second, if any, lets two blocks share a
+    multiprocessor, which pays when there are more blocks than multiprocessors.
+    """
     configs = [Config(chunk, _WEIGHT_REGISTERS) for chunk in _CHUNKS]
-    return [c for c in configs if _fits(c, hidden, dtype)][:2]
+    fitting = ([c for c in configs if _fits(c, hidden, dtype, sharers)] for sharers in (1, 2))
+    return list(dict.fromkeys(longest_first[0] for longest_first in fitting if longest_first))
 
 
 def blocks_for(hidden: int) -> int:
@@ -75,27 +81,28 @@ def blocks_for(hidden: int) -> int:
     return 2 * -(-hidden // (2 * UNITS))
 
 
-def panels_in_registers(config: Config, itemsize: int) -> int:
-    """How many `[2 * UNITS, UNITS]` panels of the weights the registers of a block can hold."""
-    return config.weight_registers // (4 * itemsize)
+def panels_within(registers: int, dtype: DTypeLike) -> int:
+    """How many `[2 * UNITS, UNITS]` panels of weights fit in so many registers of each thread."""
+    return registers // (4 * jnp.dtype(dtype).itemsize)
 
 
-def _fits(config: Config, hidden: int, dtype: DTypeLike) -> bool:
+def _fits(config: Config, hidden: int, dtype: DTypeLike, sharers: int = 1) -> bool:
     blocks = blocks_for(hidden)
     return (
         config.chunk in _CHUNKS
-        and 0 <= config.weight_registers <= _WEIGHT_REGISTERS
+        and PEEPHOLE_REGISTERS <= config.weight_registers <= _WEIGHT_REGISTERS
         and blocks <= MAX_BLOCKS
-        and _shared_bytes(config, blocks, jnp.dtype(dtype).itemsize) <= _SHARED_BYTES
+        and sharers * _shared_bytes(config, blocks, dtype) <= _SHARED_BYTES
     )
 
 
-def _shared_bytes(config: Config, blocks: int, itemsize: int) -> int:
-    """The shared memory of the hungrier kernel, backward, with every option on."""
-    tile = ROWS * UNITS
-    panels = max(0, blocks * GATES // 2 - panels_in_registers(config, itemsize))
-    weights = panels * 2 * UNITS * UNITS * itemsize
+def _shared_bytes(config: Config, blocks: int, dtype: DTypeLike) -> int:
+    """A bound on the shared memory of either kernel, with every option on."""
+    itemsize, tile = jnp.dtype(dtype).itemsize, ROWS * UNITS
+    held = panels_within(config.weight_registers - PEEPHOLE_REGISTERS, dtype)
+    weights = max(0, blocks * GATES // 2 - held) * 2 * UNITS * UNITS * itemsize
     mailbox = 2 * blocks * tile * itemsize
+    # Gates in and out, three more tiles of this type and two of float32, in each of two slots.
     streams = 2 * config.chunk * tile * ((2 * GATES + 3) * itemsize + 2 * 4)
     return weights + mailbox + streams + 6 * 1024  # Barriers, and padding for alignment.
 

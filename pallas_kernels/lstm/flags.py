@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, Ref
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.lstm import tiles
 from pallas_kernels.lstm.config import UNITS
+from pallas_kernels.lstm.tiles import Ref
 
 _PADDED, _LIVE, _CLEARED = 0.0, 1.0, 2.0
 

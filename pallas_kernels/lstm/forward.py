@@ -50,7 +50,14 @@ def to_panels(recurrent: Array) -> Array:
 
 
 def run(
-    inputs: Inputs, *, cell: Cell, reverse: bool, return_cells: bool, save: bool, config: Config
+    inputs: Inputs,
+    *,
+    cell: Cell,
+    reverse: bool,
+    return_cells: bool,
+    save: bool,
+    real_units: int,
+    config: Config,
 ) -> Outputs:
     steps, (batch, hidden), dtype = len(inputs.projected), inputs.h.shape, inputs.h.dtype
     cs = jax.ShapeDtypeStruct((steps, batch, hidden), jnp.float32)
@@ -63,7 +70,9 @@ def run(
         saved=Saved(ys.update(shape=inputs.projected.shape), cs, ys) if save else None,
     )
     return cluster.launch(
-        functools.partial(_kernel, cell=cell, reverse=reverse, config=config),
+        functools.partial(
+            _kernel, cell=cell, reverse=reverse, real_units=real_units, config=config
+        ),
         inputs,
         out_type,
         batch=batch,
@@ -81,12 +90,14 @@ def _kernel(
     *,
     cell: Cell,
     reverse: bool,
+    real_units: int,
     config: Config,
 ) -> None:
-    steps, blocks = inputs.projected.shape[0], inputs.panels.shape[0]
+    steps, blocks, dtype = inputs.projected.shape[0], inputs.panels.shape[0], inputs.h.dtype
     bias, peephole, [c], [h] = tiles.fetch(
         tiles.windows((inputs.bias, inputs.peephole, inputs.c, inputs.h))
     )
+    real = tiles.units_below(real_units) if real_units < blocks * UNITS else None
 
     def step(
         weights: product.Weights, done: Array, carry: tuple[Array, Array], given: Any, made: Any
@@ -95,11 +106,17 @@ def _kernel(
         projected, code = tiles.load(given)
         now = flags.Flags(code)
         xs = [x + b for x, b in zip(projected, bias, strict=True)]
+        if real is not None:  # An infinite input times a padded unit's zero weights is NaN.
+            xs = [jnp.where(real, x, 0.0) for x in xs]
         c_prev = now.unless_cleared(c)
 
         # From here to `send`, the whole cluster waits on us. All else overlaps the next round.
         products = product.multiply(weights, cluster.receive(mailbox, done, meanwhile=xs), config)
         gates = [x + now.unless_cleared(p) for x, p in zip(xs, products, strict=True)]
+        if (
+            cell.cell_clip is not None
+        ):  # Clip where the backward kernel, from the saved gates, will.
+            gates = [gate.astype(dtype).astype(jnp.float32) for gate in gates]
         new = advance(cell, gates, c_prev, peephole)
         next_h = now.if_live(new.h, h)
         cluster.send(mailbox, done + 1, [next_h] * blocks)
@@ -124,6 +141,6 @@ def _kernel(
             reverse=reverse,
         )
 
-    c, h = product.with_weights(inputs.panels, config, loop)
-    cluster.receive(mailbox, steps)
+    c, h = product.with_weights(inputs.panels, dtype, config.weight_registers, loop)
+    cluster.receive(mailbox, steps)  # Unread, but it must land before we exit.
     tiles.deliver(tiles.windows((outputs.c, outputs.h)), ([c], [h]))

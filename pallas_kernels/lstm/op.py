@@ -20,6 +20,7 @@ class _Options(NamedTuple):
     cell: Cell
     reverse: bool
     return_cells: bool
+    real_units: int  # The hidden size before padding.
     config: Config
 
 
@@ -55,7 +56,7 @@ def lstm(
     )
     if live is not None:
         x = jnp.where(live[..., None], x, 0)  # A NaN here would reach the kernel's gradient.
-    options = _Options(cell, reverse, return_cells, config)
+    options = _Options(cell, reverse, return_cells, hidden, config)
     codes = flags.encode(live, clear, x.dtype)
     result = _padded_lstm(options, weights, (pad(carry[0]), pad(carry[1])), x, codes)
     return jax.tree.map(lambda array: array[..., :hidden], result)

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
-from jax import Array, Ref, lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels.lstm import ptx, tiles
-from pallas_kernels.lstm.config import ROWS, UNITS, Config, panels_in_registers
+from pallas_kernels.lstm.config import ROWS, UNITS, Config, panels_within
+from pallas_kernels.lstm.tiles import Ref
 
 Pair = tuple[Array, Array]  # One instruction yields a part of two tiles.
 Result = TypeVar("Result")
@@ -34,7 +36,8 @@ def to_panels(weights: Array) -> Array:
     """Turn `[block, output tile, unit, input tile, unit]` into `[block, panel, 2 * UNITS, UNITS]`.
 
     A panel takes one input tile to a pair of output tiles, whose rows alternate in eights. It is
-    stored as 16-bit words, since Mosaic has the tensor cores' layout for those but not for TF32.
+    stored as 16-bit words: Mosaic has no layout for TF32, but a pair of halves goes to the very
+    register that a TF32 value should.
     """
     if weights.dtype == jnp.float32:  # The tensor cores would truncate.
         weights = lax.reduce_precision(weights, exponent_bits=8, mantissa_bits=10)
@@ -44,10 +47,12 @@ def to_panels(weights: Array) -> Array:
     return panels.reshape(blocks, inputs * outputs // 2, 2 * UNITS, -1)
 
 
-def with_weights(panels: Ref, config: Config, body: Callable[[Weights], Result]) -> Result:
+def with_weights(
+    panels: Ref, dtype: DTypeLike, registers: int, body: Callable[[Weights], Result]
+) -> Result:
     """Bring this block's panels on chip, and keep them there while `body` runs."""
     panels = panels.at[lax.axis_index("block")]
-    count = min(panels.shape[0], panels_in_registers(config, 2 * panels.shape[-1] // UNITS))
+    count = min(panels.shape[0], panels_within(registers, dtype))
     held = [plgpu.load(panels.at[n], layout=_PANEL, optimized=False) for n in range(count)]
     rest = panels.shape[0] - count
     if not rest:
@@ -74,13 +79,19 @@ def multiply(weights: Weights, inputs: Sequence[Ref], config: Config) -> list[Ar
         for p, partial in enumerate(sums):
             panel = _panel(weights, k * pairs + p)
             partial[k % ways] = accumulate(partial[k % ways], panel, operand)
-    return [sum(rest, first) for partial in sums for first, *rest in zip(*partial, strict=True)]
+    return [total(terms) for partial in sums for terms in zip(*partial, strict=True)]
+
+
+def total(terms: Sequence[Array]) -> Array:
+    """A pairwise sum, which has the shortest chain of additions."""
+    half = len(terms) // 2
+    return total(terms[:half]) + total(terms[half:]) if half else terms[0]
 
 
 def await_warps(config: Config) -> None:
     """Let every warp see the others' stores to shared memory."""
     if not config.interpret:  # The interpreter runs a block as one thread.
-        plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
+        ptx.inline()(mgpu.warpgroup_barrier)()
 
 
 def _panel(weights: Weights, n: int) -> Array:
@@ -119,11 +130,11 @@ def _mma(sums: Pair, panel: Array, operand: Array) -> Pair:
         "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
     )
 
-    @plgpu.inline_mgpu(
-        arg_types=(tiles.LAYOUT, tiles.LAYOUT, _PANEL, _operand_layout(dtype)),
-        return_type=(plgpu.ShapeDtypeStruct((ROWS, UNITS), jnp.float32, tiles.LAYOUT),) * 2,
+    @ptx.inline(
+        (tiles.LAYOUT, tiles.LAYOUT, _PANEL, _operand_layout(dtype)),
+        (plgpu.ShapeDtypeStruct((ROWS, UNITS), sums[0].dtype, tiles.LAYOUT),) * 2,
     )
-    def emit(_: Any, first: Any, second: Any, panel: Any, operand: Any) -> tuple[Any, Any]:
+    def emit(first: Any, second: Any, panel: Any, operand: Any) -> tuple[Any, Any]:
         c, a, b = ptx.scalars(first) + ptx.scalars(second), ptx.words(panel), ptx.words(operand)
         if kind == "tf32":
             b = [ptx.compute("cvt.rn.tf32.f32 $0, $1;", word, like=[word])[0] for word in b]

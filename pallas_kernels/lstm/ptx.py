@@ -1,12 +1,19 @@
 """Writing single machine instructions inside `plgpu.inline_mgpu`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import vector
+
+
+def inline(arg_types: Any = (), return_type: Any = None) -> Callable[..., Callable[..., Any]]:
+    """`plgpu.inline_mgpu`, for a function that has no use for the launch context."""
+    decorate = plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)
+    return lambda emit: decorate(lambda _, *args: emit(*args))
 
 
 def run(ptx: str, *operands: ir.Value) -> None:
@@ -28,18 +35,15 @@ def scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:
 def with_scalars(array: mgpu.FragmentedArray, values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
     """The inverse of `scalars`."""
     result = array.copy()
-    for index, value in zip(np.ndindex(array.registers.shape), values, strict=True):
-        result.registers[index] = vector.broadcast(array.registers[index].type, value)
+    for n, value in enumerate(values):
+        result.registers.flat[n] = vector.broadcast(ir.VectorType.get((1,), value.type), value)
     return result
 
 
 def words(array: mgpu.FragmentedArray) -> list[ir.Value]:
     """This thread's registers, of 32 bits each, as integers."""
-    return [as_word(register) for register in array.registers.flat]
-
-
-def as_word(value: ir.Value) -> ir.Value:
-    return utils.bitcast(value, ir.IntegerType.get_signless(32))
+    word = ir.IntegerType.get_signless(32)
+    return [utils.bitcast(register, word) for register in array.registers.flat]
 
 
 def pack(values: Sequence[ir.Value]) -> ir.Value:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, Ref, lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.lstm.config import ROWS, UNITS
 
 PyTree = Any
+Ref = Any  # A ref or a view of one, for which Pallas has no public type.
 State = TypeVar("State")
 
 # Warp w owns units 8w to 8w + 7, and its lane 4g + t holds rows 2t and 2t + 1 of unit 8w + g.
@@ -46,6 +47,12 @@ def own_rows() -> pl.Slice:
     return pl.ds(lax.axis_index("cluster") * ROWS, ROWS)
 
 
+def units_below(limit: int) -> Array:
+    """A tile that is true for this block's hidden units up to `limit`."""
+    units = plgpu.broadcasted_iota(jnp.int32, (ROWS, UNITS), 1, layout=LAYOUT)
+    return units + lax.axis_index("block") * UNITS < limit
+
+
 def zeros() -> Array:
     return plgpu.layout_cast(jnp.zeros((ROWS, UNITS), jnp.float32), LAYOUT)
 
@@ -63,7 +70,7 @@ def store(tiles: PyTree, values: PyTree) -> None:
 
 def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:
     """Shared memory for rows of 64 or 128 bytes, swizzled against bank conflicts."""
-    swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)
+    swizzle = plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize)  # pyright: ignore
     return plgpu.SMEM(shape, dtype, transforms=(swizzle,))
 
 

@@ -12,14 +12,23 @@ from jaxops._ops.lstm.options import check_cell
 from pallas_kernels import lstm as kernel
 from tests.gpu import h100
 from tests.support import transforms
-from tests.support.cases import EVERYTHING, make_case
+from tests.support.cases import make_case
 
 SHARED, BY_ROWS = jax.P(), jax.P("data")
 
 
-def hungriest_step(dtype, hidden, config):
+def hungriest_step(dtype, hidden, config, peephole):
     """Training with every option that costs registers or shared memory."""
-    case = make_case(steps=37, batch=11, hidden=hidden, dtype=jnp.dtype(dtype), **EVERYTHING)
+    case = make_case(
+        steps=37,
+        batch=11,
+        hidden=hidden,
+        dtype=jnp.dtype(dtype),
+        mask=True,
+        resets=True,
+        carry=True,
+        peephole=peephole,
+    )
     flags = case.flags["mask"].T, case.flags["resets"].T
     options = {"cell": check_cell(0.5, 1.0), "reverse": True, "return_cells": True}
 
@@ -46,9 +55,11 @@ EXTREMES = [
 ]
 
 
+# Without peepholes more weights stay in registers, so either way may be the one to spill.
+@pytest.mark.parametrize("peephole", [False, True])
 @pytest.mark.parametrize(("dtype", "hidden", "config"), EXTREMES, ids=str)
-def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config):
-    report = h100.compile_in_child(hungriest_step, dtype, hidden, config)
+def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, peephole):
+    report = h100.compile_in_child(hungriest_step, dtype, hidden, config, peephole)
     assert (report.launches, len(report.kernels), report.count("while")) == (2, 2, 0)
     for compiled in report.kernels:
         assert compiled.spill_bytes == 0

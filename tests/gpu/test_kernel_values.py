@@ -68,6 +68,18 @@ def test_nan_crosses_neither_a_reset_nor_rows(kernel, reverse):
             assert_identical((got[0, spared], got[1]), (clean[0, spared], clean[1]))
 
 
+def test_an_infinite_input_only_saturates_the_gates(kernel):
+    case = make_case(steps=3)
+    case.x[0, 1, 0] = np.inf
+    assert_close(case.run(kernel), case.run("xla"), TF32)
+
+
+def test_the_gradient_stops_exactly_where_the_forward_pass_clipped(kernel):
+    case = make_case(steps=1, batch=40, hidden=64, carry=True, cell_clip=0.3, dtype=jnp.bfloat16)
+    ((c, _), _), (_, _, (dc, _)) = case.run_vjp(kernel, case.random_cotangents())
+    np.testing.assert_array_equal(dc == 0, np.abs(c) == np.float32(0.3))
+
+
 def test_length_zero_returns_the_initial_carry_exactly(kernel):
     case = make_case(steps=2, carry=True, dtype=jnp.bfloat16)
     case.flags["seq_lengths"] = np.zeros(5, np.int32)
