@@ -31,7 +31,7 @@ class Config(NamedTuple):
     width: str  # One of `library.widths()`.
     time_major: bool  # The layout that the caller's arrays really have in memory.
     max_groups: int  # Threads go first to separate groups of sequences, up to this many,
-    max_team: int  # and then up to this many share each group.
+    max_team: int  # and then up to this many share each group, counting those who join it late.
     chunk_steps: int  # The most steps in a chunk, over all its sequences.
 
 

@@ -136,7 +136,7 @@ def test_every_width_matches_the_reference_and_the_others(sizes, options):
 
 
 @pytest.mark.parametrize("time_major", [False, True])
-@pytest.mark.parametrize(("max_groups", "max_team"), [(1, 1), (1, 8), (8, 1), (2, 2)])
+@pytest.mark.parametrize(("max_groups", "max_team"), [(1, 1), (1, 8), (8, 1), (2, 2), (8, 64)])
 def test_every_way_of_sharing_the_work(max_groups, max_team, time_major):
     problem = make_problem(12, 9, 21, 37)
     config = {"max_groups": max_groups, "max_team": max_team, "time_major": time_major}

@@ -52,7 +52,6 @@ struct Team::Board {
   }
 
   void help(Index member) {
-    if (std::this_thread::get_id() == caller) return;  // A full pool runs its tasks on the spot.
     // Treat denormals as the caller does, or the result would depend on who ran a task.
     std::fenv_t own_mode;
     std::fegetenv(&own_mode);
@@ -65,7 +64,6 @@ struct Team::Board {
   }
 
   std::vector<Share> shares;
-  const std::thread::id caller = std::this_thread::get_id();
   std::fenv_t float_mode;
   std::atomic<bool> dismissed = false;
 
@@ -75,21 +73,35 @@ struct Team::Board {
   Call call = nullptr;
 };
 
-Team::Team(const ThreadPool& pool, Index size) : size_(size) {
-  if (size == 1) return;
+Team::Team(const ThreadPool& pool, Index size, Index max_guests)
+    : members_(size), max_guests_(max_guests) {
+  if (size + max_guests == 1) return;
   board_ = std::make_shared<Board>(size);
   try {
     for (Index member = 1; member < size; ++member) {
-      pool.schedule([board = board_, member] { board->help(member); });
+      pool.schedule([board = board_, member, caller = std::this_thread::get_id()] {
+        // A full pool runs its tasks on the spot, where a helper would wait for ever.
+        if (std::this_thread::get_id() != caller) board->help(member);
+      });
     }
   } catch (const std::bad_alloc&) {
-    board_->dismissed = true;
+    dismiss();
     throw;
   }
 }
 
-Team::~Team() {
+Team::~Team() { dismiss(); }
+
+void Team::dismiss() {
   if (board_) board_->dismissed = true;
+}
+
+void Team::visit() {
+  Index guests = guests_;
+  do {
+    if (!has_leader_ || guests == max_guests_) return;
+  } while (!guests_.compare_exchange_weak(guests, guests + 1));
+  board_->help(guests % members_);  // A guest has no share of its own, so it splits a member's.
 }
 
 void Team::share(Index count, const void* task, Call call) {
@@ -98,8 +110,8 @@ void Team::share(Index count, const void* task, Call call) {
   board.task = task;
   board.call = call;
   board.unfinished.store(count, std::memory_order_relaxed);
-  for (Index member = size_ - 1; member >= 0; --member) {
-    const Index tasks = even_part(count, size_, member).size();
+  for (Index member = members_ - 1; member >= 0; --member) {
+    const Index tasks = even_part(count, members_, member).size();
     board.shares[member].unclaimed.store(tasks, std::memory_order_release);
   }
   board.work(0);

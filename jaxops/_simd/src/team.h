@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <memory>
 
@@ -21,17 +22,29 @@ struct ThreadPool {
 // therefore cannot deadlock a team, and a task's result must not depend on which thread runs it.
 class Team {
  public:
-  Team(const ThreadPool& pool, Index size);
+  Team(const ThreadPool& pool, Index size, Index max_guests = 0);
   Team(const Team&) = delete;
   ~Team();
 
-  Index size() const { return size_; }
+  Index size() const { return members_ + guests_.load(std::memory_order_relaxed); }
+
+  // Calls job(), which runs this team's loops, and then sends the helpers back to the pool.
+  template <class Job>
+  void lead(const Job& job) {
+    has_leader_ = true;
+    job();
+    dismiss();
+  }
+
+  // For a thread that has run out of work: takes tasks as a guest until `lead` returns. Returns at
+  // once if that has not been called, or if the team is full.
+  void visit();
 
   // Calls task(i), which must not throw, for each i in [0, count) and waits for all. A member
   // starts on the same share of every loop, whose data may still be in its cache.
   template <class Task>
   void run(Index count, const Task& task) {
-    if (size_ == 1 || count == 1) {
+    if (size() == 1 || count == 1) {
       for (Index i = 0; i < count; ++i) task(i);
     } else {
       share(count, &task, [](const void* f, Index i) { (*static_cast<const Task*>(f))(i); });
@@ -41,7 +54,7 @@ class Team {
   // The same for calls too short to be handed out one by one.
   template <class Body>
   void for_each(Index count, const Body& body) {
-    const Index parts = std::min(size_, count);
+    const Index parts = std::min(size(), count);
     run(parts, [&](Index part) {
       const Range range = even_part(count, parts, part);
       for (Index i = range.first; i < range.last; ++i) body(i);
@@ -53,8 +66,11 @@ class Team {
   using Call = void (*)(const void* task, Index i);
 
   void share(Index count, const void* task, Call call);
+  void dismiss();
 
-  Index size_;
+  const Index members_, max_guests_;
+  std::atomic<Index> guests_ = 0;
+  std::atomic<bool> has_leader_ = false;
   std::shared_ptr<Board> board_;  // A helper may start after the team is gone.
 };
 

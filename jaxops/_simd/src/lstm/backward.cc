@@ -18,7 +18,7 @@ void add_row(float* to, const float* from, Index size) {
 // The backward pass of one group. The constructor allocates all that `run` needs.
 class Backward {
  public:
-  Backward(const ThreadPool& pool, Index team_size, const Inputs& in, const Kernels& transposes,
+  Backward(const ThreadPool& pool, const Plan& plan, const Inputs& in, const Kernels& transposes,
            const Schedule& schedule, ConstMatrix saved, const Outputs<ConstMatrix>& d_out,
            const Gradients& d_in)
       : in_(in),
@@ -27,13 +27,15 @@ class Backward {
         saved_(saved),
         d_out_(d_out),
         d_in_(d_in),
-        team_(pool, team_size),
+        team_(pool, plan.team_size, plan.max_guests),
         d_carry_(schedule, d_out.carry),
         zeros_(in.hidden()),
         x_(schedule.largest_chunk, in.x.cols),
         h_before_(schedule.largest_chunk, in.hidden()),
         d_gates_(schedule.largest_chunk, 4 * in.hidden()),
         d_peephole_(schedule.largest_chunk, in.weights.peephole ? 3 * in.hidden() : 0) {}
+
+  Team& team() { return team_; }
 
   void run() {
     const std::vector<Range>& chunks = schedule_.chunks;
@@ -154,9 +156,9 @@ void backward(const ThreadPool& pool, const Inputs& in, ConstMatrix saved,
   for (const Schedule& schedule : plan.groups) {
     Gradients d_group = d_in;
     if (!groups.empty()) d_group.weights = partials.emplace_back(d_in.weights).weights;
-    groups.emplace_back(pool, plan.team_size, in, transposes, schedule, saved, d_out, d_group);
+    groups.emplace_back(pool, plan, in, transposes, schedule, saved, d_out, d_group);
   }
-  leaders.run(groups.size(), [&](Index group) { groups[group].run(); });
+  run_groups(leaders, groups);
 
   for (auto field : kWeightFields) {
     const Matrix total = d_in.weights.*field;

@@ -9,17 +9,19 @@ namespace {
 // The forward pass of one group. The constructor allocates all that `run` needs.
 class Forward {
  public:
-  Forward(const ThreadPool& pool, Index team_size, const Inputs& in, const Kernels& kernels,
+  Forward(const ThreadPool& pool, const Plan& plan, const Inputs& in, const Kernels& kernels,
           const Schedule& schedule, const Outputs<Matrix>& out, Matrix saved)
       : in_(in),
         kernels_(kernels),
         schedule_(schedule),
         out_(out),
         saved_(saved),
-        team_(pool, team_size),
+        team_(pool, plan.team_size, plan.max_guests),
         carry_(schedule, in.carry),
         x_(schedule.largest_chunk, in.x.cols),
         gates_(schedule.largest_chunk, 4 * in.hidden()) {}
+
+  Team& team() { return team_; }
 
   void run() {
     for (Range chunk : schedule_.chunks) {
@@ -75,9 +77,9 @@ void forward(const ThreadPool& pool, const Inputs& in, const Outputs<Matrix>& ou
   Team leaders(pool, plan.groups.size());
   std::deque<Forward> groups;
   for (const Schedule& schedule : plan.groups) {
-    groups.emplace_back(pool, plan.team_size, in, kernels, schedule, out, saved);
+    groups.emplace_back(pool, plan, in, kernels, schedule, out, saved);
   }
-  leaders.run(groups.size(), [&](Index group) { groups[group].run(); });
+  run_groups(leaders, groups);
 }
 
 }  // namespace jaxops::lstm

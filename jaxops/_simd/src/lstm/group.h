@@ -1,6 +1,8 @@
 // What the forward and the backward pass do alike with a group of sequences.
 #pragma once
 
+#include <deque>
+
 #include "lstm/lstm.h"
 #include "lstm/schedule.h"
 #include "matmul.h"
@@ -22,6 +24,17 @@ struct Kernels {
   Factor input, recurrent;
   Floats input_memory, recurrent_memory;
 };
+
+// Groups rarely finish together, because of uneven lengths or cores. So whoever finishes one goes
+// on to help with the others.
+template <class Group>
+void run_groups(Team& leaders, std::deque<Group>& groups) {
+  leaders.run(groups.size(), [&](Index index) {
+    Group& own = groups[index];
+    own.team().lead([&] { own.run(); });
+    for (Group& other : groups) other.team().visit();
+  });
+}
 
 // The carry of a group, or its gradient, with rows in order of rank.
 struct RankedCarry {

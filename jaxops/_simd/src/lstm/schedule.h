@@ -43,7 +43,8 @@ struct Schedule {
 
 struct Plan {
   std::vector<Schedule> groups;
-  Index team_size;  // The threads that share the work of each group.
+  Index team_size;   // The threads that share the work of each group.
+  Index max_guests;  // And how many more may join them, once their own group is done.
 
   Index threads() const { return groups.size() * team_size; }
 };
