@@ -73,14 +73,15 @@ def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree
 
 def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
     """Whether an enclosing `vmap` runs along an explicit mesh axis, which bars `shard_map`."""
-    left_over = []
-
-    def look() -> None:
-        left_over.extend(jax.sharding.get_abstract_mesh().explicit_axes)
-
-    if mesh.explicit_axes:
-        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
-    return bool(left_over)
+    if not mesh.explicit_axes or not can_split(mesh):
+        return False
+    axes = frozenset(mesh.axis_names)
+    probe = jax.shard_map(lambda: None, mesh=mesh, in_specs=(), out_specs=None, axis_names=axes)
+    try:  # JAX has no public way to ask.
+        jax.eval_shape(probe)
+    except ValueError:
+        return True
+    return False
 
 
 def vary_alike(tree: PyTree, *, like: PyTree) -> PyTree:

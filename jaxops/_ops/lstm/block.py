@@ -183,7 +183,8 @@ def _time_loop(
 
     # Given every c and y, the steps are independent. Under jit, XLA drops the outputs not used.
     def previous(first: Array, every: Array) -> Array:
-        return keep_rows(live, jnp.roll(every, 1, axis=0).at[:1].set(first[None]))
+        is_first = jnp.arange(every.shape[0])[:, None, None] == 0
+        return keep_rows(live, jnp.where(is_first, first[None], jnp.roll(every, 1, axis=0)))
 
     carries = previous(carry[0], cs), previous(carry[1], ys)
     step = functools.partial(_step, weights, cell=options.cell)

@@ -106,8 +106,10 @@ def promote(
 
 def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> Array | None:
     """The steps that start from zeros. A reset marks the boundary before its step."""
-    if resets is None or not reverse:
-        return resets if resets is None or live is None else resets & live
+    if resets is None:
+        return None
+    if not reverse:
+        return resets if live is None else resets & live
     # Going backwards, the boundary is crossed on the way to the nearest earlier live step.
     if live is not None:
         # So a padded step takes over the flag of the next live one, if there is one.
@@ -117,7 +119,7 @@ def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> 
             return lax.cummin(jnp.where(flags, time, live.shape[0]), reverse=True)
 
         resets = next_step_with(live & resets) < next_step_with(live & ~resets)
-    clear = jnp.roll(resets, -1, axis=0).at[-1:].set(False)
+    clear = jnp.concatenate([resets[1:], resets[:1] & False])
     return clear if live is None else clear & live
 
 
