@@ -39,7 +39,7 @@ _HEATS = [
     *(Heat(dtype, shape) for dtype in ("float16", "bfloat16") for shape in _TARGET_SHAPES),
     *(Heat("float16", Shape(*s)) for s in [(100, 5, 40, 100), (35, 256, 300, 300)]),
     *(Heat("float16", Shape(*s)) for s in [(128, 512, 256, 256), (128, 256, 512, 512)]),
-    *(Heat("float32", Shape(256, 64, hidden, hidden)) for hidden in (128, 256, 384, 512)),
+    *(Heat("float32", Shape(256, 64, hidden, hidden)) for hidden in (64, 128, 256, 384)),
 ]
 _COLUMNS = ["Flax", "XLA", "cuDNN", "cuDNN, ragged", "jax.experimental.rnn"]
 

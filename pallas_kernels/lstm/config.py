@@ -19,7 +19,7 @@ PEEPHOLE_REGISTERS = 24  # What peepholes take from the weights in the backward 
 
 _SHARED_BYTES = 227 * 1024
 _WEIGHT_REGISTERS = 160  # Of a thread's 255. The rest hold a step's values and addresses.
-_CHUNKS = (8, 4, 2, 1)
+_CHUNKS = (8, 4, 2)
 
 
 class Config(NamedTuple):

@@ -35,7 +35,7 @@ SIZES = [
 if ON_GPU:
     SIZES += [("float16", hidden, 19, 37) for hidden in range(64, 513, 64)]
     SIZES += [("bfloat16", 199, 150, 21), ("bfloat16", 512, 9, 37)]
-    SIZES += [("float32", hidden, 9, 21) for hidden in (64, 128, 256, 300, 384, 448)]
+    SIZES += [("float32", hidden, 9, 21) for hidden in (64, 128, 256, 300, 384)]
 
 
 @pytest.mark.parametrize("name", OPTION_CASES)

@@ -13,7 +13,7 @@ def plan_for(hidden=128, dtype="bfloat16", precision=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "limit"), [("bfloat16", 512), ("float16", 512), ("float32", 448)]
+    ("dtype", "limit"), [("bfloat16", 512), ("float16", 512), ("float32", 384)]
 )
 def test_every_size_up_to_the_limit_is_taken(dtype, limit):
     assert all(isinstance(plan_for(hidden, dtype), Config) for hidden in range(1, limit + 1))
