@@ -7,9 +7,10 @@ os.environ.setdefault("KMP_BLOCKTIME", "2")
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse
+import functools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import flax
 import jax
@@ -28,8 +29,10 @@ from benchmarks.lstm_problem import (
     our_cell,
     ours,
 )
-from benchmarks.race import Contender, check_agreement, jitted, print_header, print_row, race
+from benchmarks.race import Contender, Times, check_agreement, jitted, print_header, print_row, race
 from jaxops._simd import library
+
+Race = Callable[[Mapping[str, Contender]], Times]
 
 SHAPES = [
     Shape(100, 1, 64, 64),
@@ -55,7 +58,7 @@ def matrix_products() -> dict[str, Contender]:
     return {"XLA product": jitted(jnp.dot, a, a), "PyTorch product": lambda: tensor @ tensor}
 
 
-def against_peers(shapes: Sequence[Shape], rounds: int, *, train: bool) -> None:
+def against_peers(shapes: Sequence[Shape], run: Race, *, train: bool) -> None:
     names = ["Flax", "PyTorch", "XLA path"] + ([] if train else ["onnxruntime"])
     print_header(
         f"{'Forward and backward' if train else 'Forward'}: their time over ours",
@@ -78,7 +81,7 @@ def against_peers(shapes: Sequence[Shape], rounds: int, *, train: bool) -> None:
         check_agreement(results)
         del results
 
-        times = race(contenders | products, rounds)
+        times = run(contenders | products)
         rate = (3 if train else 1) * shape.forward_flops / times.seconds("ours")
         matrix_rate = 2 * _MATRIX_SIZE**3 / min(map(times.seconds, products))
         ratios = [times.ratio(name, "ours") for name in names]
@@ -91,15 +94,15 @@ def against_peers(shapes: Sequence[Shape], rounds: int, *, train: bool) -> None:
         print(f"\nGeometric mean over Flax, first five: {statistics.geometric_mean(over_flax):.2f}")
 
 
-def train(shapes: Sequence[Shape], rounds: int) -> None:
-    against_peers(shapes, rounds, train=True)
+def train(shapes: Sequence[Shape], run: Race) -> None:
+    against_peers(shapes, run, train=True)
 
 
-def forward(shapes: Sequence[Shape], rounds: int) -> None:
-    against_peers(shapes, rounds, train=False)
+def forward(shapes: Sequence[Shape], run: Race) -> None:
+    against_peers(shapes, run, train=False)
 
 
-def cell(shapes: Sequence[Shape], rounds: int) -> None:
+def cell(shapes: Sequence[Shape], run: Race) -> None:
     print_header(
         "One step: the time of Flax's cell over ours",
         ["B, I, H", "Flax, µs", "Default", '"simd"', '"xla"'],
@@ -110,12 +113,12 @@ def cell(shapes: Sequence[Shape], rounds: int) -> None:
         contenders = {"Flax": flax_cell(problem)}
         contenders |= {name: our_cell(problem, how) for name, how in implementations.items()}
         check_agreement({name: contender() for name, contender in contenders.items()})
-        times = race(contenders, rounds)
+        times = run(contenders)
         ratios = [times.ratio("Flax", name) for name in implementations]
         print_row(", ".join(map(str, shape[1:])), 1e6 * times.seconds("Flax"), *ratios)
 
 
-def ragged(shapes: Sequence[Shape], rounds: int) -> None:
+def ragged(shapes: Sequence[Shape], run: Race) -> None:
     print_header(
         "Lengths uniform in 1..T: time over that of full rows",
         [SHAPE, "Real steps", "Forward", "Forward and backward"],
@@ -131,11 +134,11 @@ def ragged(shapes: Sequence[Shape], rounds: int) -> None:
             plain = ours(problem, training, lengths, implementation="xla")
             check_agreement({"XLA path": plain(), "ours": padded()})
             full = ours(problem, training, implementation="simd")
-            ratios.append(race({"ragged": padded, "full": full}, rounds).ratio("ragged", "full"))
+            ratios.append(run({"ragged": padded, "full": full}).ratio("ragged", "full"))
         print_row(shape, lengths.mean() / shape.steps, *ratios)
 
 
-def options(shapes: Sequence[Shape], rounds: int) -> None:
+def options(shapes: Sequence[Shape], run: Race) -> None:
     print_header(
         "Forward and backward: time over that of time-major float32",
         [SHAPE, "Batch-major", "checkpoint_every=16", "bfloat16", "bfloat16 on the XLA path"],
@@ -157,11 +160,11 @@ def options(shapes: Sequence[Shape], rounds: int) -> None:
         results["batch-major"] = ys.swapaxes(0, 1), d_x.swapaxes(0, 1), d_weights
         for name, result in results.items():
             check_agreement({"plain": plain(), name: result}, 0.05 if "16" in name else 1e-4)
-        times = race({"plain": plain} | variants, rounds)
+        times = run({"plain": plain} | variants)
         print_row(shape, *(times.ratio(name, "plain") for name in variants))
 
 
-def length(shapes: Sequence[Shape], rounds: int) -> None:
+def length(shapes: Sequence[Shape], run: Race) -> None:
     print_header(
         "Ten times the length: time over that at T", [SHAPE, "Forward", "Forward and backward"]
     )
@@ -170,7 +173,7 @@ def length(shapes: Sequence[Shape], rounds: int) -> None:
         ratios = []
         for training in False, True:
             contenders = {"T": ours(short, training), "10 T": ours(long, training)}
-            ratios.append(race(contenders, rounds).ratio("10 T", "T"))
+            ratios.append(run(contenders).ratio("10 T", "T"))
         print_row(shape, *ratios)
 
 
@@ -186,7 +189,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race the LSTM on a CPU.")
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=tuple("TBIH"))
-    parser.add_argument("--rounds", type=int, default=11, help="turns for each contender")
+    parser.add_argument(
+        "--rounds", type=int, default=11, help="the fewest rounds in each race"
+    )
+    parser.add_argument("--seconds", type=float, default=0, help="the shortest time for each race")
     args = parser.parse_args()
     if reason := library.unavailable():
         parser.exit(1, f"{reason}\n")
@@ -198,7 +204,7 @@ def main() -> None:
     _warm_up()
     shapes = [Shape(*sizes) for sizes in args.shape] if args.shape else SHAPES + AWKWARD_SHAPES
     for name in args.tables:
-        tables[name](shapes, args.rounds)
+        tables[name](shapes, functools.partial(race, rounds=args.rounds, seconds=args.seconds))
 
 
 if __name__ == "__main__":

@@ -49,12 +49,13 @@ class Times(NamedTuple):
         return statistics.median(a / b for a, b in pairs)
 
 
-def race(contenders: Mapping[str, Contender], rounds: int) -> Times:
-    """The contenders take turns, so that noise hits them alike."""
+def race(contenders: Mapping[str, Contender], rounds: int, seconds: float = 0) -> Times:
+    """The contenders take turns, so that noise hits them alike, for at least this long."""
     for contender in contenders.values():
         contender()
     turns: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    end = time.perf_counter() + seconds
+    while min(map(len, turns.values())) < rounds or time.perf_counter() < end:
         for name, contender in contenders.items():
             time.sleep(_SETTLE_SECONDS)
             turns[name].append(_take_turn(contender))
