@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._dispatch.choice import Implementation
-from jaxops._ops.checks import steps_within
+from jaxops._ops import checks
 from jaxops._ops.lstm.layer import lstm
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._ops.lstm.weights import LSTMWeights, check_carry
 
 Carry = tuple[Array, Array]
 
@@ -74,9 +74,10 @@ def run_lstm(
     options: Options,
 ) -> Array | tuple[Carry, Array]:
     """Returns what Flax's `RNN` returns for this cell, in the same order and types."""
-    if not isinstance(carry, tuple | list) or len(carry) != 2:
-        raise TypeError(f"initial_carry must be a pair (c, h), got {type(carry).__name__}")
-    c0, h0 = carry
+    *batch_shape, _ = step_shape(inputs, options.time_major)
+    in_features, hidden = weights.kernel.shape[0], weights.recurrent_kernel.shape[0]
+    checks.shaped("inputs", inputs, (*inputs.shape[:-1], in_features), "the cell's features last")
+    c0, h0 = check_carry("initial_carry", carry, (*batch_shape, hidden))
     dtype = cell.dtype
     if dtype is None:
         dtype = jnp.result_type(inputs, h0, *jax.tree.leaves(weights))
@@ -86,7 +87,7 @@ def run_lstm(
     (c, h), outputs = lstm(
         jax.tree.map(lambda w: w.astype(dtype), weights),
         jnp.asarray(inputs, dtype),
-        initial_carry=(c0, jnp.asarray(h0, dtype)),
+        initial_carry=(c0, h0.astype(dtype)),
         seq_lengths=seq_lengths,
         resets=resets,
         reverse=bool(options.reverse),
@@ -99,7 +100,7 @@ def run_lstm(
     steps = inputs.shape[0 if options.time_major else -2]
     lengths = None
     if seq_lengths is not None:  # Clamped, exactly as `lstm` has read them.
-        lengths = steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
+        lengths = checks.steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
     if options.reverse and not options.keep_order:
         outputs = flip_sequences(outputs, lengths, inputs.ndim - 2, options.time_major)
     outputs = outputs.astype(result_dtype)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from flax import nnx
+from flax.errors import TraceContextError
 from flax.nnx.nn.dtypes import promote_dtype
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -84,10 +85,21 @@ class RNN(nnx.RNN):
             rngs = rngs.carry.fork()
         if initial_carry is None:
             shape = _flax_rnn.step_shape(inputs, options.time_major)
-            initial_carry = cell.initialize_carry(shape, self.rngs if rngs is None else rngs)
+            initial_carry = _initial_carry(cell, shape, self.rngs if rngs is None else rngs)
         return _flax_rnn.run_lstm(
             cell, weights, initial_carry, inputs, seq_lengths, resets, options
         )
+
+
+def _initial_carry(cell: Any, shape: tuple[int, ...], rngs: nnx.RngStream | None) -> Any:
+    try:
+        return cell.initialize_carry(shape, rngs)
+    except TraceContextError:
+        # A transform closed over the module, so its stream cannot advance. Zeros need no key.
+        stock = nnx.LSTMCell.initialize_carry, nnx.OptimizedLSTMCell.initialize_carry
+        if type(cell).initialize_carry not in stock or cell.carry_init is not None:
+            raise
+        return cell.initialize_carry(shape, nnx.Rngs(0))
 
 
 def _lstm_weights(cell: Any) -> LSTMWeights | None:

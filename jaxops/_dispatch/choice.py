@@ -37,7 +37,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
     """Say which implementation each jaxops call in `fn(*args, **kwargs)` uses, without running it.
 
     It sees through `jit`, `grad`, `scan` and Flax modules. A `jax.ShapeDtypeStruct` can stand in
-    for an array.
+    for an array. An NNX module that updates its state, as dropout does, must be `fn` or one of its
+    arguments, and is left as it was.
 
     Returns:
         One `Choice` for each call, in order. The sequence prints as a table.
@@ -51,11 +52,11 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; try explain(fn, *args)")
     # Only arrays are traced, so that options such as reverse=True stay static. Flattening also
     # rebuilds any modules inside the trace, where `fn` may update them without harm.
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves, tree = jax.tree.flatten((fn, args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, Array]) -> list[Array]:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        fn, args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, Array)]
 
     return _Table(_choices(jax.make_jaxpr(call)(arrays).jaxpr))

@@ -19,7 +19,8 @@ def sigmoid(x: ArrayLike) -> Array:
     >>> jaxops.sigmoid(jnp.array([-jnp.inf, 0.0, jnp.inf])).tolist()
     [0.0, 0.5, 1.0]
     """
-    return lax.logistic(checks.array("x", x) * 1.0)  # The product turns integers into floats.
+    x = checks.array("x", x)
+    return lax.logistic(x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float))
 
 
 def relu(x: ArrayLike) -> Array:

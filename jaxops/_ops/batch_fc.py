@@ -30,7 +30,7 @@ def batch_fc(
         b: Biases [S, O], or None.
         activation: A name in `ACTIVATIONS`, or a function of one slot's [N, O].
         slot_axis: Where the slots are in `x` and in the result: 0 or 1.
-        precision: Of the product, as in `jnp.dot`.
+        precision: Of the product: a `lax.Precision`, or its name.
         implementation: None or "xla", which are the same.
 
     Returns:

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx, serialization
+from flax.errors import TraceContextError
 from jax.sharding import AxisType
 
 import jaxops
@@ -250,6 +251,10 @@ def test_errors_name_the_argument(cell):
         ours(params, X[0, 0])
     with pytest.raises(TypeError, match=r"initial_carry must be a pair \(c, h\)"):
         ours(params, X, initial_carry=CARRY[0][:2])
+    with pytest.raises(ValueError, match=r"inputs must have shape \(4, 6, 3\).*\(4, 6, 2\)"):
+        ours(params, X[..., :2])
+    with pytest.raises(TypeError, match=r"initial_carry\.h must be an array"):
+        ours(params, X, initial_carry=(CARRY[0], None))
 
 
 def test_nnx_draws_random_carries_as_flax_does():
@@ -261,6 +266,21 @@ def test_nnx_draws_random_carries_as_flax_does():
         return rnn(X), rnn(X), rnn(X, rngs=rngs), rnn(X, rngs=rngs.carry), rngs.carry.count[...]
 
     assert_same(run(jaxops.nnx.RNN), run(nnx.RNN))
+
+
+def test_explain_takes_an_nnx_model_itself_and_leaves_it_alone():
+    model = nnx.Sequential(jaxops.nnx.RNN(nnx_cell()), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    assert [choice.op for choice in jaxops.explain(model, X)] == ["lstm"]
+    assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [0, 0]
+
+
+def test_a_transform_may_close_over_an_nnx_module_unless_its_carry_is_random():
+    rnn = jaxops.nnx.RNN(nnx_cell())
+    assert_same(jax.jit(lambda x: rnn(x))(X), nnx.RNN(rnn.cell)(X))
+    with pytest.warns(UserWarning, match="carry_init"):
+        random = jaxops.nnx.RNN(nnx_cell(carry_init=nnx.initializers.normal(1.0)))
+    with pytest.raises(TraceContextError):
+        jax.jit(lambda x: random(x))(X)
 
 
 @pytest.mark.parametrize("init_key", [None, jax.random.key(1)], ids=["default", "given"])

@@ -187,6 +187,19 @@ def test_an_export_swaps_the_kernel_for_xla_and_serializes(simd):
     assert_close(exported.call(*args), function(*args))
 
 
+def test_an_export_may_take_and_return_our_records(cpu):
+    def function(weights, x):
+        state, w = jnp.zeros((1, 2)), jnp.ones((3, 8))
+        block = jaxops.lstm_block_cell(jnp.ones((1, 1)), state, state, w, w[0])
+        return jaxops.lstm(weights, x), block
+
+    args = jaxops.LSTMWeights(*CASE.weights), jnp.ones_like(CASE.x)
+    serialized = jax.export.export(jax.jit(function))(*args).serialize()
+    (carry, outputs), block = jax.export.deserialize(serialized).call(*args)
+    assert (type(carry), type(block)) == (jaxops.LSTMCarry, jaxops.LSTMBlock)
+    assert_close(((carry, outputs), block), function(*args))
+
+
 def test_an_export_does_not_swap_a_kernel_that_was_asked_for(simd):
     function, args = loss_and_grads("simd")
     with pytest.raises(ValueError, match="jaxops_lstm"):

@@ -1,5 +1,7 @@
 """The rules for padding, resets, clipping, types and empty axes, each stated directly."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,6 +219,8 @@ def test_the_same_input_gives_the_same_bits(implementation):
 
 
 def test_a_second_eager_call_does_not_compile(implementation):
+    scaled = functools.partial(jnp.multiply, jnp.full(11, 0.5))
+
     def call(seed):
         case = make_case(hidden=11, seed=seed, lengths=True)
         case.run(implementation)
@@ -225,6 +229,7 @@ def test_a_second_eager_call_does_not_compile(implementation):
         )
         jax.vmap(lambda x: jaxops.lstm(case.weights, x, implementation=implementation))(case.x)
         jaxops.lstm_cell(case.weights, None, case.x[:, 0], implementation=implementation)
+        jaxops.lstm_cell(case.weights, None, case.x[:, 0], gate_fn=scaled)
 
     with compilations() as first:
         call(seed=0)

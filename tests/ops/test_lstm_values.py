@@ -192,3 +192,19 @@ def test_a_custom_activation_may_hold_a_parameter_that_is_being_learned(cpu):
 
     numerical = (loss(1.01)[0] - loss(0.99)[0]) / 0.02
     np.testing.assert_allclose(loss(1.0)[1], numerical, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", [float, np.array, jnp.array, lambda s: jnp.full(4, s)])
+def test_a_custom_activation_is_read_afresh_at_each_call(kind, cpu):
+    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 4), jnp.ones((2, 1, 3))
+
+    def activation(a):
+        return slope * a
+
+    slope = kind(1.0)
+    _, before = jaxops.lstm(weights, x, activation_fn=activation)
+    slope = kind(2.0)
+    _, after = jaxops.lstm(weights, x, activation_fn=activation)
+    # From a zero carry, one step applies the slope twice.
+    assert before.all()
+    np.testing.assert_allclose(after, 4 * before, rtol=1e-6)

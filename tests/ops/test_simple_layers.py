@@ -42,6 +42,11 @@ class TestActivation:
         assert_close(getattr(jaxops, name)(x), oracle.ACTIVATIONS[name][0](x))
 
 
+@pytest.mark.parametrize("function", [jaxops.sigmoid, jaxops.tanh])
+def test_integers_give_a_float32_that_bfloat16_does_not_narrow(function):
+    assert (function(np.arange(3)) * jnp.ones(3, jnp.bfloat16)).dtype == jnp.float32
+
+
 def test_sigmoid_has_no_clamp_and_tanh_is_accurate_near_zero():
     np.testing.assert_allclose(jaxops.sigmoid(np.float32([-60, 20])), [np.exp(-60), 1], rtol=1e-6)
     np.testing.assert_allclose(jaxops.tanh(1e-8), 1e-8, rtol=1e-6)

@@ -42,6 +42,9 @@ class LSTMBlock(NamedTuple):
     y: Array
 
 
+jax.export.register_namedtuple_serialization(LSTMBlock, serialized_name="jaxops.LSTMBlock")
+
+
 class _BlockWeights(NamedTuple):
     w: Array
     b: Array
@@ -141,8 +144,11 @@ def lstm_block_time_loop(
 def _check_weights(w: Any, b: Any, peephole: Any, *, in_features: int) -> _BlockWeights:
     w = checks.ranked("w", w, ("I + H", "4H"))
     checks.float_dtype("the type of w", w.dtype)
-    hidden = w.shape[1] // 4
-    w = checks.shaped("w", w, (in_features + hidden, 4 * hidden), "[I + H, 4H]")
+    hidden, extra = divmod(w.shape[1], 4)
+    if extra:
+        raise ValueError(f"w must have 4H columns, a block for each gate, got shape {w.shape}")
+    meaning = f"[I + H, 4H], where x has I = {in_features}"
+    w = checks.shaped("w", w, (in_features + hidden, 4 * hidden), meaning)
     b = checks.shaped("b", b, (4 * hidden,), "[4H]")
     if peephole is None:
         return _BlockWeights(w, b, None)

@@ -11,7 +11,7 @@ from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import find_target
 from jaxops._ops import checks
 from jaxops._ops.activations import ActivationLike
-from jaxops._ops.lstm.options import check_cell, check_implementation, holds_tracer
+from jaxops._ops.lstm.options import check_cell, check_implementation, custom_state
 from jaxops._ops.lstm.run import Options, run
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, check_carry, check_weights
 
@@ -47,7 +47,7 @@ def lstm_cell(
         cell_clip: The bound on `|c|`. None, zero or less is no bound. Static.
         gate_fn: A name in `ACTIVATIONS`, or any function, which then runs on XLA.
         activation_fn: Likewise.
-        precision: Of the matrix products, as in `jnp.dot`.
+        precision: Of the matrix products: a `lax.Precision`, or its name.
         implementation: None for the best one. A named one that cannot run raises `ValueError`.
 
     Returns:
@@ -62,7 +62,8 @@ def lstm_cell(
     weights = check_weights(weights)
     x = _check_input(x, ("*batch", "I"), weights)
     hidden = weights.recurrent_kernel.shape[0]
-    carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
+    if carry is not None:
+        carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
     reset = checks.flags("reset", reset, x.shape[:-1], "x without its last axis")
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
     options = Options(
@@ -70,7 +71,7 @@ def lstm_cell(
         cell=cell,
         target=find_target((x, carry, weights)),
         implementation=check_implementation(implementation),
-        holds_tracer=holds_tracer(cell, hidden),
+        custom_state=custom_state(cell, hidden),
     )
     function = _one_step if options.holds_tracer else _one_step_jit
     return function(weights, carry, x, reset, options)
@@ -126,12 +127,12 @@ def lstm(
     weights = check_weights(weights)
     time_major = checks.boolean("time_major", time_major)
     x = _check_input(x, ("T", "*batch", "I") if time_major else ("*batch", "T", "I"), weights)
-    time_axis = 0 if time_major else x.ndim - 2
-    batch_shape = x.shape[1:-1] if time_major else x.shape[:-2]
+    steps, batch_shape = (x.shape[0], x.shape[1:-1]) if time_major else (x.shape[-2], x.shape[:-2])
     hidden = weights.recurrent_kernel.shape[0]
-    carry = check_carry("initial_carry", initial_carry, (*batch_shape, hidden))
+    if initial_carry is not None:
+        initial_carry = check_carry("initial_carry", initial_carry, (*batch_shape, hidden))
     lengths = checks.lengths(
-        "seq_lengths", seq_lengths, batch_shape, "the batch axes of x", steps=x.shape[time_axis]
+        "seq_lengths", seq_lengths, batch_shape, "the batch axes of x", steps=steps
     )
     mask = checks.flags("mask", mask, x.shape[:-1], "x without its last axis")
     resets = checks.flags("resets", resets, x.shape[:-1], "x without its last axis")
@@ -141,15 +142,15 @@ def lstm(
     options = Options(
         op="lstm",
         cell=cell,
-        target=find_target((x, carry, weights)),
+        target=find_target((x, initial_carry, weights)),
         implementation=check_implementation(implementation),
         time_major=time_major,
         reverse=checks.boolean("reverse", reverse),
         checkpoint_every=checkpoint_every,
-        holds_tracer=holds_tracer(cell, hidden),
+        custom_state=custom_state(cell, hidden),
     )
     function = _sequence if options.holds_tracer else _sequence_jit
-    return function(weights, carry, x, lengths, mask, resets, time_axis, options)
+    return function(weights, initial_carry, x, lengths, mask, resets, options)
 
 
 def _check_input(x: ArrayLike, axes: Sequence[str], weights: LSTMWeights) -> Array:
@@ -173,9 +174,9 @@ def _sequence(
     lengths: Array | None,
     mask: Array | None,
     resets: Array | None,
-    time_axis: int,
     options: Options,
 ) -> tuple[LSTMCarry, Array]:
+    time_axis = 0 if options.time_major else x.ndim - 2
     x, live, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, mask, resets))
     if lengths is not None:
         within = checks.steps_within("seq_lengths", lengths, x.shape[0])
@@ -185,4 +186,4 @@ def _sequence(
 
 
 _one_step_jit = jax.jit(_one_step, static_argnames="options")
-_sequence_jit = jax.jit(_sequence, static_argnames=("time_axis", "options"))
+_sequence_jit = jax.jit(_sequence, static_argnames="options")

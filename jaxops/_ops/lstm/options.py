@@ -1,6 +1,7 @@
 """Checks of the static options that the LSTM's public functions share."""
 
 import math
+import pickle
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -40,16 +41,21 @@ def check_implementation(implementation: Any) -> Implementation | None:
     return implementation
 
 
-def holds_tracer(cell: Cell, hidden: int) -> bool:
-    """Check the caller's own functions, and say if one holds a traced value, such as a slope."""
+def custom_state(cell: Cell, hidden: int) -> bytes | None:
+    """Check the caller's own functions, and describe what they compute now.
+
+    JAX caches by a function's identity, but a module's parameters may change between two calls.
+    The result is None if a function holds a traced value, such as a slope that is being learned.
+    """
     functions = {"gate_fn": cell.gate_fn, "activation_fn": cell.activation_fn}
-    constants = [
-        constant
+    traces = [
+        _trace(name, activation.forward, (1, hidden))
         for name, activation in functions.items()
         if activation.name is None
-        for constant in _trace(name, activation.forward, (1, hidden)).consts
     ]
-    return any(isinstance(constant, Tracer) for constant in constants)
+    if any(isinstance(constant, Tracer) for trace in traces for constant in trace.consts):
+        return None
+    return b"".join(str(trace).encode() + pickle.dumps(trace.consts) for trace in traces)
 
 
 def _trace(name: str, function: Callable[[Array], Array], shape: checks.Shape) -> ClosedJaxpr:

@@ -35,8 +35,12 @@ class Options(NamedTuple):
     reverse: bool = False
     return_cells: bool = False
     checkpoint_every: int | None = None
-    # An activation holds a traced value, which neither a cached jit nor a derivative rule may do.
-    holds_tracer: bool = False
+    custom_state: bytes | None = b""  # See `options.custom_state`.
+
+    @property
+    def holds_tracer(self) -> bool:
+        """Whether an activation does, which neither a cached jit nor a derivative rule allows."""
+        return self.custom_state is None
 
 
 def run(

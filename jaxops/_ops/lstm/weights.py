@@ -39,6 +39,11 @@ class LSTMCarry(NamedTuple):
     h: Array
 
 
+# So that an exported function may take and return them.
+jax.export.register_namedtuple_serialization(LSTMWeights, serialized_name="jaxops.LSTMWeights")
+jax.export.register_namedtuple_serialization(LSTMCarry, serialized_name="jaxops.LSTMCarry")
+
+
 def lstm_init(
     key: Array,
     in_features: int,
@@ -124,10 +129,8 @@ def check_weights(weights: Any) -> LSTMWeights:
     return LSTMWeights(kernel, recurrent, bias, peephole)
 
 
-def check_carry(name: str, carry: Any, shape: checks.Shape) -> LSTMCarry | None:
-    """An optional carry as a record of two arrays of this shape."""
-    if carry is None:
-        return None
+def check_carry(name: str, carry: Any, shape: checks.Shape) -> LSTMCarry:
+    """A carry as a record of two arrays of this shape."""
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         raise TypeError(f"{name} must be a pair (c, h) or None, got {type(carry).__name__}")
     c, h = carry
