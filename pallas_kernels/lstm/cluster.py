@@ -27,6 +27,8 @@ from pallas_kernels.lstm.config import ROWS, UNITS, Config
 from pallas_kernels.lstm.tiles import PyTree, Ref
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+# Copies that share one of the interpreter's clocks look ordered, which would hide a race.
+_INTERPRET_PARAMS = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=251)
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
     # We name every layout. Having them inferred gives the same code and compiles four times slower.
@@ -84,7 +86,7 @@ def launch(
         cluster=(blocks,),
         cluster_names=("block",),
         kernel_name=name,
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if config.interpret else None,
+        interpret=_INTERPRET_PARAMS if config.interpret else None,
         compiler_params=_COMPILER_PARAMS,
     )(*operands)
     # Under `shard_map`, a kernel's results are typed as equal on all devices, which they are not.

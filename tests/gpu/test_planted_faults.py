@@ -1,5 +1,7 @@
 """The race detector is worth trusting only if it catches the faults that we plant."""
 
+import dataclasses
+
 import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -43,8 +45,8 @@ def is_caught(races, monkeypatch):
     def run(plant):
         plant(monkeypatch)
         if hasattr(plgpu.InterpretGPUParams, "on_race"):  # Raising would strand the other blocks.
-            params = plgpu.InterpretGPUParams(detect_races=True, on_race="warn")
-            monkeypatch.setattr(plgpu, "InterpretGPUParams", lambda **_: params)
+            params = dataclasses.replace(cluster._INTERPRET_PARAMS, on_race="warn")
+            monkeypatch.setattr(cluster, "_INTERPRET_PARAMS", params)
         with jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(make_case(steps=17, batch=1).run("interpret"))
         return races()
