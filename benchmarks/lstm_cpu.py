@@ -189,9 +189,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race the LSTM on a CPU.")
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=tuple("TBIH"))
-    parser.add_argument(
-        "--rounds", type=int, default=11, help="the fewest rounds in each race"
-    )
+    parser.add_argument("--rounds", type=int, default=11, help="the fewest rounds in each race")
     parser.add_argument("--seconds", type=float, default=0, help="the shortest time for each race")
     args = parser.parse_args()
     if reason := library.unavailable():
