@@ -34,6 +34,11 @@ def test_16_bit_types(dtype, implementation):
     assert_matches_oracle(case, implementation)
 
 
+def test_a_bfloat16_size_that_xla_fails_to_fuse(implementation):
+    sizes = {"steps": 3, "batch": 2, "in_features": 8, "hidden": 8, "dtype": jnp.bfloat16}
+    assert_matches_oracle(make_case(**sizes, carry=True, time_major=True), implementation)
+
+
 def test_float64(cpu):
     with jax.enable_x64():
         assert_matches_oracle(make_case(dtype=np.float64, **EVERYTHING), None)

@@ -162,6 +162,8 @@ def _previous(first_h: Array, hs: Array, live: Flags, reverse: bool) -> Array:
 
 
 def _weight_gradient(inputs: Array, dsums: Array, cell: Cell) -> Array:
+    # Fused with a transpose, what comes before this product can abort jax 0.12.1's CPU compiler.
+    inputs = lax.optimization_barrier(inputs)
     # Merging T and B into one axis would make XLA gather a sharded batch.
     wide = dtypes.accumulator(inputs.dtype)
     return jnp.einsum(
