@@ -1,9 +1,12 @@
 """What the LSTM keeps for its backward pass."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxops
 from tests.support.cases import EVERYTHING, make_case
 from tests.support.programs import saved_numbers
 
@@ -56,3 +59,13 @@ def test_checkpointing_shrinks_the_compiled_programs_memory(implementation):
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(32) < temporary_bytes(None) / 4
+
+
+@pytest.mark.parametrize("peephole", [False, True])
+def test_xla_does_not_widen_all_bfloat16_outputs_at_each_step(cpu, peephole):
+    case = make_case(steps=11, batch=5, hidden=7, dtype=jnp.bfloat16, peephole=peephole)
+    run = jax.jit(lambda weights, x: jaxops.lstm(weights, x, implementation="xla"))
+    updates = re.findall(
+        r"(\w+)\[11,5,7\]\S* dynamic-update-slice\(", run.lower(*case[:2]).compile().as_text()
+    )
+    assert updates == ["u16"]

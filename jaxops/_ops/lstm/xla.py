@@ -53,7 +53,8 @@ def _lstm(cell: Cell, reverse: bool, return_cells: bool, *operands: Any) -> Resu
     def hoisted(*operands: Any) -> Results:
         return _forward(cell, reverse, return_cells, *operands)[0]
 
-    if _takes_one_tanh(cell, peephole=operands[0][3]):
+    peephole, x = operands[0][3], operands[2]
+    if _takes_one_tanh(cell, peephole) or x.dtype == jnp.bfloat16:  # For that, see `_to_bits`.
         return hoisted(*operands)
     # With separate gates and nothing to save, a CPU is faster with the input product in the loop.
     plain = functools.partial(reference.lstm, cell=cell, reverse=reverse, return_cells=return_cells)
@@ -78,13 +79,13 @@ def _forward(
         sums = from_x + dot(old_h, recurrent_kernel, cell) + bias.astype(old_c.dtype)[None]
         c, h = _new_state(sums, old_c, peephole, cell)
         h = h.astype(x.dtype)
-        outputs = keep_rows(live, h), keep_rows(live, c) if return_cells else None
+        outputs = _to_bits(keep_rows(live, h)), keep_rows(live, c) if return_cells else None
         carry = keep_rows(live, c, carry[0]), keep_rows(live, h, carry[1])
         return carry, (outputs, (sums, old_c))
 
     from_x = dot(keep_rows(live, x), kernel, cell)
-    last, (outputs, saved) = lax.scan(step, carry, (from_x, live, clear), reverse=reverse)
-    return (last, *outputs), (weights, carry[1], x, live, clear, saved)
+    last, ((ys, cs), saved) = lax.scan(step, carry, (from_x, live, clear), reverse=reverse)
+    return (last, _from_bits(ys), cs), (weights, carry[1], x, live, clear, saved)
 
 
 def _backward(
@@ -106,12 +107,13 @@ def _backward(
         dc = keep_rows(live, drop_rows(clear, dold_c), dc)
         dh = keep_rows(live, drop_rows(clear, dot(dsums, transposed, cell)), dh)
         dpeephole = jax.tree.map(jnp.add, dpeephole, dpeephole_here)
-        return (dc, dh, dpeephole), (dsums, h.astype(x.dtype))
+        return (dc, dh, dpeephole), (_to_bits(dsums), _to_bits(h.astype(x.dtype)))
 
     grads = dc, dh.astype(wide), jax.tree.map(jnp.zeros_like, peephole)
     (dc, dh, dpeephole), (dsums, hs) = lax.scan(
         step, grads, (saved, dys, dcs, live, clear), reverse=not reverse
     )
+    dsums, hs = _from_bits(dsums), _from_bits(hs)
     old_hs = keep_rows(live, drop_rows(clear, _previous(first_h, hs, live, reverse)))
     dweights = (
         _weight_gradient(keep_rows(live, x), dsums, cell),
@@ -125,6 +127,15 @@ def _backward(
 
 
 _lstm.defvjp(_forward, _backward)
+
+
+def _to_bits(array: Array) -> Array:
+    """For a scan to stack. On a CPU, jax 0.10.2 widens a whole bfloat16 stack at each step."""
+    return lax.bitcast_convert_type(array, jnp.uint16) if array.dtype == jnp.bfloat16 else array
+
+
+def _from_bits(array: Array) -> Array:
+    return lax.bitcast_convert_type(array, jnp.bfloat16) if array.dtype == jnp.uint16 else array
 
 
 def _takes_one_tanh(cell: Cell, peephole: Array | None) -> bool:
