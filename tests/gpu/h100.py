@@ -61,7 +61,7 @@ def compile_in_child(build, *args, gpus=1):
     """
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, "JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_TO": folder}
-        environment["XDG_CACHE_HOME"] = folder  # Only the shipped table counts.
+        environment["XDG_CACHE_HOME"] = folder  # Keeps the user's table out of it.
         subprocess.run(
             [sys.executable, "-m", __name__, folder],
             input=pickle.dumps((build, args, gpus)),

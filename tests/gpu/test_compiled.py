@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops._dispatch import table
 from jaxops._ops.lstm.options import check_cell
 from pallas_kernels import lstm as kernel
 from tests.gpu import h100
@@ -102,7 +103,13 @@ def test_training_keeps_the_kernels(wrap, options, launches, loops):
     assert (report.launches, report.count("while")) == (launches, loops)
 
 
-def test_the_shipped_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
-    report = h100.compile_in_child(public_step, None, None, {}, gpus=2)
+def step_on_a_tuned_card():
+    entry = table.Entry("bfloat16", 128, 8, 8, {"chunk": 4, "weight_registers": 160}, 1.0, 2.0)
+    table.write(table.user_path(h100.KIND), h100.KIND, [entry])
+    return public_step(None, None, {})
+
+
+def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
+    report = h100.compile_in_child(step_on_a_tuned_card, gpus=2)
     assert (report.launches, report.count("while"), report.count("all-gather")) == (2, 0, 0)
     assert report.count("all-reduce") > 0
