@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._dispatch.derivatives import jvp_of_nonzero
-from jaxops._dispatch.guard import Function, PyTree
+from jaxops._dispatch.guard import ClosedJaxpr, Function, PyTree
 
 
 def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_axes: tuple) -> Any:

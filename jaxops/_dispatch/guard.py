@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import batching, mlir
 
 PyTree = Any
 Function = Callable[..., PyTree]
+ClosedJaxpr = Any  # What `jax.make_jaxpr` returns, whose class differs between releases.
 
 
 class Guard(NamedTuple):
@@ -39,7 +40,8 @@ def guarded(kernel: Function, guard: Guard | None, *args: PyTree) -> PyTree:
 
     def fallback(*leaves: Array) -> list[Array]:
         outputs = jax.tree.leaves(guard.fallback(*tree.unflatten(leaves)))
-        return outputs + [jnp.zeros(a.shape, a.dtype) for a in traced.out_avals[len(outputs) :]]
+        missing = jax.tree.leaves(result)[len(outputs) :]
+        return outputs + [jnp.zeros(a.shape, a.dtype) for a in missing]
 
     outputs = _guard_p.bind(*leaves, kernel=traced, fallback=fallback, platform=guard.platform)
     # An input that the kernel hands back as a residual must not turn into a second array to save.

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import Tracer
-from jax.extend.core import ClosedJaxpr
 
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.guard import ClosedJaxpr
 from jaxops._ops import activations, checks
 from jaxops._ops.lstm.reference import Cell
 
@@ -60,8 +60,9 @@ def custom_state(cell: Cell, hidden: int) -> bytes | None:
 
 def _trace(name: str, function: Callable[[Array], Array], shape: checks.Shape) -> ClosedJaxpr:
     # The lambda keeps the function, and so its tracers, out of JAX's caches.
-    traced = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
-    shapes = [output.shape for output in traced.out_avals]
+    row = jax.ShapeDtypeStruct(shape, jnp.float32)
+    traced, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(row)
+    shapes = [output.shape for output in jax.tree.leaves(result)]
     if shapes != [shape]:
         raise ValueError(f"{name} must keep its input's shape, but for {shape} it gives {shapes}")
     return traced
