@@ -14,6 +14,7 @@ from pathlib import Path
 import jax
 
 _KERNELS = ("lstm_forward", "lstm_backward")
+_INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.
 _lock = threading.Lock()
 
@@ -66,7 +67,11 @@ def _load_once() -> tuple[str, ...] | str:
         supported.restype = ctypes.c_char_p
         paths = {width: path for width in supported().decode().split() if (path := _find(width))}
         for width, path in paths.items():
-            _register(width, ctypes.CDLL(path))
+            library = ctypes.CDLL(path)
+            # Arrays are passed by position, so another version's kernels would misread them.
+            if library.jaxops_interface() != _INTERFACE:
+                return f"the C++ kernels in {path} are from another version; install jaxops again"
+            _register(width, library)
     except (OSError, AttributeError, RuntimeError) as error:
         return f"the C++ kernels did not load ({error}); reinstall or upgrade jaxops"
     return tuple(paths)

@@ -24,6 +24,15 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _WORK_PER_THREAD = 2**20
 _WORK_PER_ROUND = 2**18
 
+# Each group reads all the weights in every round, which takes enough sequences to repay.
+_MAX_CACHED_HIDDEN = 128  # Up to here the recurrent kernel stays in the cache, and one is enough.
+_HIDDEN_PER_SEQUENCE = 32  # Beyond it, a group needs a sequence for every so many units.
+_SINGLE_STEP_GROUP = 64  # The sequences that a group needs if it has only one round.
+
+# Each group after the first sums its own copy of the weights' gradients. Together they may take
+# this many floats (64 MiB), but one copy is allowed at any size.
+_MAX_COPIES_SIZE = 2**24
+
 
 class Config(NamedTuple):
     """How to run the kernel. src/lstm/schedule.h explains groups, rounds and chunks."""
@@ -58,13 +67,13 @@ def plan(
     # Fewer than four sequences take as long as four: the time goes on reading the weights.
     threads = max(1, steps * max(batch, 4) * weights_size // _WORK_PER_THREAD)
     team = max(batch, 4) * (recurrent_size if steps > 1 else weights_size) // _WORK_PER_ROUND
-    # Each group reads all the weights in every round and sums its own copy of their gradients.
-    smallest_group = 1 if hidden <= 128 else hidden // 32
-    groups = batch // (smallest_group if steps > 1 else 64)
+    smallest_group = 1 if hidden <= _MAX_CACHED_HIDDEN else hidden // _HIDDEN_PER_SEQUENCE
+    groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUP)
+    copies = max(1, _MAX_COPIES_SIZE // weights_size)
     return Config(
         width=library.widths()[0],
         time_major=time_major,
-        max_groups=min(max(groups, 1), threads),
+        max_groups=min(max(groups, 1), 1 + copies, threads),
         max_team=min(max(team, 1), threads),
         # Short chunks stay in the L2 cache beside small weights. Long ones reread large ones less.
         chunk_steps=96 if weights_size <= 2**17 else 512,
@@ -92,7 +101,8 @@ def lstm(
     """Run the LSTM over time-major `x`, skipping steps that are not `live`.
 
     The carry is zeroed before each step in `clear`. 16-bit types are computed in float32, with `h`
-    rounded at every step as if it were stored.
+    rounded at every step to the type's precision but not to its range: a float16 `h` that
+    overflows or underflows in the output still reaches the next step with float32's range.
     """
     options = _Options(
         gate_fn=np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),

@@ -20,6 +20,13 @@ assert jaxops.lstm(weights, x)[1].any()
 print(choice.implementation, choice.reason)
 """
 
+LOAD_AS_A_LATER_VERSION = """
+from jaxops._simd import library
+
+library._INTERFACE += 1
+library.widths()
+"""
+
 RUN_OUT_OF_MEMORY = """
 import resource
 import jax, jax.numpy as jnp, jaxops
@@ -63,6 +70,12 @@ def test_without_a_working_library_the_lstm_runs_on_xla_and_says_why(contents, r
         (package / "_simd/lib").mkdir()
         (package / "_simd/lib/libjaxops_baseline.so").write_bytes(contents)
     assert run_python(RUN_AN_LSTM, tmp_path).startswith(f"xla the C++ kernels {reason}")
+
+
+def test_a_library_from_another_version_is_declined(simd):
+    output = run_python(LOAD_AS_A_LATER_VERSION + RUN_AN_LSTM, Path(jaxops.__file__).parents[1])
+    assert output.startswith("xla the C++ kernels in ")
+    assert "from another version; install jaxops again" in output
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")

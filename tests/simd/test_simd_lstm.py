@@ -226,6 +226,19 @@ def test_plan_says_why_it_declines(change, reason):
     assert reason in lstm.plan(**problem | change)
 
 
+@pytest.mark.parametrize(
+    ("in_features", "hidden", "max_groups"),
+    [
+        (128, 128, 64),  # Weights of 0.5 MiB: a group for every sequence.
+        (8000, 128, 5),  # 16 MiB: four copies fit in 64 MiB.
+        (80000, 128, 2),  # 157 MiB: none fits, but two threads still get a group each.
+    ],
+)
+def test_plan_limits_the_copies_of_the_weight_gradients(in_features, hidden, max_groups):
+    sizes = {"steps": 100, "batch": 64, "in_features": in_features, "hidden": hidden}
+    assert lstm.plan(**sizes, dtype=np.float32, cell=PLAIN).max_groups == max_groups
+
+
 def test_calls_from_several_threads_at_once():
     problems = [make_problem(20, 6, 16, 40, seed=seed) for seed in range(8)]
 

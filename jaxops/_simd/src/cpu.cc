@@ -1,6 +1,10 @@
-// What this processor can run. The loader asks the baseline library, which runs anywhere.
+// What the loader asks before it registers any kernel.
 
-// The names that CMakeLists.txt gives the vector widths, widest first.
+// Raise this, and `_INTERFACE` in library.py, whenever a kernel's arrays or options change.
+extern "C" [[gnu::visibility("default")]] int jaxops_interface() { return 1; }
+
+// The vector widths that this processor can run, widest first, as CMakeLists.txt names them. The
+// loader asks the baseline library, which runs anywhere.
 extern "C" [[gnu::visibility("default")]] const char* jaxops_supported_widths() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -38,10 +38,11 @@ Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
   const Index band = by_rows ? 8 : depth.size();
   for (Index first = depth.first; first < depth.last; first += band) {
     const Index rows = std::min(band, depth.last - first);
+    const Index vector_rows = by_rows ? rows : rows / 4 * 4;  // A transpose goes four at a time.
     for (Index col = cols.first; col < cols.last; col += kPanel) {
       float* panel = to + (col - cols.first) * depth.size() + (first - depth.first) * kPanel;
       const Index width = std::min<Index>(kPanel, cols.last - col);
-      const Index whole = width < kPanel ? 0 : by_rows ? rows : rows / 4 * 4;
+      const Index whole = width == kPanel ? vector_rows : 0;
       if (by_rows) {
         pack_rows(b.at(first, col), b.row_stride, whole, panel);
       } else {

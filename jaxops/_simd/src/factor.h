@@ -47,7 +47,8 @@ struct Panels {
   Index row_stride, panel_stride;
 };
 
-// A factor's columns, cut at whole panels into as many parts for each member of a team.
+// A factor's columns, cut into parts of whole panels. No part exceeds `widest`, rounded up to a
+// whole panel. If there are enough panels, the parts divide evenly among the team.
 struct ColumnParts {
   ColumnParts(const Factor& b, const Team& team, Index widest)
       : cols(b.cols),

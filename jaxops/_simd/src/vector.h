@@ -29,7 +29,12 @@ constexpr int kLanes = 4, kRegisters = 16;
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // Casts reinterpret.
-using UnalignedVector = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+// These must be typedefs: Clang ignores `aligned` on the type in a `using`, and then emits loads
+// that crash on unaligned rows.
+typedef float UnalignedVector __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef float UnalignedFour __attribute__((vector_size(16), aligned(4)));
+static_assert(alignof(UnalignedVector) == 4 && alignof(UnalignedFour) == 4);
 
 JAXOPS_INLINE Vector broadcast(float x) { return x - Vector{}; }
 JAXOPS_INLINE Vector load(const float* from) {
@@ -75,7 +80,7 @@ JAXOPS_INLINE void store_first(float* to, Vector x, int count) {
 #endif
 
 JAXOPS_INLINE void transpose_4x4(const float* from, Index from_stride, float* to, Index to_stride) {
-  using Four = float __attribute__((vector_size(16), aligned(4)));
+  using Four = UnalignedFour;
   const auto row = [&](int i) { return *reinterpret_cast<const Four*>(from + i * from_stride); };
   const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
   const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
@@ -99,6 +104,7 @@ JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {
 }
 
 // Rounds to nearest even at a mantissa that is `dropped_bits` >= 1 shorter than float's.
+// The range stays that of float.
 JAXOPS_INLINE Vector round_mantissa(Vector x, int dropped_bits) {
   const Bits odd = (Bits(x) >> dropped_bits) & 1;
   const Bits rounded = (Bits(x) + ((1u << (dropped_bits - 1)) - 1) + odd) & (~0u << dropped_bits);

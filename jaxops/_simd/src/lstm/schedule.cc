@@ -58,7 +58,8 @@ Schedule make_schedule(const Inputs& in, const std::vector<Index>& lengths, Rang
     }
   }
 
-  for (Index first = 0, last = 1; first < rounds; first = last++) {
+  for (Index first = 0; first < rounds; first = s.chunks.back().last) {
+    Index last = first + 1;
     while (last < rounds && s.slots({first, last + 1}).size() <= in.options.chunk_steps) ++last;
     s.chunks.push_back({first, last});
     s.largest_chunk = std::max(s.largest_chunk, s.slots({first, last}).size());
