@@ -45,8 +45,8 @@ def lookup_lstm(
 ) -> dict[str, int] | str:
     """The kernel's configuration for these sizes, or the reason why XLA should run instead.
 
-    The kernel's lead grows with the number of steps and shrinks with the other sizes. So an entry
-    speaks for every problem that is at least as long and no larger, and the nearest one decides.
+    The kernel saves a fixed cost at each step, which counts most in a long, small problem. So an
+    entry speaks for every problem at least as long and no larger, and the nearest one decides.
     """
     entries = _entries(device_kind)
     if entries is None:

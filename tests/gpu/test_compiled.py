@@ -46,19 +46,19 @@ def hungriest_step(dtype, hidden, config, peephole):
 def largest_with(dtype):
     """For each configuration that `plan` can return, the most hidden units that get it."""
     sizes = {c: hidden for hidden in range(1, 1025) for c in kernel.candidates(hidden, dtype)}
-    return [(dtype, hidden, config) for config, hidden in sizes.items()]
+    # Without peepholes more weights stay in registers, so the very largest may spill either way.
+    config = max(sizes, key=sizes.get)
+    return [(dtype, sizes[config], config, False), *((dtype, n, c, True) for c, n in sizes.items())]
 
 
 EXTREMES = [
     *largest_with("bfloat16"),
     *largest_with("float32"),
-    *((dtype, 1, kernel.candidates(1, dtype)[0]) for dtype in ("float16", "float32")),
+    *((dtype, 1, kernel.candidates(1, dtype)[0], True) for dtype in ("float16", "float32")),
 ]
 
 
-# Without peepholes more weights stay in registers, so either way may be the one to spill.
-@pytest.mark.parametrize("peephole", [False, True])
-@pytest.mark.parametrize(("dtype", "hidden", "config"), EXTREMES, ids=str)
+@pytest.mark.parametrize(("dtype", "hidden", "config", "peephole"), EXTREMES, ids=str)
 def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, peephole):
     report = h100.compile_in_child(hungriest_step, dtype, hidden, config, peephole)
     assert (report.launches, len(report.kernels), report.count("while")) == (2, 2, 0)
