@@ -10,8 +10,8 @@ import argparse
 import contextlib
 import importlib.metadata
 import itertools
-import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -28,8 +28,8 @@ from jaxops._dispatch import table
 from jaxops._tuning.children import Failure, default_workers, measure_each
 from jaxops._tuning.tune import Grid, tune
 
-# With 16 cores, the stages' limits add up to eight minutes.
-_SECONDS = {"test": 120, "tune": 160, "race": 200}
+_TOTAL_SECONDS = 475
+_CHILD_SECONDS = 150  # So that one hang leaves time for the rest.
 
 _TARGET_SHAPES = [
     Shape(steps, batch, hidden, hidden)
@@ -45,9 +45,10 @@ _COLUMNS = ["Flax", "XLA", "cuDNN", "cuDNN, ragged", "jax.experimental.rnn"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    stages = {"test": _test, "tune": _tune, "race": _race}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--stages", nargs="+", choices=list(_SECONDS), default=list(_SECONDS))
+    parser.add_argument("--stages", nargs="+", choices=list(stages), default=list(stages))
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, in the interpreter")
     arguments = parser.parse_args(argv)
     folder = arguments.folder.resolve()
@@ -59,41 +60,45 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU; try --rehearse")
 
-    stages, failed = {"test": _test, "tune": _tune, "race": _race}, False
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit("Out of time. What was finished is saved."))
+    signal.alarm(_TOTAL_SECONDS)
+    failed = False
     for name in arguments.stages:
         start = time.monotonic()
-        passed = stages[name](folder, _SECONDS[name], arguments.rehearse)
+        passed = stages[name](folder, arguments.rehearse)
         print(f"{name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
         failed |= not passed
     return int(failed)
 
 
-def _test(folder: Path, seconds: float, rehearse: bool) -> bool:
+def _test(folder: Path, rehearse: bool) -> bool:
     choice = ["-k", "defaults"] if rehearse else ["-n", str(default_workers())]
     # The hook that checks annotated shapes in the rest of the suite needs more to be installed.
     command = [sys.executable, "-m", "pytest", "--confcutdir=tests/gpu", "-q", "--tb=short"]
     with (folder / "tests.log").open("w") as log, contextlib.suppress(subprocess.TimeoutExpired):
         tests = [*command, *choice, "tests/gpu/test_kernel_values.py"]
-        return subprocess.run(tests, stdout=log, stderr=log, timeout=seconds).returncode == 0
+        return subprocess.run(tests, stdout=log, stderr=log, timeout=_CHILD_SECONDS).returncode == 0
     return False
 
 
-def _tune(folder: Path, seconds: float, rehearse: bool) -> bool:
+def _tune(folder: Path, rehearse: bool) -> bool:
     grid = Grid(("bfloat16",), (8,), ((3, 2),), interpret=True) if rehearse else Grid()
-    entries = tune(grid, workers=default_workers(), seconds=seconds / 2)
+    entries = tune(grid, workers=default_workers(), seconds=_CHILD_SECONDS)
     kind = jax.devices()[0].device_kind
     table.write(table.user_path(kind), kind, entries)
     return all(entry.config for entry in entries)
 
 
-def _race(folder: Path, seconds: float, rehearse: bool) -> bool:
+def _race(folder: Path, rehearse: bool) -> bool:
     heats = [Heat("bfloat16", Shape(3, 2, 4, 8), rehearsal=True)] if rehearse else _HEATS
-    workers, passed = default_workers(), True
-    seconds /= math.ceil(len(heats) / workers)
+    results = measure_each(
+        gpu_race.prepare, heats, workers=default_workers(), seconds=_CHILD_SECONDS
+    )
+    passed = True
     with (folder / "race.md").open("w") as file, contextlib.redirect_stdout(file):
         title = f"{jax.devices()[0].device_kind}; {_versions()}. Peers' times are over ours."
         print_header(title, ["Type", "T, B, I, H", "Ours, ms", *_COLUMNS, "Resets"])
-        for heat, times in measure_each(gpu_race.prepare, heats, workers=workers, seconds=seconds):
+        for heat, times in results:
             if isinstance(times, Failure):
                 print_row(heat.dtype, heat.shape, times.reason)
                 passed = False

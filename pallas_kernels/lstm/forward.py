@@ -113,9 +113,8 @@ def _kernel(
         # From here to `send`, the whole cluster waits on us. All else overlaps the next round.
         products = product.multiply(weights, cluster.receive(mailbox, done, meanwhile=xs), config)
         gates = [x + now.unless_cleared(p) for x, p in zip(xs, products, strict=True)]
-        if (
-            cell.cell_clip is not None
-        ):  # Clip where the backward kernel, from the saved gates, will.
+        if cell.cell_clip is not None:
+            # The backward kernel starts from the rounded gates, and must clip the same cells.
             gates = [gate.astype(dtype).astype(jnp.float32) for gate in gates]
         new = advance(cell, gates, c_prev, peephole)
         next_h = now.if_live(new.h, h)

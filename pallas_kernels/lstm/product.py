@@ -1,8 +1,8 @@
 """A block's share of the recurrent product, with its weights on chip for the whole sequence.
 
 The weights are the left operand and the batch is the right one, because the tensor cores need 16
-rows but only 8 columns. `mma` takes both from registers, so unlike `wgmma` it needs no fence between
-the arrival of a tile and its use.
+rows but only 8 columns. `mma` takes both from registers, so unlike `wgmma` it needs no fence
+between the arrival of a tile and its use.
 """
 
 from collections.abc import Callable, Sequence
