@@ -1,0 +1,171 @@
+"""Operations that only move values: a transpose, and a volume to its patches and back."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._ops import checks, dtypes
+
+PerAxis = int | Sequence[int]
+
+
+def batch_transpose(x: ArrayLike) -> Array:
+    """Transpose each matrix: [*batch, M, N] to [*batch, N, M].
+
+    >>> jaxops.batch_transpose(jnp.array([[[1, 2, 3], [4, 5, 6]]])).tolist()
+    [[[1, 4], [2, 5], [3, 6]]]
+    """
+    return _batch_transpose(checks.ranked("x", x, ("*batch", "M", "N")))
+
+
+def vol2col(x: ArrayLike, window: PerAxis, *, strides: PerAxis = 1, padding: PerAxis = 0) -> Array:
+    """Copy each patch of a volume into a column, which turns a convolution into a product.
+
+    Args:
+        x: Volumes [*batch, C, D, H, W] of any type.
+        window: The size of a patch: (fD, fH, fW), or one integer for all three.
+        strides: The step between patches, likewise.
+        padding: How many zeros surround the volume on either side, likewise.
+
+    Returns:
+        [*batch, C * fD * fH * fW, oD * oH * oW], with o = (size + 2 * padding - f) // stride + 1.
+
+    >>> x = jnp.arange(1, 5).reshape(1, 1, 1, 4)
+    >>> jaxops.vol2col(x, (1, 1, 2)).tolist()
+    [[1, 2, 3], [2, 3, 4]]
+    """
+    x = checks.ranked("x", x, ("*batch", "C", "D", "H", "W"))
+    return _vol2col(x, sweeps=_sweeps(x.shape[-3:], window, strides, padding))
+
+
+def col2vol(
+    cols: ArrayLike,
+    shape: Sequence[int],
+    window: PerAxis,
+    *,
+    strides: PerAxis = 1,
+    padding: PerAxis = 0,
+) -> Array:
+    """The adjoint of `vol2col`: put each patch back in its place. Overlapping patches add up.
+
+    Args:
+        cols: Patches [*batch, C * fD * fH * fW, oD * oH * oW], floats or integers.
+        shape: The shape of the result, of which the batch axes, or those and C, may be left out.
+        window: As in `vol2col`.
+        strides: As in `vol2col`.
+        padding: As in `vol2col`.
+
+    Returns:
+        Volumes [*batch, C, D, H, W].
+
+    >>> jaxops.col2vol(jnp.array([[1, 2, 3], [2, 3, 4]]), (1, 1, 1, 4), (1, 1, 2)).tolist()
+    [[[[1, 4, 6, 4]]]]
+    """
+    cols = checks.ranked("cols", cols, ("*batch", "C * fD * fH * fW", "oD * oH * oW"))
+    if cols.dtype == bool:
+        raise TypeError("cols must hold floats or integers, got dtype bool")
+    shape = _volume_shape(shape)
+    sweeps = _sweeps(shape[-3:], window, strides, padding)
+    batch = cols.shape[:-2]
+    patch = math.prod(sweep.window for sweep in sweeps)
+    channels = shape[-4] if len(shape) > 3 else cols.shape[-2] // patch
+    expected = (*batch, channels * patch, math.prod(sweep.stops for sweep in sweeps))
+    cols = checks.shaped("cols", cols, expected, f"the patches of a volume {shape}")
+    if len(shape) > 4 and shape[:-4] != batch:
+        raise ValueError(f"shape must have the batch axes of cols, {batch}, or none, got {shape}")
+    return _col2vol(cols, sweeps=sweeps)
+
+
+class _Sweep(NamedTuple):
+    """How the window moves along one axis of the volume."""
+
+    size: int
+    window: int
+    stride: int
+    padding: int
+
+    @property
+    def stops(self) -> int:
+        return (self.size + 2 * self.padding - self.window) // self.stride + 1
+
+    @property
+    def span(self) -> int:
+        """From the first stop to the last, both included."""
+        return (self.stops - 1) * self.stride + 1
+
+
+def _volume_shape(shape: Sequence[int]) -> checks.Shape:
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"shape must be a tuple such as (C, D, H, W), got {shape!r}")
+    if len(shape) < 3:
+        raise ValueError(f"shape must end with (D, H, W), got {shape}")
+    return tuple(
+        n if jax.export.is_symbolic_dim(n) else checks.integer("shape", n, at_least=0)
+        for n in shape
+    )
+
+
+def _per_axis(name: str, value: PerAxis, at_least: int) -> list[int]:
+    values = value if isinstance(value, Sequence) else [value] * 3
+    if len(values) != 3:
+        raise ValueError(f"{name} must be one integer, or three for (D, H, W), got {value!r}")
+    return [checks.integer(name, n, at_least=at_least) for n in values]
+
+
+def _sweeps(
+    sizes: checks.Shape, window: PerAxis, strides: PerAxis, padding: PerAxis
+) -> tuple[_Sweep, ...]:
+    options = ("window", window, 1), ("strides", strides, 1), ("padding", padding, 0)
+    sweeps = tuple(map(_Sweep, sizes, *(_per_axis(*option) for option in options)))
+    padded = tuple(sweep.size + 2 * sweep.padding for sweep in sweeps)
+    if any(sweep.window > size for sweep, size in zip(sweeps, padded, strict=True)):
+        raise ValueError(f"window must fit in the padded volume {padded}, got {window}")
+    return sweeps
+
+
+@jax.jit
+def _batch_transpose(x: Array) -> Array:
+    return record_no_kernel("batch_transpose", x).mT
+
+
+@functools.partial(jax.jit, static_argnames="sweeps")
+def _vol2col(x: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
+    return _unfold(record_no_kernel("vol2col", x), sweeps)
+
+
+@functools.partial(jax.jit, static_argnames="sweeps")
+def _col2vol(cols: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
+    return _fold(record_no_kernel("col2vol", cols), sweeps)
+
+
+def _unfold(x: Array, sweeps: tuple[_Sweep, ...]) -> Array:
+    *batch, channels = x.shape[:-3]
+    y = x.astype(dtypes.accumulator(x.dtype))
+    y = jnp.pad(y, [(0, 0)] * (x.ndim - 3) + [(s.padding, s.padding) for s in sweeps])
+    for axis, s in zip((-3, -2, -1), sweeps, strict=True):
+        taps = [lax.slice_in_dim(y, k, k + s.span, s.stride, axis) for k in range(s.window)]
+        y = jnp.stack(taps, axis=-4)
+    rows = channels * math.prod(s.window for s in sweeps)
+    return y.reshape(*batch, rows, math.prod(s.stops for s in sweeps)).astype(x.dtype)
+
+
+def _fold(cols: Array, sweeps: tuple[_Sweep, ...]) -> Array:
+    *batch, rows, _ = cols.shape
+    window = [s.window for s in sweeps]
+    y = cols.astype(dtypes.accumulator(cols.dtype))
+    y = y.reshape(*batch, rows // math.prod(window), *window, *(s.stops for s in sweeps))
+    for axis, s in zip((-1, -2, -3), reversed(sweeps), strict=True):
+        placed = []
+        for k, tap in enumerate(jnp.unstack(y, axis=-4)):
+            widths = [(0, 0, 0)] * tap.ndim
+            widths[axis] = (k - s.padding, s.size + s.padding - k - s.span, s.stride - 1)
+            placed.append(lax.pad(tap, jnp.zeros((), tap.dtype), widths))
+        y = functools.reduce(jnp.add, placed)
+    return y.astype(cols.dtype)
