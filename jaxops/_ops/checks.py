@@ -15,10 +15,13 @@ from jaxops._ops.debug_check import debug_checked
 Shape = tuple[int, ...]
 PrecisionLike = lax.Precision | str | None
 
+INT32_MAX = 2**31 - 1
+
 
 def array(name: str, value: Any) -> Array:
     """`value` as a JAX array of booleans, integers or real floats."""
     if not isinstance(value, Array):
+        _check_integers_fit(name, value)
         try:
             value = jnp.asarray(value)
         except (TypeError, ValueError, OverflowError) as error:
@@ -28,6 +31,42 @@ def array(name: str, value: Any) -> Array:
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
     return value
+
+
+def host_integers(value: Any) -> np.ndarray | None:
+    """`value` with its exact values, if it is integers that JAX has not yet narrowed."""
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+        return None
+    try:
+        host = np.asarray(value)
+    except (TypeError, ValueError):  # `array` has the words for it.
+        return None
+    if host.dtype.kind in "fO" and isinstance(value, int | list | tuple):
+        host = np.asarray(value, object)  # Python's integers may fit no NumPy type.
+        return host if all(isinstance(n, numbers.Integral) for n in host.flat) else None
+    return host if host.dtype.kind in "iu" else None
+
+
+def first_outside(host: np.ndarray, lowest: int, highest: int) -> int | None:
+    """The first of these integers that is not in [lowest, highest], if there is one."""
+    if host.size == 0 or lowest <= int(host.min()) <= int(host.max()) <= highest:
+        return None
+    return int(host[(host < lowest) | (host > highest)][0])
+
+
+def _check_integers_fit(name: str, value: Any) -> None:
+    """JAX would silently keep the low 32 bits of a NumPy integer."""
+    host = host_integers(value)
+    if host is None:
+        return
+    dtype = jax.dtypes.canonicalize_dtype(host.dtype if hasattr(value, "dtype") else int)
+    if dtype.kind not in "iu":
+        return
+    if (outside := first_outside(host, np.iinfo(dtype).min, np.iinfo(dtype).max)) is not None:
+        advice = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
+        raise ValueError(
+            f"{name} holds {outside}, which does not fit {dtype}{advice * (dtype.itemsize < 8)}"
+        )
 
 
 def shaped(name: str, value: Any, shape: Shape, meaning: str) -> Array:
@@ -61,14 +100,15 @@ def lengths(name: str, value: Any, shape: Shape, meaning: str, *, steps: int) ->
     """Optional integer lengths. Host values are range-checked here, before JAX narrows them."""
     if value is None:
         return None
-    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
-    if on_host and not jax.export.is_symbolic_dim(steps):
-        host = np.asarray(value, dtype=object if isinstance(value, list | tuple) else None)
-        if host.dtype.kind in "iu" or all(isinstance(n, numbers.Integral) for n in host.flat):
-            outside = host[(host < 0) | (host > steps)]
-            if outside.size:
-                raise ValueError(f"{name} must be between 0 and {steps}, got {outside[0]}")
-    value = shaped(name, value, shape, meaning)
+    host = None if jax.export.is_symbolic_dim(steps) else host_integers(value)
+    if host is not None and (outside := first_outside(host, 0, steps)) is not None:
+        raise ValueError(f"{name} must be between 0 and {steps}, got {outside}")
+    return integers(name, shaped(name, value, shape, meaning))
+
+
+def integers(name: str, value: Any) -> Array:
+    """`value` as an array of integers, or as an empty one of any type."""
+    value = array(name, value)
     if not jnp.issubdtype(value.dtype, jnp.integer) and value.size != 0:
         raise TypeError(f"{name} must hold integers, got dtype {value.dtype}")
     return value
@@ -92,6 +132,19 @@ def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
     if at_least is not None and value < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}")
     return value
+
+
+def axis(name: str, value: Any, x: Array) -> int:
+    """One of the axes of `x`, counted from the first."""
+    if not -x.ndim <= integer(name, value) < x.ndim:
+        raise ValueError(f"{name} must name an axis of an array of shape {x.shape}, got {value}")
+    return operator.index(value) % x.ndim
+
+
+def within_int32(what: str, size: int) -> None:
+    """Check a size that int32 indices must reach. `what` is such as "the number of rows in x"."""
+    if not jax.export.is_symbolic_dim(size) and size > INT32_MAX:
+        raise ValueError(f"{what} must be at most {INT32_MAX}, the limit of int32, got {size}")
 
 
 def number(name: str, value: Any) -> float:

@@ -22,8 +22,8 @@ def debug_checked(x: Array, is_valid: Callable[[Array], Array], message: str) ->
         checkify.debug_check(is_valid(x).all(), message)
         return x
 
-    def again(x: Array) -> Array:
-        return debug_checked(x, is_valid, message)
+    def again(x: Array, axis: int) -> Array:
+        return debug_checked(x, jax.vmap(is_valid, axis), message)
 
     return _check_p.bind(x, call_jaxpr=jax.make_jaxpr(check)(x), again=again)[0]
 
@@ -41,4 +41,4 @@ _check_p = _CheckPrimitive("jaxops_debug_check")
 _check_p.def_impl(lambda x, **_: [x])
 _check_p.def_abstract_eval(lambda x, **_: [x])
 mlir.register_lowering(_check_p, lambda context, x, **_: [x])
-batching.primitive_batchers[_check_p] = lambda xs, axes, again, **_: ([again(*xs)], axes)
+batching.primitive_batchers[_check_p] = lambda xs, axes, again, **_: ([again(*xs, *axes)], axes)

@@ -1,4 +1,4 @@
-"""The one rule about types that every operation shares."""
+"""What every operation needs to know about types."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,3 +10,10 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     dtype = jnp.dtype(dtype)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return jnp.dtype(jnp.float32) if narrow else dtype
+
+
+def extremes(dtype: DTypeLike) -> np.ndarray:
+    """The lowest and the highest value of a type."""
+    if jnp.issubdtype(dtype, jnp.integer):
+        return np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max], dtype)
+    return np.array([False, True] if dtype == np.bool_ else [-np.inf, np.inf], dtype)
