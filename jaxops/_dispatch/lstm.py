@@ -1,14 +1,14 @@
 """Choose the LSTM's implementation. A kernel package is imported only once it is wanted."""
 
 import importlib
-from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxops._dispatch import sharding, table
+from jaxops._dispatch import table
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.decision import Decision, decide, wrong_platform
 from jaxops._dispatch.target import Target
 
 
@@ -23,44 +23,25 @@ class Problem(NamedTuple):
     cell: Any
 
 
-class Decision(NamedTuple):
-    """An implementation and the reason for it. The XLA path has no kernel and no config."""
-
-    implementation: Implementation
-    reason: str
-    kernel: Callable[..., Any] | None = None
-    config: Hashable = None
-
-
 def choose(
     requested: Implementation | None, target: Target, problem: Problem, *, time_major: bool
 ) -> Decision:
-    """The best implementation, or else the requested one: that raises rather than fall back."""
-    if requested == "xla":
-        return Decision("xla", "requested")
-    if 0 in (problem.steps, problem.batch, problem.in_features, problem.hidden):
-        return Decision("xla", "an axis is empty")
-    decision = _try_kernel(requested, target, problem, time_major)
-    if isinstance(decision, Decision):
-        return decision
-    if requested is None:
-        return Decision("xla", decision)
-    raise ValueError(
-        f"implementation={requested!r} cannot run this LSTM: {decision}. "
-        "Use implementation=None to get the best one that can."
+    """The best implementation, or else the requested one."""
+    sizes = problem.steps, problem.batch, problem.in_features, problem.hidden
+    return decide(
+        "this LSTM",
+        requested,
+        target,
+        sizes,
+        lambda: _try_kernel(requested, target, problem, time_major),
     )
 
 
 def _try_kernel(
     requested: Implementation | None, target: Target, problem: Problem, time_major: bool
 ) -> Decision | str:
-    sizes = (problem.steps, problem.batch, problem.in_features, problem.hidden)
-    if any(map(jax.export.is_symbolic_dim, sizes)):
-        return "the shapes are symbolic"
     if None in (problem.cell.gate_fn.name, problem.cell.activation_fn.name):
         return "no kernel takes a custom activation function"
-    if sharding.vmap_holds_an_axis(target.mesh):
-        return "vmap runs along an explicitly sharded axis; put a shard_map around it"
 
     match requested, target.platform:
         case None | "simd", "cpu":
@@ -69,11 +50,8 @@ def _try_kernel(
             return _try_pallas(problem, target.device_kind, forced=requested is not None)
         case "interpret", _:
             return _plan("interpret", "requested", problem, interpret=True)
-        case None, platform:
-            return f"there is no kernel for the platform {platform!r}"
-        case _, platform:
-            needed = "CPU" if requested == "simd" else "GPU"
-            return f"it needs a {needed}, and this call is for the platform {platform!r}"
+        case _:
+            return wrong_platform(requested, target)
 
 
 def _try_simd(problem: Problem, *, forced: bool, time_major: bool) -> Decision | str:

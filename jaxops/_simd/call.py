@@ -10,34 +10,51 @@ import numpy as np
 from jaxops._simd import library
 
 
-def call(kernel: str, width: str, like: Any, args: Any, options: Mapping[str, Any]) -> Any:
+def call(
+    kernel: str,
+    width: str,
+    like: Any,
+    args: Any,
+    options: Mapping[str, Any],
+    in_place: Mapping[int, int] | None = None,
+) -> Any:
     """Return a pytree with the shapes and types of `like`.
 
-    The kernel gets the leaves in order, with every float as float32 and None as an empty array.
+    The kernel gets the leaves in order, with None as an empty array. `in_place` maps the position
+    of an argument to that of a result that starts as its copy.
     """
     results, tree = jax.tree.flatten(like, is_leaf=_is_none)
-    shapes = [(0,) if result is None else result.shape for result in results]
     function = jax.ffi.ffi_call(
         library.target(kernel, width),
-        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(_or_empty, results)],
         vmap_method="sequential",
+        input_output_aliases=dict(in_place or {}),
     )
-    operands = [_operand(leaf) for leaf in jax.tree.leaves(args, is_leaf=_is_none)]
+    operands = [_or_empty(leaf) for leaf in jax.tree.leaves(args, is_leaf=_is_none)]
     arrays = function(*operands, **options)
     # Under shard_map, a custom call's results are typed as if they were equal on every device.
     varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
     if varying:
         arrays = jax.lax.pcast(arrays, tuple(sorted(varying)), to="varying")
     return tree.unflatten(
-        None if result is None else array.astype(result.dtype)
-        for result, array in zip(results, arrays, strict=True)
+        None if result is None else array for result, array in zip(results, arrays, strict=True)
     )
 
 
-def _operand(array: Any) -> Any:
-    if array is None:
-        return np.zeros(0, np.float32)
-    return array.astype(jnp.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array
+def call_in_float32(
+    kernel: str, width: str, like: Any, args: Any, options: Mapping[str, Any]
+) -> Any:
+    """`call`, for a kernel that takes every float, and gives every result, as float32."""
+    wide_like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float32), like)
+    wide_args = jax.tree.map(
+        lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, args
+    )
+    results = call(kernel, width, wide_like, wide_args, options)
+    return jax.tree.map(lambda result, x: result.astype(x.dtype), results, like)
+
+
+def _or_empty(array: Any) -> Any:
+    return np.zeros(0, np.float32) if array is None else array
 
 
 def _is_none(leaf: Any) -> bool:

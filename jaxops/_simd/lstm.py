@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import DTypeLike
 
 from jaxops._simd import library
-from jaxops._simd.call import call
+from jaxops._simd.call import call_in_float32
 
 Weights = tuple[Array, Array, Array, Array | None]  # kernel, recurrent kernel, bias, peephole
 Carry = tuple[Array, Array]  # c, h
@@ -173,7 +173,7 @@ def _run_pass(name: str, static: _Static, like: Any, inputs: _Inputs, *more: Any
     live, clear = jax.tree.map(lambda flags: flags[..., None], (inputs.live, inputs.clear))
     args = swap_layout((inputs._replace(live=live, clear=clear), more))
     like = jax.eval_shape(swap_layout, like)
-    return swap_layout(call(name, static.width, like, args, static.options._asdict()))
+    return swap_layout(call_in_float32(name, static.width, like, args, static.options._asdict()))
 
 
 def _forward(static: _Static, inputs: _Inputs, *, save: bool) -> tuple[Outputs, Array | None]:

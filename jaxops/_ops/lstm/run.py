@@ -13,9 +13,10 @@ from jax.sharding import PartitionSpec
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import Choice, Implementation, record
+from jaxops._dispatch.decision import Decision
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._dispatch.guard import Guard
-from jaxops._dispatch.lstm import Decision, Problem, choose
+from jaxops._dispatch.lstm import Problem, choose
 from jaxops._dispatch.target import Target
 from jaxops._ops import dtypes
 from jaxops._ops.lstm import reference, xla

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "matrix.h"
+#include "array.h"
 #include "team.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -14,41 +14,31 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
-// Hands out the arrays of a call in order. An empty array stands for an absent one, and a matrix
-// has the array's last axis as its columns. call.py is the other side.
+// Hands out the arrays of a call in order. call.py is the other side.
 class Arrays {
  public:
   Arrays(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
 
-  const bool* flags() { return data<bool>(checked(args_.get<ffi::AnyBuffer>(arg_++)), ffi::PRED); }
+  Array input() { return as_array(checked(args_.get<ffi::AnyBuffer>(arg_++))); }
 
-  ConstMatrix input() { return as_matrix(checked(args_.get<ffi::AnyBuffer>(arg_++))); }
-
-  Matrix output() {
-    const Matrix matrix = as_matrix(*checked(results_.get<ffi::AnyBuffer>(result_++)));
-    prefer_huge_pages(matrix.data, matrix.rows * matrix.cols);
-    return matrix;
+  Array output() {
+    const ffi::AnyBuffer buffer = *checked(results_.get<ffi::AnyBuffer>(result_++));
+    prefer_huge_pages(buffer.untyped_data(), buffer.size_bytes());
+    return as_array(buffer);
   }
 
  private:
   template <class T>
-  static T checked(ffi::ErrorOr<T> array) {
-    if (!array.has_value()) throw std::invalid_argument(array.error().message());
-    return *array;
+  static T checked(ffi::ErrorOr<T> buffer) {
+    if (!buffer.has_value()) throw std::invalid_argument(buffer.error().message());
+    return *buffer;
   }
 
-  template <class T>
-  static T* data(const ffi::AnyBuffer& array, ffi::DataType type) {
-    if (array.element_count() == 0) return nullptr;
-    if (array.element_type() != type) throw std::invalid_argument("An array has the wrong type.");
-    return static_cast<T*>(array.untyped_data());
-  }
-
-  static Matrix as_matrix(const ffi::AnyBuffer& array) {
-    float* floats = data<float>(array, ffi::F32);
-    if (!floats) return {};
-    const Index size = array.element_count(), cols = array.dimensions().back();
-    return {floats, size / cols, cols};
+  static Array as_array(const ffi::AnyBuffer& buffer) {
+    const Index size = buffer.element_count();
+    if (size == 0) return {};
+    const Index cols = buffer.dimensions().size() ? buffer.dimensions().back() : 1;
+    return {buffer.untyped_data(), static_cast<Type>(buffer.element_type()), size / cols, cols};
   }
 
   ffi::RemainingArgs args_;

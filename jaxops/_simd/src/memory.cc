@@ -66,16 +66,16 @@ Floats allocate_floats(Index size) {
     // The throwing form would abort under AddressSanitizer, where the failure is tested too.
     data = static_cast<float*>(operator new(size * sizeof(float), kAlignment, std::nothrow));
     if (!data) throw std::bad_alloc();
-    prefer_huge_pages(data, size);
+    prefer_huge_pages(data, size * sizeof(float));
   }
   return Floats(data, {size});
 }
 
-void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] Index size) {
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #if defined(MADV_HUGEPAGE)
   constexpr std::uintptr_t kHugePage = 2 << 20;
   const auto first = (reinterpret_cast<std::uintptr_t>(data) + kHugePage - 1) & -kHugePage;
-  const auto last = reinterpret_cast<std::uintptr_t>(data + size) & -kHugePage;
+  const auto last = (reinterpret_cast<std::uintptr_t>(data) + bytes) & -kHugePage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

@@ -20,6 +20,6 @@ using Floats = std::unique_ptr<float[], ReleaseFloats>;
 Floats allocate_floats(Index size);
 
 // Asks for huge pages under an array that is about to be written for the first time.
-void prefer_huge_pages(float* data, Index size);
+void prefer_huge_pages(void* data, std::size_t bytes);
 
 }  // namespace jaxops

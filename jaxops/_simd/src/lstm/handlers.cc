@@ -18,8 +18,8 @@ Inputs read_inputs(const Options& options, Arrays& arrays) {
           .weights = {arrays.input(), arrays.input(), arrays.input(), arrays.input()},
           .carry = {arrays.input(), arrays.input()},
           .x = arrays.input(),
-          .live = arrays.flags(),
-          .clear = arrays.flags()};
+          .live = arrays.input().as<const bool>().data,
+          .clear = arrays.input().as<const bool>().data};
 }
 
 void handle_forward(const ThreadPool& pool, const Options& options, Arrays& arrays) {

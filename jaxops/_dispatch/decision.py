@@ -1,0 +1,66 @@
+"""What every choice between a kernel and XLA has in common."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.target import Target
+
+
+class Decision(NamedTuple):
+    """An implementation and the reason for it. The XLA path has no kernel and no config."""
+
+    implementation: Implementation
+    reason: str
+    kernel: Callable[..., Any] | None = None
+    config: Hashable = None
+
+
+def decide(
+    what: str,
+    requested: Implementation | None,
+    target: Target,
+    sizes: Sequence[int],
+    try_kernel: Callable[[], Decision | str],
+) -> Decision:
+    """Take a kernel, or else XLA. A kernel that was requested raises rather than fall back.
+
+    Args:
+        what: The call, for the error.
+        requested: The caller's `implementation`.
+        target: Where the call will run.
+        sizes: All the sizes of the problem.
+        try_kernel: Gives the decision for a kernel, or the reason against one.
+    """
+    if requested == "xla":
+        return Decision("xla", "requested")
+    if 0 in sizes:
+        return Decision("xla", "an axis is empty")
+    decision = _reason_against_any_kernel(target, sizes) or try_kernel()
+    if isinstance(decision, Decision):
+        return decision
+    if requested is None:
+        return Decision("xla", decision)
+    raise ValueError(
+        f"implementation={requested!r} cannot run {what}: {decision}. "
+        "Use implementation=None to get the best one that can."
+    )
+
+
+def wrong_platform(requested: Implementation | None, target: Target) -> str:
+    """The reason against a kernel on a platform that has none, or not the requested one."""
+    if requested is None:
+        return f"there is no kernel for the platform {target.platform!r}"
+    needed = "CPU" if requested == "simd" else "GPU"
+    return f"it needs a {needed}, and this call is for the platform {target.platform!r}"
+
+
+def _reason_against_any_kernel(target: Target, sizes: Sequence[int]) -> str | None:
+    if any(map(jax.export.is_symbolic_dim, sizes)):
+        return "the shapes are symbolic"
+    if sharding.vmap_holds_an_axis(target.mesh):
+        return "vmap runs along an explicitly sharded axis; put a shard_map around it"
+    return None

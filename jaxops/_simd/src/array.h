@@ -1,0 +1,47 @@
+// An argument or a result of a kernel, of any type.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <type_traits>
+
+#include "matrix.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace jaxops {
+
+using Type = XLA_FFI_DataType;
+
+// XLA's name for T.
+template <class T>
+constexpr Type kTypeOf = XLA_FFI_DataType_INVALID;
+template <>
+inline constexpr Type kTypeOf<bool> = XLA_FFI_DataType_PRED;
+template <>
+inline constexpr Type kTypeOf<std::int32_t> = XLA_FFI_DataType_S32;
+template <>
+inline constexpr Type kTypeOf<float> = XLA_FFI_DataType_F32;
+
+// The last axis gives the columns, and all the others the rows. An empty array has no data, and
+// stands for an absent one.
+struct Array {
+  void* data = nullptr;
+  Type type = XLA_FFI_DataType_INVALID;
+  Index rows = 0, cols = 0;
+
+  // Throws unless the elements are of type T.
+  template <class T>
+  View<T> as() const {
+    if (data && type != kTypeOf<std::remove_const_t<T>>) {
+      throw std::invalid_argument("An array has the wrong type.");
+    }
+    return {static_cast<T*>(data), rows, cols};
+  }
+
+  template <class T>
+  operator View<T>() const {
+    return as<T>();
+  }
+};
+
+}  // namespace jaxops
