@@ -1,16 +1,14 @@
 """Measure the LSTM's memory on a CPU. Run `python -m benchmarks.lstm_memory` on Linux."""
 
-import ctypes
 import math
-import re
-from pathlib import Path
 from typing import Any
 
 import jax
 
 import jaxops
 from benchmarks.lstm_problem import Problem, Shape, flax_rnn, make_problem, ours
-from benchmarks.race import Contender, print_header, print_row
+from benchmarks.race import print_header, print_row
+from benchmarks.resident import peak_mebibytes, set_up
 
 SHAPES = [Shape(1000, 8, 32, 32), Shape(128, 16, 128, 128), Shape(64, 32, 512, 512)]
 
@@ -28,25 +26,8 @@ def saved_floats(problem: Problem, **options: Any) -> int:
     return size(jax.eval_shape(pullback, *inputs)) - size(inputs)
 
 
-def peak_mebibytes(contender: Contender) -> float:
-    """How far the second call raises resident memory. XLA's own estimate is too low on a CPU."""
-
-    def peak() -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
-    contender()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = peak()
-    contender()
-    return peak() - before
-
-
 def main() -> None:
-    jax.config.update("jax_platforms", "cpu")
-    # Otherwise a worker may free one call's buffers during the next measurement.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    set_up()
     print_header(
         "Forward and backward: floats saved over T B H, and peak MiB",
         ["T, B, I, H", "Saved", "Saved, checkpointed", "Peak", "Peak, checkpointed", "Peak, Flax"],
