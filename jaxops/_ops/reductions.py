@@ -6,7 +6,6 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,6 +13,7 @@ from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops import checks, dtypes
 
 Axis = int | Sequence[int] | None
+Kind = Literal["sum", "max", "min"]
 
 
 def reduce_sum(
@@ -34,7 +34,7 @@ def reduce_sum(
     >>> float(jaxops.reduce_sum(jnp.ones(1000, jnp.bfloat16)))
     1000.0
     """
-    return _check_and_reduce("reduce_sum", x, axis, keepdims, implementation)
+    return _check_and_reduce("sum", x, axis, keepdims, implementation)
 
 
 def reduce_max(
@@ -53,7 +53,7 @@ def reduce_max(
     >>> float(jaxops.reduce_max(jnp.zeros(0)))
     -inf
     """
-    return _check_and_reduce("reduce_max", x, axis, keepdims, implementation)
+    return _check_and_reduce("max", x, axis, keepdims, implementation)
 
 
 def reduce_min(
@@ -70,47 +70,50 @@ def reduce_min(
     >>> jaxops.reduce_min(jnp.array([[1, 5], [4, 2]]), axis=0, keepdims=True).tolist()
     [[1, 2]]
     """
-    return _check_and_reduce("reduce_min", x, axis, keepdims, implementation)
+    return _check_and_reduce("min", x, axis, keepdims, implementation)
 
 
 def _check_and_reduce(
-    op: str, x: ArrayLike, axis: Axis, keepdims: bool, implementation: str | None
+    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: str | None
 ) -> Array:
     checks.one_of("implementation", implementation, (None, "xla"))
     x = checks.array("x", x)
-    return _reduce(x, op=op, axes=_axes(axis, x), keepdims=checks.boolean("keepdims", keepdims))
+    axes, keepdims = checked_axes(axis, x.shape, "x"), checks.boolean("keepdims", keepdims)
+    return _record_and_reduce(x, kind, axes, keepdims)
 
 
-def _axes(axis: Axis, x: Array) -> tuple[int, ...]:
+def checked_axes(axis: Axis, shape: checks.Shape, owner: str) -> tuple[int, ...]:
+    """The axes that `axis` names in the `shape` of `owner`, counted from the first."""
+    rank = len(shape)
     if axis is None:
-        return tuple(range(x.ndim))
+        return tuple(range(rank))
     given = [checks.integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis])]
-    if not all(-x.ndim <= a < x.ndim for a in given):
-        raise ValueError(f"axis must name axes of x, which has shape {x.shape}, got {axis}")
-    axes = tuple(a % x.ndim for a in given)
+    if not all(-rank <= a < rank for a in given):
+        raise ValueError(f"axis must name axes of {owner}, which has shape {shape}, got {axis}")
+    axes = tuple(sorted(a % rank for a in given))
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis must name each axis at most once, got {axis}")
     return axes
 
 
-@functools.partial(jax.jit, static_argnames=("op", "axes", "keepdims"))
-def _reduce(x: Array, *, op: str, axes: tuple[int, ...], keepdims: bool) -> Array:
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _record_and_reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bool) -> Array:
+    return reduce(record_no_kernel(f"reduce_{kind}", x), kind, axes, keepdims)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bool) -> Array:
+    """A reduction whose arguments are already checked, and which `explain` does not list."""
     # Maxima widen too: their gradient counts the ties, and bfloat16 cannot count past 256.
-    wide = record_no_kernel(op, x).astype(dtypes.accumulator(x.dtype))
-    if op == "reduce_sum":
+    wide = x.astype(dtypes.accumulator(x.dtype))
+    if kind == "sum":
         result = jnp.sum(wide, axes, keepdims=keepdims)
     elif x.size == 0:
-        lowest, highest = _extremes(wide.dtype)
+        lowest, highest = dtypes.extremes(wide.dtype)
         nothing = jnp.sum(wide, axes, keepdims=keepdims)
-        result = jnp.full_like(nothing, lowest if op == "reduce_max" else highest, wide.dtype)
+        result = jnp.full_like(nothing, lowest if kind == "max" else highest, wide.dtype)
     else:
-        result = (jnp.max if op == "reduce_max" else jnp.min)(wide, axes, keepdims=keepdims)
+        result = (jnp.max if kind == "max" else jnp.min)(wide, axes, keepdims=keepdims)
         if jnp.issubdtype(x.dtype, jnp.floating):  # On a CPU, XLA's larger reductions skip NaN.
             result = jnp.where(jnp.isnan(x).any(axes, keepdims=keepdims), jnp.nan, result)
     return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else result
-
-
-def _extremes(dtype: np.dtype) -> np.ndarray:
-    if jnp.issubdtype(dtype, jnp.integer):
-        return np.array([jnp.iinfo(dtype).min, jnp.iinfo(dtype).max], dtype)
-    return np.array([False, True] if dtype == np.bool_ else [-np.inf, np.inf], dtype)
