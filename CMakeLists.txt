@@ -29,7 +29,11 @@ set(sources
   ${src}/lstm/backward.cc
   ${src}/lstm/forward.cc
   ${src}/lstm/handlers.cc
-  ${src}/lstm/schedule.cc)
+  ${src}/lstm/schedule.cc
+  ${src}/sparse/gather.cc
+  ${src}/sparse/handlers.cc
+  ${src}/sparse/sample.cc
+  ${src}/sparse/scatter.cc)
 
 # Each vector width is a library of its own. Within one library, the linker could hand an AVX copy
 # of an inline function to code that must run without AVX.

@@ -9,20 +9,48 @@ from typing import TYPE_CHECKING
 from jaxops._dispatch.choice import Choice, explain
 from jaxops._ops.activations import ACTIVATIONS, Activation, linear, relu, sigmoid, tanh
 from jaxops._ops.batch_fc import batch_fc
+from jaxops._ops.embedding import embedding_bag, embedding_lookup, embedding_scatter_add
+from jaxops._ops.layout import batch_transpose, col2vol, vol2col
+from jaxops._ops.losses import cross_entropy, cross_entropy_with_logits, multi_label_cross_entropy
 from jaxops._ops.lstm.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
 from jaxops._ops.lstm.layer import lstm, lstm_cell
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
+from jaxops._ops.mapping import aggregate, apply
 from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
+from jaxops._ops.shared import add_shared_bias, prelu
+from jaxops._ops.similarity import cosine_similarity
+from jaxops._ops.softmax import sequence_softmax, softmax
+from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
+from jaxops._ops.sparse.matrix import CSC, CSR
+from jaxops._ops.sparse.products import sampled_matmul, sparse_matmul
+from jaxops._ops.tensors import add_n, concat, fill_any_like, fill_zeros_like
 
 __all__ = [
     "ACTIVATIONS",
+    "CSC",
+    "CSR",
     "Activation",
     "Choice",
     "LSTMBlock",
     "LSTMCarry",
     "LSTMWeights",
+    "add_n",
+    "add_shared_bias",
+    "aggregate",
+    "apply",
     "batch_fc",
+    "batch_transpose",
+    "col2vol",
+    "concat",
+    "cosine_similarity",
+    "cross_entropy",
+    "cross_entropy_with_logits",
+    "embedding_bag",
+    "embedding_lookup",
+    "embedding_scatter_add",
     "explain",
+    "fill_any_like",
+    "fill_zeros_like",
     "linear",
     "lstm",
     "lstm_block_cell",
@@ -30,12 +58,21 @@ __all__ = [
     "lstm_cell",
     "lstm_init",
     "lstm_zero_carry",
+    "multi_label_cross_entropy",
+    "prelu",
     "reduce_max",
     "reduce_min",
     "reduce_sum",
     "relu",
+    "sampled_matmul",
+    "sequence_softmax",
     "sigmoid",
+    "softmax",
+    "sparse_add_stored",
+    "sparse_matmul",
+    "sparse_top_k",
     "tanh",
+    "vol2col",
 ]
 
 if TYPE_CHECKING:

@@ -71,6 +71,15 @@ def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree
     return automatic
 
 
+def over_devices(
+    function: Function, mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
+) -> Function:
+    """`on_each_device` where that is possible, and else `partitioned_by_xla`."""
+    if can_split(mesh) and not vmap_holds_an_axis(mesh):
+        return on_each_device(function, mesh, in_specs, out_specs)
+    return partitioned_by_xla(function, mesh, out_specs)
+
+
 def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
     """Whether an enclosing `vmap` runs along an explicit mesh axis, which bars `shard_map`."""
     if not mesh.explicit_axes or not can_split(mesh):

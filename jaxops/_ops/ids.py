@@ -21,13 +21,17 @@ def checked(name: str, value: Any, limit: int | None) -> Array:
     host = checks.host_integers(value)
     if host is None:
         return _narrow(checks.integers(name, value))
-    if limit is not None and not jax.export.is_symbolic_dim(limit):
-        past_the_end = checks.first_outside(host, -(2**128), limit - 1)
-        if past_the_end is not None:
-            raise ValueError(f"{name} must be less than {limit}, got {past_the_end}")
+    if limit is not None:
+        check_below(name, host, limit)
     if (outside := checks.first_outside(host, -INT32_MAX - 1, INT32_MAX)) is not None:
         raise ValueError(f"{name} must fit int32, got {outside}")
     return jnp.asarray(host.astype(np.int32, copy=False))
+
+
+def check_below(name: str, host: np.ndarray, limit: int) -> None:
+    """Raise if any of these ids is past the end."""
+    if host.size and not jax.export.is_symbolic_dim(limit) and (highest := host.max()) >= limit:
+        raise ValueError(f"{name} must be less than {limit}, got {highest}")
 
 
 def reported(name: str, ids: Array, limit: int) -> Array:
@@ -59,7 +63,7 @@ def reported_offsets(name: str, offsets: Array, total: int) -> Array:
     """`offsets`, of which `checkify` reports any out of range or out of order."""
 
     def are_valid(offsets: Array) -> Array:
-        return (offsets == _repaired(offsets, total)).all()
+        return (offsets == repaired(offsets, total)).all()
 
     return debug_checked(offsets, are_valid, f"{name} must ascend, between 0 and {total}")
 
@@ -67,15 +71,15 @@ def reported_offsets(name: str, offsets: Array, total: int) -> Array:
 def segments(offsets: Array, total: int) -> Array:
     """For each of `total` positions, the `s` with `offsets[s] <= position < offsets[s + 1]`.
 
-    It is -1 before the first offset, and the number of segments from the last one on. An offset
-    clamps to [0, total], and one that falls counts as the highest before it.
+    It is -1 before the first offset, and the number of segments from the last one on.
     """
     starts = jnp.zeros_like(offsets, shape=(total,))
-    starts = starts.at[_repaired(offsets, total)].add(1, mode="drop", indices_are_sorted=True)
+    starts = starts.at[repaired(offsets, total)].add(1, mode="drop", indices_are_sorted=True)
     return jnp.cumsum(starts, dtype=jnp.int32) - 1
 
 
-def _repaired(offsets: Array, total: int) -> Array:
+def repaired(offsets: Array, total: int) -> Array:
+    """Each offset clamps to [0, total], and one that falls counts as the highest before it."""
     return lax.cummax(jnp.clip(offsets, 0, total))
 
 

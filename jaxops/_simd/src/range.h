@@ -22,4 +22,20 @@ inline Range even_part(Index count, Index parts, Index part) {
   return {count * part / parts, count * (part + 1) / parts};
 }
 
+inline Range even_part(Range range, Index parts, Index part) {
+  const Range within = even_part(range.size(), parts, part);
+  return {range.first + within.first, range.first + within.last};
+}
+
+// The first i in [0, count) that meets a condition which all later ones meet too, or else `count`.
+template <class Condition>
+Index first_where(Index count, const Condition& condition) {
+  Range left = {0, count};
+  while (left.size() > 0) {
+    const Index middle = left.first + left.size() / 2;
+    left = condition(middle) ? Range{left.first, middle} : Range{middle + 1, left.last};
+  }
+  return left.first;
+}
+
 }  // namespace jaxops

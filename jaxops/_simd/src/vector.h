@@ -43,8 +43,9 @@ JAXOPS_INLINE Vector load(const float* from) {
 JAXOPS_INLINE void store(float* to, Vector x) { *reinterpret_cast<UnalignedVector*>(to) = x; }
 
 // The address may lie past the end of the array, where pointer arithmetic would be undefined.
-JAXOPS_INLINE void prefetch(const float* array, Index offset) {
-  const auto address = reinterpret_cast<std::uintptr_t>(array) + offset * sizeof(float);
+template <class T>
+JAXOPS_INLINE void prefetch(const T* array, Index offset) {
+  const auto address = reinterpret_cast<std::uintptr_t>(array) + offset * sizeof(T);
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
@@ -90,6 +91,14 @@ JAXOPS_INLINE void transpose_4x4(const float* from, Index from_stride, float* to
   *reinterpret_cast<Four*>(to + to_stride) = high(even_low, odd_low);
   *reinterpret_cast<Four*>(to + 2 * to_stride) = low(even_high, odd_high);
   *reinterpret_cast<Four*>(to + 3 * to_stride) = high(even_high, odd_high);
+}
+
+JAXOPS_INLINE float sum_lanes(Vector x) {
+  using Four = float __attribute__((vector_size(16)));
+  Four sum = {x[0], x[1], x[2], x[3]};
+  for (int i = 4; i < kLanes; i += 4) sum += Four{x[i], x[i + 1], x[i + 2], x[i + 3]};
+  sum += Four{sum[2], sum[3], sum[2], sum[3]};
+  return sum[0] + sum[1];
 }
 
 // NaN passes through.

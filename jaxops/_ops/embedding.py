@@ -1,0 +1,210 @@
+"""Look up, pool and update the rows of a table.
+
+A negative id is padding: it reads zeros and updates nothing. An id past the end is an error on the
+host. In a JAX array it reads NaN, updates nothing, and is reported under `checkify`.
+"""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops import checks, dtypes
+from jaxops._ops import ids as id_rules
+from jaxops._ops.sparse import contraction
+from jaxops._ops.sparse.structure import Structure, of_bags
+
+
+def embedding_lookup(
+    table: ArrayLike, ids: ArrayLike, *, fill_value: ArrayLike | None = None
+) -> Array:
+    """`table[ids]`, with zeros for a negative id.
+
+    Args:
+        table: [V, ...], of any type.
+        ids: Integers of any shape.
+        fill_value: What an id past the end reads, which is then no error. By default it is what
+            `jnp.take` gives: NaN, or an integer type's extreme.
+
+    >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> jaxops.embedding_lookup(table, [1, -1, 7], fill_value=9).tolist()
+    [[3.0, 4.0], [0.0, 0.0], [9.0, 9.0]]
+    """
+    table = _checked_table(table)
+    ids = _checked_ids(ids, table.shape[0] if fill_value is None else None)
+    if fill_value is not None:
+        fill_value = checks.shaped("fill_value", fill_value, (), "a scalar")
+    return _lookup(table, ids, fill_value, find_target((table, ids)))
+
+
+@functools.partial(jax.jit, static_argnames="target")
+def _lookup(table: Array, ids: Array, fill_value: Array | None, target: Target) -> Array:
+    table = record_no_kernel("embedding_lookup", table)
+    if fill_value is None:
+        ids = id_rules.reported("ids", ids, table.shape[0])
+        fill_value = jnp.take(jnp.zeros(1, table.dtype), 1)
+    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *jax.typeof(table).sharding.spec[1:])
+    take = sharding.partitioned_by_xla(_take, target.mesh, spec)
+    return take(table, ids, jax.lax.stop_gradient(fill_value).astype(table.dtype))
+
+
+@jax.custom_jvp
+def _take(table: Array, ids: Array, fill_value: Array) -> Array:
+    at = ids.reshape(*ids.shape, *[1] * (table.ndim - 1))
+    missing = jnp.where(at < 0, jnp.zeros_like(fill_value), fill_value)
+    if table.shape[0] == 0:
+        return jnp.broadcast_to(missing, (*ids.shape, *table.shape[1:]))
+    rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
+    return jnp.where((at >= 0) & (at < table.shape[0]), rows, missing)
+
+
+@_take.defjvp
+def _take_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Differentiated as written, it would mask a copy of the cotangent, and sum in 16 bits."""
+    (table, ids, _), d_table = primals, tangents[0]
+    rows = _take(*primals)
+    if not jnp.issubdtype(table.dtype, jnp.floating):
+        return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
+    if table.dtype == dtypes.accumulator(table.dtype) and table.shape[0] != 0:
+        return rows, d_table.at[id_rules.unwrapped(ids)].get(mode="fill", fill_value=0)
+    structure = _one_id_a_row(ids, table)
+    ones, flat = jnp.ones(ids.size, jnp.float32), _as_matrix(d_table)
+    plan = contraction.plan("embedding_lookup", None, find_target(primals), ones, flat)
+    d_rows = contraction.gather(plan, structure, ones, flat, table.dtype)
+    return rows, d_rows.reshape(rows.shape)
+
+
+def embedding_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    combiner: Literal["sum", "mean"] = "sum",
+    implementation: CpuImplementation = None,
+) -> Array:
+    """The sum over the last axis of `ids` of `weights * table[ids]`, without the rows in between.
+
+    Pad a short bag with -1; an empty one gives zeros. For bags of very different lengths, multiply
+    the table by a `CSR` instead.
+
+    Args:
+        table: [V, ...].
+        ids: Integers [..., L].
+        weights: Shaped like `ids`, or None for ones. Those of the padding are ignored.
+        combiner: "sum", or "mean" to divide by the number of real ids in the bag.
+        implementation: "xla", "simd", or None for the best.
+
+    >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> jaxops.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
+    [[2.0, 3.0], [3.0, 4.0], [0.0, 0.0]]
+    """
+    checks.one_of("combiner", combiner, ("sum", "mean"))
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    table = _checked_table(table)
+    ids = checks.ranked("ids", _checked_ids(ids, table.shape[0]), ("*batch", "L"))
+    if weights is not None:
+        weights = checks.shaped("weights", weights, ids.shape, "like ids")
+    return _bag(table, ids, weights, combiner, implementation, find_target((table, ids, weights)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _bag(
+    table: Array,
+    ids: Array,
+    weights: Array | None,
+    combiner: str,
+    requested: CpuImplementation,
+    target: Target,
+) -> Array:
+    dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
+    wide = dtypes.accumulator(dtype)
+    ids = id_rules.reported("ids", ids, table.shape[0])
+    weights = jnp.ones_like(ids, wide) if weights is None else weights.astype(wide)
+    table = contraction.as_operand(table, wide)
+    plan = contraction.plan("embedding_bag", requested, target, weights, table)
+
+    def pool(table: Array, ids: Array, weights: Array) -> Array:
+        bags = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
+        sums = contraction.gather(plan, of_bags(bags), weights.ravel(), _as_matrix(table), wide)
+        if combiner == "mean":
+            sums /= jnp.maximum(jnp.sum(bags >= 0, 1, keepdims=True), 1).astype(wide)
+        return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
+
+    batch = PartitionSpec(*sharding.split_batch(target.mesh, ids, range(ids.ndim - 1)))
+    pool = sharding.over_devices(pool, target.mesh, (PartitionSpec(), batch, batch), batch)
+    return pool(plan.recorded(table), ids, weights)
+
+
+def embedding_scatter_add(
+    table: ArrayLike, ids: ArrayLike, rows: ArrayLike, *, implementation: CpuImplementation = None
+) -> Array:
+    """`table` with each of `rows` added to the row that its id names. Repeated ids add up.
+
+    Under `jit` with the table donated, it costs nothing for the rows that no id names. A 16-bit row
+    is rounded once, however many ids name it.
+
+    Args:
+        table: [V, ...].
+        ids: Integers of any shape.
+        rows: One row of the table for each id.
+        implementation: "xla", "simd", or None for the best.
+
+    >>> rows = jnp.array([[1.0], [2.0], [4.0]])
+    >>> jaxops.embedding_scatter_add(jnp.zeros((2, 1)), [1, -1, 1], rows).tolist()
+    [[0.0], [5.0]]
+    """
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    table = _checked_table(table)
+    ids = _checked_ids(ids, table.shape[0])
+    rows = checks.shaped("rows", rows, (*ids.shape, *table.shape[1:]), "a row of table for each id")
+    return _scatter_add(table, ids, rows, implementation, find_target((table, ids, rows)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _scatter_add(
+    table: Array, ids: Array, rows: Array, requested: CpuImplementation, target: Target
+) -> Array:
+    dtype = jnp.result_type(table, rows, 0)
+    ids = id_rules.reported("ids", ids, table.shape[0])
+    table, rows = table.astype(dtype), contraction.as_operand(rows, dtypes.accumulator(dtype))
+    plan = contraction.plan("embedding_scatter_add", requested, target, rows, table)
+
+    def add(table: Array, ids: Array, rows: Array) -> Array:
+        flat = _as_matrix(table)
+        structure = _one_id_a_row(ids, table)
+        ones = jnp.ones(ids.size, dtypes.accumulator(dtype))
+        rows = rows.reshape(ids.size, flat.shape[1])
+        return contraction.scatter_into(plan, structure, ones, rows, flat).reshape(table.shape)
+
+    add = sharding.partitioned_by_xla(add, target.mesh, jax.typeof(table).sharding.spec)
+    return add(table, ids, plan.recorded(rows))
+
+
+def _checked_table(table: ArrayLike) -> Array:
+    table = checks.ranked("table", table, ("V", "*row"))
+    checks.within_int32("the number of rows in table", table.shape[0])
+    return table
+
+
+def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
+    ids = id_rules.checked("ids", ids, limit)
+    checks.within_int32("the number of ids", ids.size)
+    return ids
+
+
+def _one_id_a_row(ids: Array, table: Array) -> Structure:
+    """An id past the end becomes padding, whose derivative is zero and not NaN."""
+    return of_bags(jnp.where(ids < table.shape[0], ids, -1).reshape(ids.size, 1))
+
+
+def _as_matrix(table: Array) -> Array:
+    return table.reshape(table.shape[0], math.prod(table.shape[1:]))

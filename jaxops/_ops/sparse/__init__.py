@@ -1,0 +1,1 @@
+"""Sparse matrices, and the products that the table operations share with them."""

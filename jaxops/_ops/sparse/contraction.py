@@ -1,0 +1,228 @@
+"""The three sparse products, as one primitive that is its own derivative.
+
+Take a structure, `values` [capacity], `outer` [outer, width] and `inner` [inner, width], and form
+
+    the sum over entries e of values[e] * dot(outer[row of e], inner[indices[e]]).
+
+Its gradient for any one of the three parts is a product of the other two:
+
+    "outer"   sparse @ inner        a weighted gather-and-sum of rows
+    "inner"   sparse.T @ outer      a scatter-add
+    "values"  outer @ inner.T       sampled at the entries
+
+So the derivatives of each, to any order, are these three again. They all keep the kernel, and none
+builds an array of entries x width, which a `custom_vjp` with a plain reference could not promise.
+
+Padding and spare entries take no part. An index past the end reads NaN, and updates nothing.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.typing import DTypeLike
+
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.choice import Choice, record
+from jaxops._dispatch.decision import Decision
+from jaxops._dispatch.guard import Guard, guarded
+from jaxops._dispatch.target import Target
+from jaxops._ops import checks, dtypes, ids
+from jaxops._ops.sparse import xla
+from jaxops._ops.sparse.structure import Structure
+
+Part = Literal["values", "outer", "inner"]
+PARTS: tuple[Part, ...] = ("values", "outer", "inner")
+
+
+class Plan(NamedTuple):
+    """How one public call runs its products, and those of its derivatives."""
+
+    op: str
+    decision: Decision
+    may_fall_back: bool  # A kernel that was asked for by name is never replaced.
+
+    def recorded(self, x: Array) -> Array:
+        """`x`, marked for `explain`."""
+        return record(Choice(self.op, self.decision.implementation, self.decision.reason), x)
+
+
+def plan(op: str, requested: cpu.CpuImplementation, target: Target, *operands: Array) -> Plan:
+    """Choose the implementation for operands of these types and sizes."""
+    sizes, types = [n for x in operands for n in x.shape], [x.dtype for x in operands]
+    decision = cpu.choose(op, requested, target, kernel="sparse", sizes=sizes, dtypes=types)
+    return Plan(op, decision, may_fall_back=requested is None)
+
+
+def as_operand(dense: Array, dtype: DTypeLike) -> Array:
+    """`dense`, fit for a result of this type. Floats widen as they are read, with no copy."""
+    return dense if jnp.issubdtype(dense.dtype, jnp.floating) else dense.astype(dtype)
+
+
+def gather(plan: Plan, structure: Structure, values: Array, inner: Array, dtype: np.dtype) -> Array:
+    """The part "outer"."""
+    return _contract(_Spec("outer", inner.shape[0], dtype, plan), *structure, values, inner)
+
+
+def scatter(
+    plan: Plan, structure: Structure, values: Array, outer: Array, inner_size: int, dtype: np.dtype
+) -> Array:
+    """The part "inner"."""
+    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, values, outer)
+
+
+def scatter_into(
+    plan: Plan, structure: Structure, values: Array, outer: Array, initial: Array
+) -> Array:
+    """`initial` plus the part "inner", in place where XLA can arrange it."""
+    spec = _Spec("inner", initial.shape[0], initial.dtype, plan)
+    return _contract(spec, *structure, values, outer, initial)
+
+
+def sample(plan: Plan, structure: Structure, outer: Array, inner: Array, dtype: np.dtype) -> Array:
+    """The part "values"."""
+    return _contract(_Spec("values", inner.shape[0], dtype, plan), *structure, outer, inner)
+
+
+# The primitive. Its operands are the structure, the two given parts in the order of PARTS, and
+# perhaps an initial value.
+
+
+class _Spec(NamedTuple):
+    want: Part
+    inner_size: int
+    dtype: np.dtype
+    plan: Plan
+
+    @property
+    def given(self) -> list[Part]:
+        return [part for part in PARTS if part != self.want]
+
+    def shape(self, indices: Any, offsets: Any, second: Any) -> tuple[int, ...]:
+        if self.want == "values":
+            return indices.shape
+        return (offsets.shape[0] - 1 if self.want == "outer" else self.inner_size), second.shape[1]
+
+
+def _contract(spec: _Spec, *operands: Array) -> Array:
+    return _contract_p.bind(*sharding.vary_alike(operands, like=operands), spec=spec)
+
+
+def _abstract_eval(
+    indices: Any, offsets: Any, first: Any, second: Any, *_: Any, spec: _Spec
+) -> Any:
+    shape = spec.shape(indices, offsets, second)
+    whole = second.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return second.update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=whole)
+
+
+def _evaluate(
+    indices: Array, offsets: Array, first: Array, second: Array, *initial: Array, spec: _Spec
+) -> Array:
+    shape, capacity = spec.shape(indices, offsets, second), indices.shape[0]
+    sizes = (*shape, *indices.shape, *first.shape, *second.shape)
+    # A wide copy of a narrow result is the fast way, unless the entries touch little of it.
+    symbolic = any(map(jax.export.is_symbolic_dim, sizes))
+    stays_narrow = spec.want == "inner" and not symbolic and capacity < spec.inner_size
+    like = jax.ShapeDtypeStruct(
+        shape, spec.dtype if stays_narrow else dtypes.accumulator(spec.dtype)
+    )
+    operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
+
+    plain = functools.partial(xla.contract, want=spec.want, like=like)
+    decision = spec.plan.decision
+    if decision.kernel is None or symbolic or 0 in sizes:  # vmap may have changed the sizes.
+        return plain(*operands).astype(spec.dtype)
+    kernel = functools.partial(decision.kernel, want=spec.want, like=like, config=decision.config)
+    guard = Guard("cpu", plain) if spec.plan.may_fall_back else None
+    return guarded(kernel, guard, *operands).astype(spec.dtype)
+
+
+def _differentiate(
+    operands: Sequence[Array], tangents: Sequence[Any], *, spec: _Spec
+) -> tuple[Array, Array]:
+    indices, offsets, first, second = operands[:4]
+    d_first, d_second, *d_initial = tangents[2:]
+    result = _contract(spec, *operands)
+    terms = [term for term in d_initial if not isinstance(term, ad.Zero)]
+    for pair in (d_first, second), (first, d_second):
+        if not any(isinstance(x, ad.Zero) for x in pair):
+            terms.append(_contract(spec, indices, offsets, *pair))
+    return result, functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, spec: _Spec) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    indices, offsets, first, second, *initial = operands
+    parts = {spec.want: cotangent, **dict(zip(spec.given, (first, second), strict=True))}
+
+    def gradient(part: Part) -> Array | None:
+        if not ad.is_undefined_primal(parts[part]):
+            return None
+        other = spec._replace(want=part, dtype=parts[part].aval.dtype)
+        return _contract(other, indices, offsets, *(parts[given] for given in other.given))
+
+    d_initial = [cotangent if ad.is_undefined_primal(x) else None for x in initial]
+    return [None, None, *map(gradient, spec.given), *d_initial]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec
+) -> tuple[Array, int]:
+    if spec.want != "values" and all(axis is None for axis in axes[:3]):
+        return _batch_as_width(operands, axes, spec), 1
+    return _batch_as_rows(operands, axes, spec), 0
+
+
+def _batch_as_width(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
+    """One sparse matrix times many dense ones is one wider product."""
+    dense = jax.vmap(lambda *xs: xs, tuple(axes[3:]), 1)(*operands[3:])
+    result = _contract(spec, *operands[:3], *(jax.lax.collapse(x, 1) for x in dense))
+    return result.reshape(result.shape[0], *dense[0].shape[1:])
+
+
+def _batch_as_rows(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
+    """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
+    shared = spec.want != "inner" and axes[3] is None
+    placed = tuple(None if shared and i == 3 else 0 for i in range(len(operands)))
+    indices, offsets, *others = jax.vmap(lambda *xs: xs, tuple(axes), placed)(*operands)
+    count, capacity = indices.shape
+    inner_size = spec.inner_size if shared else count * spec.inner_size
+    for size in count * capacity, count * (offsets.shape[1] - 1), inner_size:
+        checks.within_int32("under vmap, the number of entries or rows in all", size)
+
+    def place(i: Array, indices: Array, offsets: Array) -> tuple[Array, Array]:
+        offsets = ids.repaired(offsets, capacity)
+        entry = jnp.arange(capacity, dtype=jnp.int32)
+        real = (offsets[0] <= entry) & (entry < offsets[-1]) & (indices >= 0)
+        if not shared:
+            indices = jnp.where(
+                indices < spec.inner_size, indices + i * spec.inner_size, inner_size
+            )
+        return jnp.where(real, indices, -1), offsets[:-1] + i * capacity
+
+    indices, starts = jax.vmap(place)(jnp.arange(count, dtype=jnp.int32), indices, offsets)
+    ends = jnp.pad(starts.ravel(), (0, 1), constant_values=count * capacity)
+    stacked = (
+        x if axis is None else jax.lax.collapse(x, 0, 2)
+        for x, axis in zip(others, placed[2:], strict=True)
+    )
+    result = _contract(spec._replace(inner_size=inner_size), indices.ravel(), ends, *stacked)
+    rows = {"values": capacity, "outer": starts.shape[1], "inner": spec.inner_size}[spec.want]
+    return result.reshape(count, rows, *result.shape[1:])
+
+
+_contract_p = Primitive("jaxops_sparse_contraction")
+_contract_p.def_impl(_evaluate)
+_contract_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_contract_p, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.primitive_jvps[_contract_p] = _differentiate
+ad.primitive_transposes[_contract_p] = _transpose
+batching.primitive_batchers[_contract_p] = _batch

@@ -1,0 +1,102 @@
+"""Operations on the stored entries of a sparse matrix, where its implicit zeros take no part."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._ops import checks, dtypes
+from jaxops._ops.checks import INT32_MAX
+from jaxops._ops.sparse import matrix, structure
+from jaxops._ops.sparse.matrix import CSC, CSR
+
+
+def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
+    """`s + dense` where `s` has entries, and still nothing elsewhere.
+
+    Args:
+        s: A sparse matrix [M, N]. A position with repeated entries gains `dense` once.
+        dense: Anything that broadcasts to [M, N], such as a bias [N]. It is not expanded.
+
+    >>> s = jaxops.CSR.fromdense(jnp.array([[1.0, 0.0], [2.0, 3.0]]))
+    >>> jaxops.sparse_add_stored(s, jnp.array([10.0, 20.0])).todense().tolist()
+    [[11.0, 0.0], [12.0, 23.0]]
+    """
+    s, dense = matrix.checked("s", s), checks.array("dense", dense)
+    pairs = zip(reversed(dense.shape), reversed(s.shape), strict=False)
+    if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(f"dense must broadcast to {s.shape}, the shape of s, got {dense.shape}")
+    return matrix.with_data(s, _add_stored(s, dense))
+
+
+@jax.jit
+def _add_stored(s: CSR | CSC, dense: Array) -> Array:
+    dtype = jnp.result_type(dense, 0 if s.data is None else s.data)
+    values = record_no_kernel("sparse_add_stored", matrix.values_of(s)).astype(dtype)
+    if 0 in (*s.shape, s.capacity):
+        return values
+    rows, cols = matrix.rows_and_columns(s)
+    *position, order = structure.sort(*((rows, cols) if isinstance(s, CSR) else (cols, rows)))
+    is_first = jnp.zeros_like(order, bool).at[order].set(structure.is_first(*position))
+    # Wide, because the gradient of a broadcast operand is a long sum.
+    wide = jnp.atleast_2d(dense).astype(dtypes.accumulator(dtype))
+    sums = values + wide.at[rows, cols].get(mode="clip")
+    return jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
+
+
+def sparse_top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
+    """The `k` largest stored entries of each row, in the order of `top_k`.
+
+    Repeated entries are added up first, and ties go to the lower column.
+
+    Returns:
+        Values [M, k] and their columns, int32 [M, k]. A row with fewer than `k` is filled up with
+        the type's lowest value, and the column -1.
+
+    >>> s = jaxops.CSR.fromdense(jnp.array([[-1.0, 0.0, -3.0], [0.0, 5.0, 0.0]]))
+    >>> values, columns = jaxops.sparse_top_k(s, 2)
+    >>> values.tolist(), columns.tolist()
+    ([[-1.0, -3.0], [5.0, -inf]], [[0, 2], [1, -1]])
+    """
+    k = checks.integer("k", k, at_least=0)
+    checks.within_int32("k", k)
+    return _top_k(matrix.checked("s", s), k)
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
+    values = record_no_kernel("sparse_top_k", matrix.values_of(s))
+    best = jnp.full((s.shape[0], k), dtypes.extremes(s.dtype)[0])
+    columns = jnp.full((s.shape[0], k), -1, jnp.int32)
+    if best.size == 0 or s.capacity == 0:
+        return best, columns
+    values, rows, cols = _merge_repeats(values, *matrix.rows_and_columns(s))
+    entry = jnp.arange(s.capacity, dtype=jnp.int32)
+    # The sort is stable, and the columns were in order.
+    rows, _, order = lax.sort((rows, ~_order_key(lax.stop_gradient(values)), entry), num_keys=2)
+    rank = entry - structure.count_offsets(rows, s.shape[0]).at[rows].get(mode="clip")
+    return (
+        best.at[rows, rank].set(values[order], mode="drop"),
+        columns.at[rows, rank].set(cols[order], mode="drop"),
+    )
+
+
+def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Array, Array]:
+    """Sorted entries, with each position's sum in its first, and the others in row INT32_MAX."""
+    rows, cols, order = structure.sort(rows, cols)
+    is_first, values = structure.is_first(rows, cols), values[order]
+    first = lax.cummax(jnp.where(is_first, jnp.arange(rows.size, dtype=jnp.int32), 0))
+    wide = values.astype(dtypes.accumulator(values.dtype))
+    sums = wide.at[jnp.where(is_first, INT32_MAX, first)].add(wide, mode="drop")
+    return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols
+
+
+def _order_key(values: Array) -> Array:
+    """Integers in the order of `lax.top_k`, which unlike `lax.sort` tells -0 from 0."""
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        return values
+    bits = values.view(f"int{8 * values.itemsize}")
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)

@@ -1,0 +1,276 @@
+"""`CSR` and `CSC`: sparse matrices as pytrees, and their conversions."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._ops import checks, dtypes, ids
+from jaxops._ops.checks import INT32_MAX
+from jaxops._ops.sparse import building
+from jaxops._ops.sparse.structure import Structure, coordinates
+
+_LEAVES = ("data", "indices", "indptr")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
+class Compressed:
+    """What `CSR` and `CSC` share, which is all but the axis that `indptr` runs along."""
+
+    data: Array | None
+    indices: Array
+    indptr: Array
+    shape: tuple[int, int]
+
+    _outer_axis: ClassVar[int]
+    __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` to us.
+
+    def __init__(
+        self, data: ArrayLike | None, indices: ArrayLike, indptr: ArrayLike, shape: tuple[int, int]
+    ) -> None:
+        shape = building.checked_shape(shape)
+        leaves = building.checked_leaves(data, indices, indptr, *self._outer_first(shape))
+        vars(self).update(zip(_LEAVES, leaves, strict=True), shape=shape)
+
+    @classmethod
+    def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
+        """The nonzero elements of a matrix, NaN included.
+
+        Under `jit`, `capacity` is required. If it then proves too small, the values become NaN and
+        `checkify` reports it.
+        """
+        dense = checks.ranked("dense", dense, ("rows", "columns"))
+        shape = building.checked_shape(dense.shape)
+        return cls._of(shape, building.from_dense(dense.T if cls._outer_axis else dense, capacity))
+
+    @classmethod
+    def from_coo(
+        cls,
+        data: ArrayLike | None,
+        rows: ArrayLike,
+        cols: ArrayLike,
+        shape: tuple[int, int],
+        *,
+        capacity: int | None = None,
+    ) -> Self:
+        """From triplets in any order. Repeated ones are kept, and negative ones are padding."""
+        shape = building.checked_shape(shape)
+        data, *where = building.checked_triplets(data, rows, cols, shape)
+        sizes = cls._outer_first(shape)
+        return cls._of(
+            shape, building.from_triplets(data, *cls._outer_first(where), sizes, capacity)
+        )
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, *, capacity: int | None = None) -> Self:
+        """From a SciPy sparse array or matrix in any format."""
+        import scipy.sparse
+
+        if not scipy.sparse.issparse(matrix):
+            raise TypeError(f"matrix must be a SciPy sparse array, got {type(matrix).__name__}")
+        shape = building.checked_shape(matrix.shape)
+        matrix = matrix.asformat(cls.__name__.lower())
+        data, indices = (x[: matrix.nnz] for x in (matrix.data, matrix.indices))
+        spare = building.checked_capacity(capacity, matrix.nnz) - matrix.nnz
+        return cls(np.pad(data, (0, spare)), np.pad(indices, (0, spare)), matrix.indptr, shape)
+
+    def todense(self) -> Array:
+        """The dense matrix, in which repeated entries have been added up."""
+        return _to_dense(self)
+
+    def to_coo(self) -> tuple[Array | None, Array, Array]:
+        """`(data, rows, cols)`, each as long as the capacity. Spare entries are at (-1, -1)."""
+        return _to_coo(self)
+
+    def to_scipy(self) -> Any:
+        """A SciPy `csr_array` or `csc_array` with its own copy. Narrow floats become float32."""
+        import scipy.sparse
+
+        data, rows, cols = jax.tree.map(np.asarray, self.to_coo())
+        real = rows >= 0
+        data = np.ones(real.size, self.dtype) if data is None else data
+        triplets = data[real].astype(dtypes.accumulator(self.dtype)), (rows[real], cols[real])
+        return scipy.sparse.coo_array(triplets, self.shape).asformat(type(self).__name__.lower())
+
+    def tocsr(self) -> "CSR":
+        """The same matrix, stored by rows."""
+        return self if isinstance(self, CSR) else CSR.from_coo(*self.to_coo(), self.shape)
+
+    def tocsc(self) -> "CSC":
+        """The same matrix, stored by columns."""
+        return self if isinstance(self, CSC) else CSC.from_coo(*self.to_coo(), self.shape)
+
+    def sum(self, axis: int | None = None) -> Array:
+        """The dense sums along one axis, or the total, accumulated in at least float32."""
+        checks.one_of("axis", axis, (None, 0, 1, -1, -2))
+        return _sum(self, None if axis is None else axis % 2)
+
+    @property
+    def nnz(self) -> Array:
+        """How many entries are in use."""
+        return self.indptr[..., -1]
+
+    @property
+    def capacity(self) -> int:
+        """How many entries there is room for. Matrices that share it share a compilation."""
+        return self.indices.shape[-1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of the values, which is float32 for a pattern."""
+        return np.dtype(np.float32) if self.data is None else self.data.dtype
+
+    def __matmul__(self, other: ArrayLike) -> Array:
+        from jaxops._ops.sparse.products import sparse_matmul  # Which imports this module.
+
+        return sparse_matmul(self, other)
+
+    def __rmatmul__(self, other: ArrayLike) -> Array:
+        from jaxops._ops.sparse.products import sparse_matmul
+
+        return sparse_matmul(other, self)
+
+    def __repr__(self) -> str:
+        if not isinstance(self.indptr, Array) or self.indptr.dtype != jnp.int32:
+            leaves = ", ".join(f"{name}={getattr(self, name)!r}" for name in _LEAVES)
+            return f"{type(self).__name__}({leaves}, shape={self.shape})"
+        values = "pattern" if self.data is None else self.dtype
+        nnz = "?" if isinstance(self.indptr, jax.core.Tracer) else self.nnz
+        sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"
+        return f"{type(self).__name__}({sizes}, nnz={nnz}, capacity={self.capacity})"
+
+    @classmethod
+    def _of(cls, shape: tuple[int, int], leaves: Any) -> Self:
+        """With no checks, since JAX puts all sorts of things in a pytree."""
+        matrix = object.__new__(cls)
+        vars(matrix).update(zip(_LEAVES, leaves, strict=True), shape=shape)
+        return matrix
+
+    @classmethod
+    def _outer_first(cls, pair: Any) -> Any:
+        """Turn (rows, columns) into (outer, inner), or back."""
+        return tuple(pair[::-1] if cls._outer_axis else pair)
+
+
+class CSR(Compressed):
+    """A sparse matrix stored by rows, as a pytree whose `shape` is static.
+
+    Row `i` holds `data[e]` in column `indices[e]`, for `indptr[i] <= e < indptr[i + 1]`. Columns
+    may be unsorted, and repeated ones add up. Entries from `indptr[-1]` on are spare, and ignored.
+
+    Args:
+        data: Values [capacity], or None for a pattern of ones.
+        indices: Columns [capacity]. A negative one is padding.
+        indptr: Offsets [rows + 1], ascending from 0.
+        shape: (rows, columns).
+
+    >>> s = jaxops.CSR.fromdense(jnp.array([[0.0, 2.0], [3.0, 0.0], [0.0, 0.0]]), capacity=4)
+    >>> s
+    CSR(3 x 2, float32, nnz=2, capacity=4)
+    >>> (s @ jnp.array([1.0, 10.0])).tolist()
+    [20.0, 3.0, 0.0]
+    """
+
+    _outer_axis = 0
+
+    @property
+    def T(self) -> "CSC":
+        """The transpose, over the same arrays."""
+        return CSC._of((self.shape[1], self.shape[0]), (self.data, self.indices, self.indptr))
+
+
+class CSC(Compressed):
+    """A sparse matrix stored by columns: `CSR`, with rows and columns changing places.
+
+    >>> s = jaxops.CSC(None, indices=[1, 0, 1], indptr=[0, 1, 3], shape=(2, 2))
+    >>> s.todense().tolist()
+    [[0.0, 1.0], [1.0, 1.0]]
+    """
+
+    _outer_axis = 1
+
+    @property
+    def T(self) -> CSR:
+        """The transpose, over the same arrays."""
+        return CSR._of((self.shape[1], self.shape[0]), (self.data, self.indices, self.indptr))
+
+
+for _format in CSR, CSC:
+    jax.tree_util.register_pytree_with_keys(
+        _format,
+        lambda s: ([(jax.tree_util.GetAttrKey(n), getattr(s, n)) for n in _LEAVES], s.shape),
+        _format._of,
+    )
+
+
+def checked(name: str, value: Any) -> CSR | CSC:
+    """`value`, which must be one sparse matrix."""
+    if not isinstance(value, CSR | CSC):
+        raise TypeError(
+            f"{name} must be a jaxops.CSR or CSC, got {type(value).__name__}; "
+            "CSR.fromdense and CSR.from_scipy make one"
+        )
+    if value.indices.ndim != 1:
+        raise ValueError(f"{name} is a stack of sparse matrices; map over it with jax.vmap")
+    return value
+
+
+def with_data(matrix: CSR | CSC, data: Array) -> CSR | CSC:
+    """The same structure with other values."""
+    return type(matrix)._of(matrix.shape, (data, matrix.indices, matrix.indptr))
+
+
+def values_of(matrix: Compressed) -> Array:
+    """`data`, or the ones that a pattern stands for."""
+    return jnp.ones_like(matrix.indices, matrix.dtype) if matrix.data is None else matrix.data
+
+
+def structure_of(matrix: Compressed) -> Structure:
+    """The structure, with any fault in it reported to `checkify`."""
+    indptr = ids.reported_offsets("indptr", matrix.indptr, matrix.capacity)
+    in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < indptr[-1]
+    # The result is unused, so it costs nothing: spare entries are ignored whatever they hold.
+    ids.reported(
+        "indices", jnp.where(in_use, matrix.indices, -1), matrix._outer_first(matrix.shape)[1]
+    )
+    return Structure(matrix.indices, indptr)
+
+
+def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
+    """Each entry's position. It is (INT32_MAX, INT32_MAX) unless that lies in the matrix."""
+    outer, inner = coordinates(structure_of(matrix))
+    inside = inner < matrix._outer_first(matrix.shape)[1]
+    return matrix._outer_first([jnp.where(inside, x, INT32_MAX) for x in (outer, inner)])
+
+
+@jax.jit
+def _to_dense(matrix: Compressed) -> Array:
+    values = values_of(matrix).astype(dtypes.accumulator(matrix.dtype))
+    dense = jnp.zeros(matrix.shape, values.dtype)
+    if dense.size != 0:
+        dense = dense.at[rows_and_columns(matrix)].add(values, mode="drop")
+    return dense.astype(matrix.dtype)
+
+
+@jax.jit
+def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
+    rows, cols = rows_and_columns(matrix)
+    real = rows != INT32_MAX
+    data = None if matrix.data is None else jnp.where(real, matrix.data, matrix.dtype.type(0))
+    return data, jnp.where(real, rows, -1), jnp.where(real, cols, -1)
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _sum(matrix: Compressed, axis: int | None) -> Array:
+    where = rows_and_columns(matrix)
+    values = values_of(matrix).astype(dtypes.accumulator(matrix.dtype))
+    sums = jnp.sum(values, where=where[0] != INT32_MAX)
+    if axis is not None:
+        zeros = jnp.zeros(matrix.shape[1 - axis], sums.dtype)
+        sums = zeros.at[where[1 - axis]].add(values.astype(sums.dtype), mode="drop")
+    return sums.astype(matrix.dtype) if jnp.issubdtype(matrix.dtype, jnp.floating) else sums

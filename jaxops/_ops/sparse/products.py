@@ -1,0 +1,144 @@
+"""Products of sparse and dense matrices."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops import checks, dtypes
+from jaxops._ops.sparse import contraction, matrix
+from jaxops._ops.sparse.matrix import CSC, CSR, Compressed
+from jaxops._ops.sparse.structure import Structure
+
+
+def sparse_matmul(
+    a: ArrayLike | Compressed,
+    b: ArrayLike | Compressed,
+    *,
+    implementation: CpuImplementation = None,
+) -> Array:
+    """The dense product `a @ b`, where one side is a `CSR` or a `CSC`.
+
+    Transposing a sparse matrix with `.T` is free. What is not stored takes no part, so it never
+    turns an infinity on the dense side into NaN. A pattern takes the dense side's type.
+
+    Args:
+        a: A sparse matrix [M, K], or a dense [..., K].
+        b: A dense [K] or [..., K, N], or a sparse matrix [K, N].
+        implementation: "xla", "simd", or None for the best.
+
+    >>> s = jaxops.CSR.from_coo([2.0, 3.0], rows=[0, 1], cols=[2, 0], shape=(2, 3))
+    >>> jaxops.sparse_matmul(s, jnp.array([1.0, 10.0, 100.0])).tolist()
+    [200.0, 3.0]
+    >>> jaxops.sparse_matmul(jnp.array([[1.0, 10.0]]), s).tolist()
+    [[30.0, 0.0, 2.0]]
+    """
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    if isinstance(a, Compressed) == isinstance(b, Compressed):
+        raise TypeError(
+            "one of a and b must be a jaxops.CSR or CSC and the other dense, "
+            f"got {type(a).__name__} and {type(b).__name__}"
+        )
+    if isinstance(a, Compressed):
+        sparse = a = matrix.checked("a", a)
+        dense = b = checks.ranked("b", b, ("*batch", "K"))
+        axis = max(dense.ndim - 2, 0)
+    else:
+        dense = a = checks.ranked("a", a, ("*batch", "K"))
+        b = matrix.checked("b", b)
+        sparse, axis = b.T, dense.ndim - 1
+    if dense.shape[axis] != sparse.shape[1]:
+        raise ValueError(f"a must have as many columns as b has rows, got {a.shape} and {b.shape}")
+    return _multiply(sparse, dense, axis, implementation, find_target((sparse, dense)))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _multiply(
+    sparse: CSR | CSC, dense: Array, axis: int, requested: CpuImplementation, target: Target
+) -> Array:
+    """`sparse` applied along one axis of `dense`."""
+    dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
+    values = matrix.values_of(sparse).astype(dtypes.accumulator(dtype))
+    dense = contraction.as_operand(dense, dtype)
+    structure = matrix.structure_of(sparse)
+    plan = contraction.plan("sparse_matmul", requested, target, values, dense)
+
+    def multiply(structure: Structure, values: Array, dense: Array) -> Array:
+        dense = jnp.moveaxis(dense, axis, 0)
+        flat = dense.reshape(dense.shape[0], math.prod(dense.shape[1:]))
+        if isinstance(sparse, CSR):
+            sums = contraction.gather(plan, structure, values, flat, dtype)
+        else:
+            sums = contraction.scatter(plan, structure, values, flat, sparse.shape[0], dtype)
+        return jnp.moveaxis(sums.reshape(sparse.shape[0], *dense.shape[1:]), 0, axis)
+
+    whole, batch = (
+        PartitionSpec(),
+        PartitionSpec(*sharding.split_batch(target.mesh, dense, range(axis))),
+    )
+    return sharding.over_devices(multiply, target.mesh, (whole, whole, batch), batch)(
+        structure, values, plan.recorded(dense)
+    )
+
+
+def sampled_matmul(
+    a: ArrayLike, b: ArrayLike, pattern: CSR | CSC, *, implementation: CpuImplementation = None
+) -> CSR | CSC:
+    """The product `a @ b`, computed only where `pattern` has entries.
+
+    Args:
+        a: [M, K].
+        b: [K, N].
+        pattern: A sparse matrix [M, N], whose values are ignored.
+        implementation: "xla", "simd", or None for the best.
+
+    Returns:
+        A matrix with the structure of `pattern`. Every entry holds the product at its position,
+        so a repeated entry does too. Spare entries hold zero.
+
+    >>> diagonal = jaxops.CSR.fromdense(jnp.eye(2))
+    >>> a = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> jaxops.sampled_matmul(a, a.T, diagonal).todense().tolist()
+    [[5.0, 0.0], [0.0, 25.0]]
+    """
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    pattern = matrix.checked("pattern", pattern)
+    rows, cols = pattern.shape
+    a = checks.ranked("a", a, ("M", "K"))
+    a = checks.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
+    b = checks.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
+    data = _sample(a, b, pattern, implementation, find_target((a, b, pattern)))
+    return matrix.with_data(pattern, data)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _sample(
+    a: Array, b: Array, pattern: CSR | CSC, requested: CpuImplementation, target: Target
+) -> Array:
+    dtype = _product_type(a, b)
+    a, b = contraction.as_operand(a, dtype), contraction.as_operand(b, dtype)
+    structure = matrix.structure_of(pattern)
+    plan = contraction.plan("sampled_matmul", requested, target, a, b)
+
+    def sample(structure: Structure, a: Array, b: Array) -> Array:
+        outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
+        return contraction.sample(plan, structure, outer, inner, dtype)
+
+    whole = PartitionSpec()
+    return sharding.over_devices(sample, target.mesh, (whole,) * 3, whole)(
+        structure, plan.recorded(a), b
+    )
+
+
+def _product_type(*operands: Any) -> np.dtype:
+    """As in `jnp`, except that booleans are counted."""
+    return jnp.result_type(*operands, 0)

@@ -1,0 +1,42 @@
+"""The sparse products for CPUs, which `jaxops/_ops/sparse/contraction.py` defines."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxops._simd import library
+from jaxops._simd.call import call
+
+_PARTS = ("values", "outer", "inner")  # In the order of src/sparse/handlers.cc.
+_DTYPES = ("float32", "bfloat16", "float16")
+
+Config = tuple[str]  # One of `library.widths()`.
+
+
+def plan(*, dtypes: Sequence[DTypeLike]) -> Config | str:
+    """Return a configuration for operands of these types, or the reason why there is none."""
+    for dtype in map(jnp.dtype, dtypes):
+        if dtype.name not in _DTYPES:
+            return f"the SIMD kernel takes {', '.join(_DTYPES)}, not {dtype.name}"
+    return library.unavailable() or (library.widths()[0],)
+
+
+def sparse(
+    indices: Array,
+    offsets: Array,
+    first: Array,
+    second: Array,
+    initial: Array | None = None,
+    *,
+    want: str,
+    like: jax.ShapeDtypeStruct,
+    config: Config,
+) -> Array:
+    """The part `want`, from the other two. Only "inner" may be 16-bit, or start from `initial`."""
+    args = indices, offsets, first.astype(jnp.float32), second, initial
+    options = {"want": np.int32(_PARTS.index(want))}
+    return call("sparse", *config, like, args, options, in_place={} if initial is None else {4: 0})

@@ -1,0 +1,97 @@
+// The two 16-bit floats, which are stored narrow and computed with as vectors of floats.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+
+#include "array.h"
+#include "vector.h"
+
+namespace jaxops {
+
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
+template <>
+inline constexpr Type kTypeOf<BFloat16> = XLA_FFI_DataType_BF16;
+template <>
+inline constexpr Type kTypeOf<Float16> = XLA_FFI_DataType_F16;
+
+// Calls body(T{}) with the float type of this name.
+template <class Body>
+void with_float_type(Type type, const Body& body) {
+  if (type == kTypeOf<float>) return body(float{});
+  if (type == kTypeOf<BFloat16>) return body(BFloat16{});
+  if (type == kTypeOf<Float16>) return body(Float16{});
+  throw std::invalid_argument("An array has the wrong type.");
+}
+
+JAXOPS_INLINE Vector widen(BFloat16, Bits x) { return Vector(x << 16); }
+JAXOPS_INLINE Bits narrow(BFloat16, Vector x) { return Bits(round_mantissa(x, 16)) >> 16; }
+
+// A float16 has 13 fewer bits of mantissa, and an exponent whose bias is 112 less. No step may
+// pass through a denormal float, since XLA has the processor flush those.
+constexpr std::uint32_t kFloat16Rebias = 112 << 23;
+
+JAXOPS_INLINE Vector widen(Float16, Bits x) {
+  const Bits normal = ((x & 0x7fff) << 13) + kFloat16Rebias;
+  const Bits denormal = Bits(Vector(normal + (1 << 23)) - 0x1p-14f);
+  const Bits not_finite = normal + kFloat16Rebias;
+  const Bits exponent = x & 0x7c00;
+  const Bits magnitude = exponent == 0 ? denormal : exponent == 0x7c00 ? not_finite : normal;
+  return Vector(magnitude | (x & 0x8000) << 16);
+}
+
+JAXOPS_INLINE Bits narrow(Float16, Vector x) {
+  const Vector size = Vector(Bits(x) & 0x7fffffff);
+  const Bits normal = (Bits(round_mantissa(size, 13)) - kFloat16Rebias) >> 13;
+  const Bits denormal = Bits(size + 0.5f) & 0x7ff;  // The sum rounds to a multiple of 2^-24.
+  const Bits not_finite = size == size ? Bits{} + 0x7c00 : Bits{} + 0x7e00;
+  const Bits magnitude = size < 0x1p-14f ? denormal : size < 0x1p16f ? normal : not_finite;
+  return magnitude | (Bits(x) >> 16 & 0x8000);
+}
+
+using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+
+JAXOPS_INLINE Bits zero_extend(Halves x) {
+  // GCC would convert each half of the vector on its own.
+#if defined(__AVX512F__)
+  return Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(x)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(__m128i(x)));
+#else
+  return __builtin_convertvector(x, Bits);
+#endif
+}
+
+// A part of one row of a matrix, as floats. The lanes past the part are zero.
+JAXOPS_INLINE Vector load(ConstMatrix matrix, Index row, Lanes at) { return at.load(matrix[row]); }
+
+template <class Half>
+JAXOPS_INLINE Vector load(View<const Half> matrix, Index row, Lanes at) {
+  const Half* from = matrix[row] + at.offset;
+  Halves x;
+  if (at.count == kLanes) {
+    std::memcpy(&x, from, sizeof(x));
+  } else if (matrix[matrix.rows] - from >= kLanes) {
+    // Reading on into the next row is far faster than a copy whose length varies.
+    Halves lanes;
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    std::memcpy(&x, from, sizeof(x));
+    x &= Halves(lanes < static_cast<std::uint16_t>(at.count));
+  } else {
+    Halves end = {};
+    for (int lane = 0; lane < at.count; ++lane) end[lane] = static_cast<std::uint16_t>(from[lane]);
+    x = end;
+  }
+  return widen(Half{}, zero_extend(x));
+}
+
+template <class Half>
+JAXOPS_INLINE void store(View<Half> matrix, Index row, Lanes at, Vector x) {
+  const Halves halves = __builtin_convertvector(narrow(Half{}, x), Halves);
+  std::memcpy(matrix[row] + at.offset, &halves, at.count * sizeof(Half));
+}
+
+}  // namespace jaxops
