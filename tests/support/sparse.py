@@ -1,0 +1,66 @@
+"""Awkward sparse matrices in NumPy, with their dense forms as the oracle."""
+
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import strategies
+
+import jaxops
+
+SEEDS = strategies.integers(0, 2**32 - 1)
+
+
+class Case(NamedTuple):
+    """The arrays of a CSR."""
+
+    data: np.ndarray
+    indices: np.ndarray
+    indptr: np.ndarray
+    shape: tuple
+
+    @property
+    def entries(self):
+        """The numbers, the rows and the columns of the entries that are not padding or spare."""
+        rows = np.repeat(np.arange(self.shape[0]), np.diff(self.indptr))
+        (real,) = np.nonzero(self.indices[: len(rows)] >= 0)
+        return real, rows[real], self.indices[real]
+
+    def dense(self, data=None):
+        real, *where = self.entries
+        dense = np.zeros(self.shape)
+        np.add.at(dense, tuple(where), np.asarray(self.data if data is None else data, float)[real])
+        return dense
+
+    def stored(self):
+        return self.dense(np.ones(len(self.indices))) > 0
+
+    def sampled(self, dense):
+        real, *where = self.entries
+        values = np.zeros(len(self.indices))
+        values[real] = dense[tuple(where)]
+        return values
+
+    def csr(self, data=None):
+        return jaxops.CSR(self.data if data is None else data, *self[1:])
+
+
+def make_case(seed=0, shape=(5, 7), capacity=19, junk=np.nan):
+    """Empty rows, unsorted and repeated columns, padding, and junk in the spare entries."""
+    random = np.random.default_rng(seed)
+    nnz = random.integers(capacity // 2, capacity + 1)
+    lengths = random.multinomial(nnz, random.dirichlet(np.full(shape[0], 0.7)))
+    indices = random.integers(-1, shape[1], capacity)
+    indices[nnz:] = random.integers(-(2**31), 2**31, capacity - nnz)
+    data = random.normal(size=capacity).astype(np.float32)
+    data[(np.arange(capacity) >= nnz) | (indices < 0)] = junk
+    return Case(data, indices, np.cumsum([0, *lengths]), shape)
+
+
+def normal(seed, *shapes):
+    random = np.random.default_rng([seed, 1])
+    return [random.normal(size=shape).astype(np.float32) for shape in shapes]
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.shape == np.shape(expected)
+    np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=tolerance, atol=tolerance)
