@@ -1,5 +1,7 @@
 """Settings for all the tests, and the fixture that runs a test on each implementation."""
 
+import contextlib
+import gc
 import os
 
 # Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
@@ -11,6 +13,9 @@ import jaxtyping
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests. A GPU stays the default.
+
+# Importing and tracing make millions of objects that live on, and each collection visits them.
+gc.set_threshold(100_000, 20, 100)
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, print_blob=True
@@ -30,6 +35,20 @@ def pytest_addoption(parser):
         action="store_true",
         help="skip the tests of the SIMD kernel, for an install made without a C++ compiler",
     )
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+@pytest.fixture(autouse=True)
+def optimization(request):
+    """Follow the nearest `optimize` mark. With none, XLA compiles as it does for users."""
+    from tests.support.programs import quick_compiles
+
+    mark = request.node.get_closest_marker("optimize")
+    with quick_compiles() if mark and not mark.args[0] else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

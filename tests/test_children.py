@@ -1,14 +1,16 @@
 """The child processes in which `tune` tries each configuration."""
 
+import functools
 import os
 import time
 
 import pytest
 
+from jaxops._tuning import children
 from jaxops._tuning.children import Failure, measure_each
 
 
-def behave(how):
+def behave(started, how):
     """A job that goes wrong as it is told to, while it prepares or while it measures."""
 
     def act(when):
@@ -20,17 +22,34 @@ def behave(how):
             raise ValueError("as told")
         return how
 
+    (started / how).touch()
     act("early")
     return lambda: act("late")
 
 
+@pytest.fixture
+def prepare(tmp_path, monkeypatch):
+    """`behave`, with the clock held until each child is up. A short limit is then safe."""
+    start = children._start
+
+    def start_and_wait(prepare, how):
+        child = start(prepare, how)
+        while child.process.is_alive() and not (tmp_path / how).exists():
+            time.sleep(0.02)
+        return child
+
+    monkeypatch.setattr(children, "_start", start_and_wait)
+    return functools.partial(behave, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("how", "seconds", "reason"),
-    [("hang", 20, "in time"), ("crash", 300, "exit status 3"), ("raise", 300, "Error: as told")],
+    [("hang", 3, "in time"), ("crash", 300, "exit status 3"), ("raise", 300, "Error: as told")],
 )
-def test_a_bad_child_costs_only_its_own_result(how, seconds, reason):
+@pytest.mark.long
+def test_a_bad_child_costs_only_its_own_result(prepare, how, seconds, reason):
     jobs = [f"{how} early", f"{how} late", "sound"]
-    early, late, sound = dict(measure_each(behave, jobs, workers=3, seconds=seconds)).values()
+    early, late, sound = dict(measure_each(prepare, jobs, workers=3, seconds=seconds)).values()
     assert sound == "sound"
     for outcome in early, late:
         assert isinstance(outcome, Failure)

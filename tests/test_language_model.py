@@ -21,6 +21,7 @@ def run_main(monkeypatch, *arguments):
     language_model.main()
 
 
+@pytest.mark.long
 def test_beats_the_bigram_on_a_file_that_is_not_utf8_in_an_ascii_terminal(tmp_path):
     path = tmp_path / "notes.txt"
     path.write_bytes(TEXT[:40_000].tobytes().decode().replace("e", "é").encode("cp1252", "replace"))
@@ -87,6 +88,7 @@ def test_bigram_scores_unseen_bytes_finitely():
     assert bits == pytest.approx(np.log2(768 + 256))
 
 
+@pytest.mark.long
 def test_the_sample_continues_what_the_model_learnt():
     text = np.frombuffer(b"abacad" * 400, np.uint8)
     training, validation, _ = language_model.split_text(text)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 import jaxops
 
@@ -15,6 +16,7 @@ def read_tour():
     return nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
 
 
+@pytest.mark.long
 def test_the_tour_runs():
     tour = nbclient.execute(read_tour(), cwd=ROOT)
     outputs = [output for cell in tour.cells for output in cell.get("outputs", [])]

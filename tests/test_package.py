@@ -72,6 +72,7 @@ def test_public_functions_are_undecorated():
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "Activation"])
+@pytest.mark.optimize(False)
 def test_docstring_example(name):
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
     docstring = inspect.getdoc(getattr(jaxops, name))

@@ -33,8 +33,11 @@ from tests.flax_modules.pairs import (
     zero_padding,
 )
 
+pytestmark = pytest.mark.optimize(False)
+
 
 @every_cell
+@pytest.mark.optimize(True)
 def test_defaults_match_flax_and_run_on_jaxops(cell):
     params, theirs, ours = modules(cell)
     assert_same(ours(params, X), theirs(params, X))
@@ -134,6 +137,7 @@ def test_bidirectional_values_and_gradients_match_flax(cell):
         (None, jnp.float64, jnp.float32, None, 1e-12),
     ],
 )
+@pytest.mark.optimize(True)
 def test_dtypes_match_flax(cell, dtype, param_dtype, x_dtype, carry_dtype, tolerance):
     with jax.enable_x64(param_dtype == jnp.float64):
         params, theirs, ours = modules(
@@ -174,6 +178,7 @@ def test_the_constructor_takes_implementation():
 
 @both_apis
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.optimize(True)
 def test_nan_in_the_padding_reaches_nothing(cell, reverse):
     params, _, ours = modules(cell)
 
@@ -188,6 +193,7 @@ def test_nan_in_the_padding_reaches_nothing(cell, reverse):
 
 @both_apis
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+@pytest.mark.optimize(True)
 def test_length_zero_returns_the_initial_carry(cell, dtype):
     params, _, ours = modules(cell, dtype=dtype)
     options = {"initial_carry": CARRY, "return_carry": True, "reverse": True}
@@ -232,6 +238,7 @@ def test_vmap_over_parameters(cell):
 
 @both_apis
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.optimize(True)
 def test_a_batch_split_over_devices_stays_split(cell, axis_type):
     params, _, ours = modules(cell)
     run = jax.jit(lambda x, n: ours(params, x, seq_lengths=n, reverse=True, return_carry=True))

@@ -23,6 +23,8 @@ from tests.flax_modules.pairs import (
     normal,
 )
 
+pytestmark = pytest.mark.optimize(False)
+
 
 @pytest.mark.parametrize("cell", ["nnx.GRUCell", "linen.GRUCell"])
 def test_other_cells_run_in_flax(cell):

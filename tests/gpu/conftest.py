@@ -1,6 +1,7 @@
 """The Pallas kernels' tests. They run on the GPU if there is one, and else in the interpreter."""
 
 import os
+from contextlib import nullcontext
 
 os.environ.setdefault("PJRT_NPROC", "32")  # A thread for each interpreted block, and some spare.
 
@@ -27,6 +28,8 @@ def races(monkeypatch):
     """A function that says whether any interpreted launch so far has had a race."""
     from jax._src.pallas.mosaic_gpu.interpret import race_detection_state
 
+    from tests.gpu import interpreter
+
     # Each launch has a detector of its own, and jax 0.11.2 only prints what it finds.
     detectors, detector = [], race_detection_state.GPURaceDetectionState
     initialize = detector.__init__
@@ -40,7 +43,8 @@ def races(monkeypatch):
         return any(detector.races_found for detector in detectors)
 
     monkeypatch.setattr(detector, "__init__", remember)
-    return found
+    with interpreter.without_waste() if jax.default_backend() == "cpu" else nullcontext():
+        yield found
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ It needs the `test-gpu` extra. Nothing is run.
 """
 
 import collections
+import gc
 import os
 import pathlib
 import pickle
@@ -18,6 +19,8 @@ import numpy as np
 from jax.experimental import topologies
 
 KIND = "NVIDIA H100 80GB HBM3"
+# These go to standard output. Dumping to a folder would add tens of megabytes of MLIR.
+_DUMPS = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_SASS": "1"}
 _TARGET = f"""
 gpu_device_info {{
   cuda_compute_capability {{ major: 9 minor: 0 }}
@@ -60,25 +63,31 @@ def compile_in_child(build, *args, gpus=1):
     never have looked for a driver. So each call gets a new one.
     """
     with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, "JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_TO": folder}
+        environment = {**os.environ, **_DUMPS, "JAX_PLATFORMS": "cpu"}
         environment["XDG_CACHE_HOME"] = folder  # Keeps the user's table out of it.
-        subprocess.run(
+        child = subprocess.run(
             [sys.executable, "-m", __name__, folder],
             input=pickle.dumps((build, args, gpus)),
+            stdout=subprocess.PIPE,
             env=environment,
             cwd=pathlib.Path(__file__).parents[2],
             check=True,
         )
-        kernels = [_read_kernel(log) for log in pathlib.Path(folder).glob("*.ptxas")]
-        return Report(kernels, pathlib.Path(folder, "program.txt").read_text())
+        text = pathlib.Path(folder, "program.txt").read_text()
+        return Report(_read_kernels(child.stdout.decode()), text)
 
 
-def _read_kernel(log):
-    code = next(log.parent.glob(f"{log.stem}.sass*")).read_text()
-    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][A-Z0-9_]*)", code)
-    spills = re.findall(r"(\d+) bytes spill stores", log.read_text())
-    assert spills, "ptxas no longer reports spills in these words"
-    return Kernel(sum(map(int, spills)), collections.Counter(opcodes))
+def _read_kernels(dump):
+    spills = re.findall(r"Function properties for (\S+)\n.* (\d+) bytes spill stores", dump)
+    listings = re.findall(r"^\.text\.(\S+):$(.*?)- SYMBOLS -", dump, re.MULTILINE | re.DOTALL)
+    kernels = []
+    for name, code in listings:
+        spilled = [int(size) for function, size in spills if function == name]
+        assert spilled, "ptxas no longer reports spills in these words"
+        opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][A-Z0-9_]*)", code)
+        kernels.append(Kernel(sum(spilled), collections.Counter(opcodes)))
+    assert len(spills) == len(kernels), "a function's spills would go uncounted"
+    return kernels
 
 
 def _compile(build, args, gpus):
@@ -100,5 +109,6 @@ def _compile(build, args, gpus):
 
 
 if __name__ == "__main__":
+    gc.disable()  # The process is too short-lived for collecting to pay.
     text = _compile(*pickle.load(sys.stdin.buffer))
     pathlib.Path(sys.argv[1], "program.txt").write_text(text)

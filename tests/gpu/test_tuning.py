@@ -26,6 +26,7 @@ def wrong_with_long_chunks(tried):
     return trial.prepare(tried)
 
 
+@pytest.mark.long
 def test_a_wrong_configuration_is_reported_and_never_chosen(capsys):
     grid = Grid(("bfloat16",), (8,), ((2, 2),), interpret=jax.default_backend() != "gpu")
     (entry,) = tune(grid, workers=2, seconds=300, prepare=wrong_with_long_chunks)
@@ -86,6 +87,7 @@ def test_the_flax_module_follows_the_table(tuned_card):
     assert choice.implementation == "pallas"
 
 
+@pytest.mark.long
 def test_the_gpu_report_rehearses(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_report", tmp_path, "--rehearse"]
     subprocess.run(command, check=True, env={**os.environ, "JAX_PLATFORMS": "cpu"})

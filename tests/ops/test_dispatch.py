@@ -17,6 +17,8 @@ from jaxops._simd import library
 from tests.support.cases import assert_close, make_case
 from tests.support.programs import BOTH_PASSES, simd_passes
 
+pytestmark = pytest.mark.optimize(False)
+
 CASE = make_case()
 
 

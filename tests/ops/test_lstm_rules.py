@@ -19,6 +19,8 @@ from tests.support.cases import (
 )
 from tests.support.programs import compilations, quick_jit
 
+pytestmark = pytest.mark.optimize(False)
+
 
 def with_flags(case, **flags):
     return case._replace(flags=flags)
@@ -120,6 +122,7 @@ def test_these_clips_are_off(cell_clip, implementation):
     assert_identical(results, make_case().run(implementation))
 
 
+@pytest.mark.optimize(True)
 def test_a_cell_at_or_past_the_clip_gets_no_gradient(implementation):
     """With linear functions, f = 1 and i = 0, each step only clips c."""
     zeros = np.zeros((4, 16), np.float32)
@@ -138,6 +141,7 @@ def test_a_cell_at_or_past_the_clip_gets_no_gradient(implementation):
     assert pullback(jnp.ones(4))[0].tolist() == [0, 0, 1, 0]
 
 
+@pytest.mark.optimize(True)
 def test_nan_in_a_real_step_propagates_through_the_clip_and_stays_in_its_row(implementation):
     case = make_case(cell_clip=1.0, activation_fn="relu")
     case.x[2, 3, 0] = np.nan
@@ -147,6 +151,7 @@ def test_nan_in_a_real_step_propagates_through_the_clip_and_stays_in_its_row(imp
     np.testing.assert_array_equal(np.isnan(ys), expected)
 
 
+@pytest.mark.optimize(True)
 def test_huge_inputs_saturate(implementation):
     case = make_case()
     case = case._replace(x=1e30 * case.x)
@@ -210,6 +215,7 @@ def test_the_zero_carry_is_stable_under_scan(weights, x):
     assert_identical(carry, [np.zeros((6, 7), state.dtype) for state in last])
 
 
+@pytest.mark.optimize(True)
 def test_the_same_input_gives_the_same_bits(implementation):
     case = make_case(steps=20, batch=24, in_features=48, hidden=64, lengths=True)
     function = jax.jit(lambda cotangents: case.run_vjp(implementation, cotangents))

@@ -13,6 +13,8 @@ from tests.support import transforms
 from tests.support.cases import assert_close, make_case
 from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
 
+pytestmark = pytest.mark.optimize(False)
+
 
 @functools.cache
 def expected(name):

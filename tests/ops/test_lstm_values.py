@@ -144,6 +144,7 @@ def onnxruntime_lstm(case):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.optimize(False)
 def test_onnxruntime_agrees(reverse, implementation):
     case = make_case(steps=11, hidden=19, peephole=True, carry=True, reverse=reverse)
     # No length is 0: there onnxruntime zeroes the state, and we keep it.
@@ -153,6 +154,7 @@ def test_onnxruntime_agrees(reverse, implementation):
 
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("batch_shape", [(), (2, 3)])
+@pytest.mark.optimize(False)
 def test_any_number_of_batch_axes(batch_shape, time_major, implementation):
     case = make_case(steps=4, batch=int(np.prod(batch_shape)), seed=3, **EVERYTHING)
     expected_carry, expected_ys = case.expected_vjp(case.random_cotangents())[0]
@@ -200,6 +202,7 @@ def test_a_custom_activation_may_hold_a_parameter_that_is_being_learned(cpu):
 
 
 @pytest.mark.parametrize("kind", [float, np.array, jnp.array, lambda s: jnp.full(4, s)])
+@pytest.mark.optimize(False)
 def test_a_custom_activation_is_read_afresh_at_each_call(kind, cpu):
     weights, x = jaxops.lstm_init(jax.random.key(0), 3, 4), jnp.ones((2, 1, 3))
 

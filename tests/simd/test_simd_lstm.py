@@ -11,7 +11,7 @@ import pytest
 
 from jaxops._simd import library, lstm
 
-pytestmark = pytest.mark.usefixtures("simd")
+pytestmark = [pytest.mark.usefixtures("simd"), pytest.mark.optimize(False)]
 
 FUNCTIONS = {
     "sigmoid": jax.nn.sigmoid,

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.monitoring
+from jax._src import compiler
 
 BOTH_PASSES = {"forward", "backward"}
 
@@ -15,6 +17,17 @@ QUICK = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_co
 if jax.__version_info__ < (0, 11):
     QUICK["xla_cpu_use_fusion_emitters"] = False
 quick_jit = functools.partial(jax.jit, compiler_options=QUICK)
+
+
+def quick_compiles():
+    """A context in which everything is compiled with `QUICK`, eager operations included."""
+    get_options = compiler.get_compile_options
+
+    def get_quick_options(*args, env_options_overrides=None, **kwargs):
+        overrides = QUICK | (env_options_overrides or {})
+        return get_options(*args, env_options_overrides=overrides, **kwargs)
+
+    return mock.patch.object(compiler, "get_compile_options", get_quick_options)
 
 
 def simd_passes(text):
