@@ -17,6 +17,7 @@ from jaxops._ops.lstm.layer import lstm, lstm_cell
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
 from jaxops._ops.mapping import aggregate, apply
 from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
+from jaxops._ops.selection import classification_error, top_k
 from jaxops._ops.shared import add_shared_bias, prelu
 from jaxops._ops.similarity import cosine_similarity
 from jaxops._ops.softmax import sequence_softmax, softmax
@@ -40,6 +41,7 @@ __all__ = [
     "apply",
     "batch_fc",
     "batch_transpose",
+    "classification_error",
     "col2vol",
     "concat",
     "cosine_similarity",
@@ -72,6 +74,7 @@ __all__ = [
     "sparse_matmul",
     "sparse_top_k",
     "tanh",
+    "top_k",
     "vol2col",
 ]
 

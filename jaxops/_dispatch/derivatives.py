@@ -38,7 +38,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         # give it the reference to differentiate in place of their outputs.
         hidden_args = lax.stop_gradient(args)
         out, pullback = guarded(lambda *args: _vjp(fast, args, active), guard, *hidden_args)
-        out = _differentiate_as(reference, args, value=out)
+        out = differentiate_as(reference, args, value=out)
         # Save the inputs themselves: an enclosing scan would store the hidden ones a second time.
         pullback = _substitute(pullback, old=hidden_args, new=args)
 
@@ -50,7 +50,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
             args, pullback = saved
             hidden = lax.stop_gradient((args, cotangents, pullback))
             grads = guarded(kernel_grads, guard and grads_guard(guard), *hidden)
-            return _differentiate_as(grads_of(reference), (args, cotangents), value=grads)
+            return differentiate_as(grads_of(reference), (args, cotangents), value=grads)
 
         def kernel_grads(args: PyTree, cotangents: PyTree, pullback: Function) -> list[Array]:
             return pullback(cotangents)[0]
@@ -67,14 +67,14 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
     def primal(*args: PyTree) -> PyTree:
         # It ends as the rule does, so that vmap puts the mapped axis in the same place for both.
         # JAX takes that for granted, and would silently mix up the axes otherwise.
-        return _differentiate_as(reference, args, value=guarded(fast, guard, *args))
+        return differentiate_as(reference, args, value=guarded(fast, guard, *args))
 
     function = jax.custom_jvp(primal)
     function.defjvp(jvp_rule, symbolic_zeros=True)
     return function
 
 
-def _differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
+def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
     """Return `value`, which must equal `function(*args)`, with the derivatives of that call.
 
     A `jax.custom_jvp` would be simpler, but on jax 0.10.2 and 0.11.2 the gradient of a scan drops

@@ -1,0 +1,209 @@
+"""The k largest or smallest entries along an axis, and whether a label is among them."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.batching import call_with_batch_axes
+from jaxops._dispatch.choice import Choice, record, record_no_kernel
+from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.guard import Guard, guarded
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops import checks, ids
+
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
+
+
+def top_k(
+    x: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    largest: bool = True,
+    implementation: CpuImplementation = None,
+) -> tuple[Array, Array]:
+    """The `k` largest entries along `axis`, largest first, and their indices.
+
+    The order is that of `lax.top_k`: -NaN < -inf < -0.0 < 0.0 < inf < NaN, and a tie goes to the
+    lower index. Gradients flow to the selected entries.
+
+    Args:
+        x: Booleans, integers or floats, with at least one axis.
+        k: From 0 to the length of `axis`.
+        axis: The axis to select along.
+        largest: False gives the smallest entries, smallest first. Ties still go to the lower index.
+        implementation: "xla", "simd", or None for the faster.
+
+    Returns:
+        The values and their int32 indices, both shaped like `x` with `k` along `axis`.
+
+    >>> values, indices = jaxops.top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3)
+    >>> values.tolist(), indices.tolist()
+    ([7.0, 7.0, 3.0], [1, 3, 2])
+    """
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    x = checks.array("x", x)
+    axis = checks.axis("axis", axis, x)
+    return _top_k(
+        x,
+        k=_checked_k(k, x.shape[axis], f"the length of axis {axis} of x"),
+        axis=axis,
+        largest=checks.boolean("largest", largest),
+        implementation=implementation,
+        target=find_target(x),
+    )
+
+
+def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Array:
+    """0 where the label is among the indices of `top_k(scores, k)`, and 1 elsewhere.
+
+    Args:
+        scores: [*batch, classes].
+        labels: [*batch] integers. A negative one is padding and gives 0; one past the end, NaN.
+        k: From 0 to the number of classes.
+
+    Returns:
+        [*batch] in float32, or in float64 for scores of that type.
+
+    >>> scores = jnp.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
+    >>> jaxops.classification_error(scores, [2, 2], k=2).tolist()
+    [0.0, 1.0]
+    """
+    scores = checks.ranked("scores", scores, ("*batch", "classes"))
+    k = _checked_k(k, scores.shape[-1], "the number of classes in scores")
+    labels = ids.checked("labels", labels, scores.shape[-1])
+    labels = checks.shaped("labels", labels, scores.shape[:-1], "scores without its last axis")
+    return _classification_error(scores, labels, k=k)
+
+
+def order_keys(x: Array) -> Array:
+    """Signed integers of at least 32 bits that compare as `top_k` compares the entries of `x`."""
+    x = _widened(x)
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    bits = bits.astype(jnp.promote_types(bits.dtype, jnp.int32))
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return _flip_negatives(bits)
+    return bits ^ jnp.iinfo(bits.dtype).min if x.dtype.kind == "u" else bits
+
+
+def _checked_k(k: int, width: int, meaning: str) -> int:
+    k = checks.integer("k", k, at_least=0)
+    checks.within_int32(meaning, width)
+    if not jax.export.is_symbolic_dim(width) and k > width:
+        raise ValueError(f"k must be at most {width} ({meaning}), got {k}")
+    return k
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
+    classes = scores.shape[-1]
+    scores = lax.stop_gradient(record_no_kernel("classification_error", scores))
+    labels = ids.reported("labels", labels, classes)
+    if k == 0:
+        wrong = jnp.ones_like(labels, bool)
+    else:
+        label = jnp.clip(labels, 0, classes - 1)[..., None]
+        keys, own = order_keys(scores), order_keys(_take(scores, label))
+        earlier = lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim) < label
+        wrong = jnp.where(earlier, keys >= own, keys > own).sum(-1, dtype=jnp.int32) >= k
+    dtype = jnp.float64 if scores.dtype == jnp.float64 else jnp.float32
+    return jnp.where(labels < classes, (wrong & (labels >= 0)).astype(dtype), jnp.nan)
+
+
+@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
+def _top_k(
+    x: Array, *, k: int, axis: int, largest: bool, implementation: CpuImplementation, target: Target
+) -> tuple[Array, Array]:
+    x = jnp.moveaxis(x, axis, -1)
+    select = functools.partial(
+        _choose_and_select, k=k, largest=largest, implementation=implementation, target=target
+    )
+    values, indices = call_with_batch_axes(select, (_widened(lax.stop_gradient(x)),), (0,), (0, 0))
+    if values.dtype != x.dtype:
+        values = _take(x, indices)
+    elif jnp.issubdtype(x.dtype, jnp.floating):
+        values = differentiate_as(_take, (x, indices), value=values)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
+
+
+def _choose_and_select(
+    x: Array, *, k: int, largest: bool, implementation: CpuImplementation, target: Target
+) -> tuple[Array, Array]:
+    decision = cpu.choose(
+        "top_k", implementation, target, kernel="top_k", sizes=(*x.shape, k), dtype=x.dtype
+    )
+    x = record(Choice("top_k", decision.implementation, decision.reason), x)
+    select = plain = functools.partial(_select_with_xla, k=k, largest=largest)
+    if decision.kernel:
+        kernel = functools.partial(decision.kernel, k=k, largest=largest, config=decision.config)
+        guard = Guard("cpu", plain) if implementation is None else None
+        select = functools.partial(guarded, kernel, guard)
+
+    mesh = target.mesh
+    rows = PartitionSpec(*sharding.split_batch(mesh, x, range(x.ndim - 1)))
+    if decision.kernel and sharding.can_split(mesh):
+        return sharding.on_each_device(select, mesh, (rows,), (rows, rows))(x)
+    return sharding.partitioned_by_xla(select, mesh, (rows, rows))(x)
+
+
+def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
+    if k == 0:
+        return x[..., :0], jnp.zeros_like(x[..., :0], jnp.int32)
+
+    def keys(x: Array) -> Array:
+        return order_keys(x) if largest else ~order_keys(x)
+
+    def elsewhere(x: Array) -> Array:
+        return lax.top_k(x if largest else keys(x), k)[1]
+
+    indices = lax.platform_dependent(x, cpu=lambda x: _by_blocks(x, keys, k), default=elsewhere)
+    return _take(x, indices), indices
+
+
+def _by_blocks(x: Array, keys: Callable[[Array], Array], k: int) -> Array:
+    """The indices of the k largest keys. They lie in the k blocks with the largest maxima."""
+    *batch, width = x.shape
+    size = 0 if jax.export.is_symbolic_dim(width) else min(math.isqrt(width // k), _LARGEST_BLOCK)
+    if size < _SMALLEST_BLOCK:
+        return _largest(keys(x), k)
+    count = width // size
+    maxima = keys(x[..., : count * size].reshape(*batch, count, size)).max(-1)
+    blocks = jnp.sort(_by_blocks(maxima, lambda keys: keys, k))  # In order, for the ties.
+    inside = blocks[..., None] * size + lax.broadcasted_iota(jnp.int32, (*batch, k, size), x.ndim)
+    rest = count * size + lax.broadcasted_iota(jnp.int32, (*batch, width % size), x.ndim - 1)
+    candidates = jnp.concatenate([inside.reshape(*batch, k * size), rest], -1)
+    return _take(candidates, _largest(keys(_take(x, candidates)), k))
+
+
+def _largest(keys: Array, k: int) -> Array:
+    # On a CPU, XLA sorts whole rows unless they are float32. So hand it floats in the same order.
+    if keys.dtype == jnp.int32:
+        keys = lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
+    # It also sorts if it can merge what follows into the top-k.
+    return lax.optimization_barrier(lax.top_k(keys, k))[1]
+
+
+def _flip_negatives(bits: Array) -> Array:
+    """From a float's sign and magnitude to two's complement, or back."""
+    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+
+
+def _widened(x: Array) -> Array:
+    """`x` with the same order and at least 16 bits."""
+    if x.dtype.itemsize > 1:
+        return x
+    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int16)
+
+
+def _take(x: Array, indices: Array) -> Array:
+    return jnp.take_along_axis(
+        x, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False
+    )

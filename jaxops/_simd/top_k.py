@@ -1,0 +1,8 @@
+"""Top-k on a CPU."""
+
+import numpy as np
+
+
+def plan(*, dtype: np.dtype) -> str:
+    """The reason why there is no kernel."""
+    return f"there is no kernel for {dtype}"
