@@ -77,9 +77,9 @@ def _take_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if table.dtype == dtypes.accumulator(table.dtype) and table.shape[0] != 0:
         return rows, d_table.at[id_rules.unwrapped(ids)].get(mode="fill", fill_value=0)
     structure = _one_id_a_row(ids, table)
-    ones, flat = jnp.ones(ids.size, jnp.float32), _as_matrix(d_table)
-    plan = contraction.plan("embedding_lookup", None, find_target(primals), ones, flat)
-    d_rows = contraction.gather(plan, structure, ones, flat, table.dtype)
+    flat = _as_matrix(d_table)
+    plan = contraction.plan("embedding_lookup", None, find_target(primals), flat)
+    d_rows = contraction.gather(plan, structure, None, flat, table.dtype)
     return rows, d_rows.reshape(rows.shape)
 
 
@@ -128,13 +128,14 @@ def _bag(
     dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
-    weights = jnp.ones_like(ids, wide) if weights is None else weights.astype(wide)
+    weights = None if weights is None else weights.astype(wide)
     table = contraction.as_operand(table, wide)
     plan = contraction.plan("embedding_bag", requested, target, weights, table)
 
-    def pool(table: Array, ids: Array, weights: Array) -> Array:
-        bags = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
-        sums = contraction.gather(plan, of_bags(bags), weights.ravel(), _as_matrix(table), wide)
+    def pool(table: Array, ids: Array, weights: Array | None) -> Array:
+        shape = math.prod(ids.shape[:-1]), ids.shape[-1]
+        bags, weights = jax.tree.map(lambda x: x.reshape(shape), (ids, weights))
+        sums = contraction.gather(plan, of_bags(bags), weights, _as_matrix(table), wide)
         if combiner == "mean":
             sums /= jnp.maximum(jnp.sum(bags >= 0, 1, keepdims=True), 1).astype(wide)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
@@ -181,9 +182,8 @@ def _scatter_add(
     def add(table: Array, ids: Array, rows: Array) -> Array:
         flat = _as_matrix(table)
         structure = _one_id_a_row(ids, table)
-        ones = jnp.ones(ids.size, dtypes.accumulator(dtype))
         rows = rows.reshape(ids.size, flat.shape[1])
-        return contraction.scatter_into(plan, structure, ones, rows, flat).reshape(table.shape)
+        return contraction.scatter_into(plan, structure, rows, flat).reshape(table.shape)
 
     add = sharding.partitioned_by_xla(add, target.mesh, jax.typeof(table).sharding.spec)
     return add(table, ids, plan.recorded(rows))

@@ -23,7 +23,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
@@ -33,9 +33,9 @@ from jaxops._dispatch.choice import Choice, record
 from jaxops._dispatch.decision import Decision
 from jaxops._dispatch.guard import Guard, guarded
 from jaxops._dispatch.target import Target
-from jaxops._ops import checks, dtypes, ids
+from jaxops._ops import checks, dtypes
 from jaxops._ops.sparse import xla
-from jaxops._ops.sparse.structure import Structure
+from jaxops._ops.sparse.structure import Structure, stack
 
 Part = Literal["values", "outer", "inner"]
 PARTS: tuple[Part, ...] = ("values", "outer", "inner")
@@ -53,9 +53,12 @@ class Plan(NamedTuple):
         return record(Choice(self.op, self.decision.implementation, self.decision.reason), x)
 
 
-def plan(op: str, requested: cpu.CpuImplementation, target: Target, *operands: Array) -> Plan:
+def plan(
+    op: str, requested: cpu.CpuImplementation, target: Target, *operands: Array | None
+) -> Plan:
     """Choose the implementation for operands of these types and sizes."""
-    sizes, types = [n for x in operands for n in x.shape], [x.dtype for x in operands]
+    arrays = jax.tree.leaves(operands)
+    sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
     decision = cpu.choose(op, requested, target, kernel="sparse", sizes=sizes, dtypes=types)
     return Plan(op, decision, may_fall_back=requested is None)
 
@@ -65,29 +68,39 @@ def as_operand(dense: Array, dtype: DTypeLike) -> Array:
     return dense if jnp.issubdtype(dense.dtype, jnp.floating) else dense.astype(dtype)
 
 
-def gather(plan: Plan, structure: Structure, values: Array, inner: Array, dtype: np.dtype) -> Array:
-    """The part "outer"."""
-    return _contract(_Spec("outer", inner.shape[0], dtype, plan), *structure, values, inner)
+def gather(
+    plan: Plan, structure: Structure, values: Array | None, inner: Array, dtype: np.dtype
+) -> Array:
+    """The part "outer". With no `values`, they are all 1."""
+    spec = _Spec("outer", inner.shape[0], dtype, plan)
+    return _contract(spec, *structure, _or_empty(values), inner)
 
 
 def scatter(
-    plan: Plan, structure: Structure, values: Array, outer: Array, inner_size: int, dtype: np.dtype
+    plan: Plan,
+    structure: Structure,
+    values: Array | None,
+    outer: Array,
+    inner_size: int,
+    dtype: np.dtype,
 ) -> Array:
     """The part "inner"."""
-    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, values, outer)
+    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, _or_empty(values), outer)
 
 
-def scatter_into(
-    plan: Plan, structure: Structure, values: Array, outer: Array, initial: Array
-) -> Array:
-    """`initial` plus the part "inner", in place where XLA can arrange it."""
+def scatter_into(plan: Plan, structure: Structure, outer: Array, initial: Array) -> Array:
+    """`initial` plus the part "inner" for values of 1, in place where XLA can arrange it."""
     spec = _Spec("inner", initial.shape[0], initial.dtype, plan)
-    return _contract(spec, *structure, values, outer, initial)
+    return _contract(spec, *structure, _or_empty(None), outer, initial)
 
 
 def sample(plan: Plan, structure: Structure, outer: Array, inner: Array, dtype: np.dtype) -> Array:
     """The part "values"."""
     return _contract(_Spec("values", inner.shape[0], dtype, plan), *structure, outer, inner)
+
+
+def _or_empty(values: Array | None) -> Array:
+    return jnp.zeros(0, jnp.float32) if values is None else values
 
 
 # The primitive. Its operands are the structure, the two given parts in the order of PARTS, and
@@ -107,7 +120,8 @@ class _Spec(NamedTuple):
     def shape(self, indices: Any, offsets: Any, second: Any) -> tuple[int, ...]:
         if self.want == "values":
             return indices.shape
-        return (offsets.shape[0] - 1 if self.want == "outer" else self.inner_size), second.shape[1]
+        rows = Structure(indices, offsets).outer_size if self.want == "outer" else self.inner_size
+        return rows, second.shape[1]
 
 
 def _contract(spec: _Spec, *operands: Array) -> Array:
@@ -125,11 +139,11 @@ def _abstract_eval(
 def _evaluate(
     indices: Array, offsets: Array, first: Array, second: Array, *initial: Array, spec: _Spec
 ) -> Array:
-    shape, capacity = spec.shape(indices, offsets, second), indices.shape[0]
-    sizes = (*shape, *indices.shape, *first.shape, *second.shape)
+    shape = spec.shape(indices, offsets, second)
+    sizes = (*shape, *indices.shape, *second.shape, Structure(indices, offsets).outer_size)
     # A wide copy of a narrow result is the fast way, unless the entries touch little of it.
     symbolic = any(map(jax.export.is_symbolic_dim, sizes))
-    stays_narrow = spec.want == "inner" and not symbolic and capacity < spec.inner_size
+    stays_narrow = spec.want == "inner" and not symbolic and indices.size < spec.inner_size
     like = jax.ShapeDtypeStruct(
         shape, spec.dtype if stays_narrow else dtypes.accumulator(spec.dtype)
     )
@@ -184,7 +198,7 @@ def _batch(
 def _batch_as_width(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
     """One sparse matrix times many dense ones is one wider product."""
     dense = jax.vmap(lambda *xs: xs, tuple(axes[3:]), 1)(*operands[3:])
-    result = _contract(spec, *operands[:3], *(jax.lax.collapse(x, 1) for x in dense))
+    result = _contract(spec, *operands[:3], *(lax.collapse(x, 1) for x in dense))
     return result.reshape(result.shape[0], *dense[0].shape[1:])
 
 
@@ -193,30 +207,20 @@ def _batch_as_rows(operands: Sequence[Array], axes: Sequence[int | None], spec: 
     shared = spec.want != "inner" and axes[3] is None
     placed = tuple(None if shared and i == 3 else 0 for i in range(len(operands)))
     indices, offsets, *others = jax.vmap(lambda *xs: xs, tuple(axes), placed)(*operands)
-    count, capacity = indices.shape
+    count = indices.shape[0]
     inner_size = spec.inner_size if shared else count * spec.inner_size
-    for size in count * capacity, count * (offsets.shape[1] - 1), inner_size:
+    for size in indices.size, offsets.size, inner_size:
         checks.within_int32("under vmap, the number of entries or rows in all", size)
+    stacked = stack(indices, offsets, None if shared else spec.inner_size)
+    dense = [
+        x if at is None else lax.collapse(x, 0, 2) for x, at in zip(others, placed[2:], strict=True)
+    ]
+    result = _contract(spec._replace(inner_size=inner_size), *stacked, *dense)
+    return result.reshape(count, *spec.shape(*(_one_of(x) for x in (indices, offsets)), dense[1]))
 
-    def place(i: Array, indices: Array, offsets: Array) -> tuple[Array, Array]:
-        offsets = ids.repaired(offsets, capacity)
-        entry = jnp.arange(capacity, dtype=jnp.int32)
-        real = (offsets[0] <= entry) & (entry < offsets[-1]) & (indices >= 0)
-        if not shared:
-            indices = jnp.where(
-                indices < spec.inner_size, indices + i * spec.inner_size, inner_size
-            )
-        return jnp.where(real, indices, -1), offsets[:-1] + i * capacity
 
-    indices, starts = jax.vmap(place)(jnp.arange(count, dtype=jnp.int32), indices, offsets)
-    ends = jnp.pad(starts.ravel(), (0, 1), constant_values=count * capacity)
-    stacked = (
-        x if axis is None else jax.lax.collapse(x, 0, 2)
-        for x, axis in zip(others, placed[2:], strict=True)
-    )
-    result = _contract(spec._replace(inner_size=inner_size), indices.ravel(), ends, *stacked)
-    rows = {"values": capacity, "outer": starts.shape[1], "inner": spec.inner_size}[spec.want]
-    return result.reshape(count, rows, *result.shape[1:])
+def _one_of(stack: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
 
 
 _contract_p = Primitive("jaxops_sparse_contraction")

@@ -67,12 +67,12 @@ def _multiply(
 ) -> Array:
     """`sparse` applied along one axis of `dense`."""
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
-    values = matrix.values_of(sparse).astype(dtypes.accumulator(dtype))
+    values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
     dense = contraction.as_operand(dense, dtype)
     structure = matrix.structure_of(sparse)
-    plan = contraction.plan("sparse_matmul", requested, target, values, dense)
+    plan = contraction.plan("sparse_matmul", requested, target, dense, values)
 
-    def multiply(structure: Structure, values: Array, dense: Array) -> Array:
+    def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
         flat = dense.reshape(dense.shape[0], math.prod(dense.shape[1:]))
         if isinstance(sparse, CSR):

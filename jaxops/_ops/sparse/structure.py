@@ -6,6 +6,7 @@ The indices point along the *inner* axis.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,31 +15,54 @@ from jaxops._ops.checks import INT32_MAX
 
 
 class Structure(NamedTuple):
-    """The entries of outer row `i` are `offsets[i] <= e < offsets[i + 1]`. Others are spare."""
+    """The entries of outer row `i` are `offsets[i] <= e < offsets[i + 1]`. Others are spare.
+
+    Bags, which all have one length, need no offsets: their `indices` are [outer, length].
+    """
 
     indices: Array  # int32 [capacity]. A negative one is padding.
     offsets: Array  # int32 [outer + 1]
 
     @property
-    def outer_size(self) -> int:
-        return self.offsets.shape[0] - 1
+    def is_bags(self) -> bool:
+        return self.indices.ndim == 2
 
     @property
-    def capacity(self) -> int:
-        return self.indices.shape[0]
+    def outer_size(self) -> int:
+        return self.indices.shape[0] if self.is_bags else self.offsets.shape[0] - 1
 
 
-def of_bags(bags: Array) -> Structure:
-    """One outer row for each row of the ids `bags` [outer, length]."""
-    count, length = bags.shape
-    return Structure(bags.ravel(), jnp.arange(count + 1, dtype=jnp.int32) * length)
+def of_bags(indices: Array) -> Structure:
+    """One outer row for each row of `indices` [outer, length]."""
+    return Structure(indices, jnp.zeros(0, jnp.int32))
 
 
 def coordinates(structure: Structure) -> tuple[Array, Array]:
     """Each entry's outer and inner index. Both are INT32_MAX for padding and spare entries."""
-    outer = ids.segments(structure.offsets, structure.capacity)
-    real = (outer >= 0) & (outer < structure.outer_size) & (structure.indices >= 0)
-    return jnp.where(real, outer, INT32_MAX), jnp.where(real, structure.indices, INT32_MAX)
+    inner = structure.indices.ravel()
+    if structure.is_bags:
+        outer = lax.broadcasted_iota(jnp.int32, structure.indices.shape, 0).ravel()
+    else:
+        outer = ids.segments(structure.offsets, inner.size)
+    real = (outer >= 0) & (outer < structure.outer_size) & (inner >= 0)
+    return jnp.where(real, outer, INT32_MAX), jnp.where(real, inner, INT32_MAX)
+
+
+def stack(indices: Array, offsets: Array, inner_size: int | None) -> Structure:
+    """A batch of structures, one below another. Given `inner_size`, also one beside another."""
+    count, capacity = indices.shape[:2]
+    member = lax.broadcasted_iota(jnp.int32, indices.shape, 0)
+    if inner_size is not None:
+        moved = jnp.where(indices < inner_size, indices + member * inner_size, INT32_MAX)
+        indices = jnp.where(indices < 0, -1, moved)
+    if indices.ndim == 3:
+        return of_bags(lax.collapse(indices, 0, 2))
+    # One member's spare entries end up inside a row, so they become padding.
+    offsets = jax.vmap(lambda offsets: ids.repaired(offsets, capacity))(offsets)
+    entry = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
+    indices = jnp.where((offsets[:, :1] <= entry) & (entry < offsets[:, -1:]), indices, -1)
+    starts = offsets[:, :-1] + capacity * jnp.arange(count, dtype=jnp.int32)[:, None]
+    return Structure(indices.ravel(), jnp.pad(starts.ravel(), (0, 1), constant_values=indices.size))
 
 
 def count_offsets(outer: Array, outer_size: int) -> Array:

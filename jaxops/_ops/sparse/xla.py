@@ -4,6 +4,7 @@ Written as one gather and one segment sum, each would hold an array of entries x
 is differentiated: `contraction.py` has the derivatives.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax import Array, lax
 from jax.core import max_dim, min_dim
 
 from jaxops._dispatch.sharding import vary_alike
-from jaxops._ops import dtypes
+from jaxops._ops import dtypes, ids
 from jaxops._ops.checks import INT32_MAX
 from jaxops._ops.sparse.structure import Structure, coordinates
 
@@ -34,28 +35,53 @@ def contract(
     """`initial` plus the part `want`, from the other two."""
     if initial is None:
         initial = vary_alike(jnp.zeros(like.shape, like.dtype), like=second)
-    if indices.size == 0 or initial.size == 0 or offsets.size == 1:
+    structure, width = Structure(indices, offsets), second.shape[1]
+    if 0 in (indices.size, initial.size, structure.outer_size):
         return initial
-    outer, inner = coordinates(Structure(indices, offsets))
     if want == "values":
-        run, args = _sample, (outer, inner, first, second)
-    elif want == "outer":
-        run, args = _add_rows, (inner, outer, first, second)
-    else:
-        narrow = like.dtype != dtypes.accumulator(like.dtype)
-        run, args = _add_merged_rows if narrow else _add_rows, (outer, inner, first, second)
+        args = initial.ravel(), *coordinates(structure), first, second
+        return _in_chunks(_sample, indices.size, width, *args).reshape(like.shape)
+    values = first if first.size != 0 else jnp.ones_like(indices, dtypes.accumulator(like.dtype))
+    narrow = like.dtype != dtypes.accumulator(like.dtype)
+    if structure.is_bags and want == "outer" and _is_small(indices.shape[1] * width):
+        bags, length = indices.shape
+        return _in_chunks(_sum_bags, bags, length * width, initial, indices, values, second)
+    one_each = structure.is_bags and indices.shape[1] == 1 and first.size == 0
+    if one_each and want == "inner" and second.dtype == like.dtype and not narrow:
+        return initial.at[ids.unwrapped(indices[:, 0])].add(
+            second, mode="drop"
+        )  # Nothing to gather.
+    outer, inner = coordinates(structure)
+    sources, targets = (inner, outer) if want == "outer" else (outer, inner)
+    args = initial, sources, targets, values.ravel(), second
+    return _in_chunks(_add_merged_rows if narrow else _add_rows, indices.size, width, *args)
 
-    def in_chunks_of(numbers: int) -> Callable[..., Array]:
-        chunk = min_dim(indices.size, max_dim(1, numbers // max_dim(1, second.shape[1])))
-        return lambda *args: run(chunk, *args)
 
-    if not jax.export.is_symbolic_dim(second.shape[1] * indices.size) and (
-        second.shape[1] * indices.size <= _CPU_CHUNK
-    ):
-        return run(indices.size, initial, *args)
+def _in_chunks(run: Callable[..., Array], count: int, size: int, *args: Array) -> Array:
+    """Call `run(chunk, *args)`, to go through `count` items of `size` numbers each."""
+    if _is_small(count * size):
+        return run(count, *args)
+
+    def of_at_most(numbers: int) -> Callable[..., Array]:
+        return functools.partial(run, min_dim(count, max_dim(1, numbers // max_dim(1, size))))
+
     return lax.platform_dependent(
-        initial, *args, cpu=in_chunks_of(_CPU_CHUNK), default=in_chunks_of(_OTHER_CHUNK)
+        *args, cpu=of_at_most(_CPU_CHUNK), default=of_at_most(_OTHER_CHUNK)
     )
+
+
+def _is_small(numbers: int) -> bool:
+    return not jax.export.is_symbolic_dim(numbers) and numbers <= _CPU_CHUNK
+
+
+def _sum_bags(chunk: int, sums: Array, indices: Array, values: Array, inner: Array) -> Array:
+    def step(sums: Array, bags: Array) -> Array:
+        rows, weights = (x.at[bags].get(mode="clip")[..., None] for x in (indices, values))
+        terms = weights.astype(sums.dtype) * _read(inner, rows[..., 0], sums.dtype)
+        totals = jnp.where(rows < 0, 0, terms).sum(1, dtype=sums.dtype)
+        return sums.at[bags].set(totals, mode="drop", unique_indices=True)
+
+    return _for_each_chunk(step, sums, indices.shape[0], chunk)
 
 
 def _sample(
@@ -114,13 +140,13 @@ def _read(dense: Array, rows: Array, dtype: Any) -> Array:
     """These rows, with NaN for any past the end. Integers have no NaN, and read zero."""
     missing = jnp.nan if jnp.issubdtype(dtype, jnp.floating) else 0
     if dense.shape[0] == 0:
-        return jnp.full_like(dense, missing, dtype, (rows.size, dense.shape[1]))
+        return jnp.full_like(dense, missing, dtype, (*rows.shape, dense.shape[1]))
     found = dense.at[rows].get(mode="clip").astype(dtype)
-    return jnp.where(rows[:, None] < dense.shape[0], found, missing)
+    return jnp.where(rows[..., None] < dense.shape[0], found, missing)
 
 
-def _ids_at(ids: Array, entries: Array) -> Array:
-    return ids.at[entries].get(mode="fill", fill_value=INT32_MAX)
+def _ids_at(indices: Array, entries: Array) -> Array:
+    return indices.at[entries].get(mode="fill", fill_value=INT32_MAX)
 
 
 def _for_each_chunk(step: Callable[[Any, Array], Any], carry: Any, total: int, chunk: int) -> Any:

@@ -1,9 +1,11 @@
 // The two 16-bit floats, which are stored narrow and computed with as vectors of floats.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
+#include <type_traits>
 
 #include "array.h"
 #include "vector.h"
@@ -65,27 +67,33 @@ JAXOPS_INLINE Bits zero_extend(Halves x) {
 #endif
 }
 
+template <class Half>
+  requires std::is_enum_v<Half>
+JAXOPS_INLINE Vector load(const Half* from) {
+  Halves x;
+  std::memcpy(&x, from, sizeof(x));
+  return widen(Half{}, zero_extend(x));
+}
+
+template <class Half>
+[[gnu::noinline]] Vector load_first(const Half* from, int count) {
+  Half padded[kLanes] = {};
+  std::copy_n(from, count, padded);
+  return load<Half>(padded);
+}
+
 // A part of one row of a matrix, as floats. The lanes past the part are zero.
 JAXOPS_INLINE Vector load(ConstMatrix matrix, Index row, Lanes at) { return at.load(matrix[row]); }
 
 template <class Half>
 JAXOPS_INLINE Vector load(View<const Half> matrix, Index row, Lanes at) {
   const Half* from = matrix[row] + at.offset;
-  Halves x;
-  if (at.count == kLanes) {
-    std::memcpy(&x, from, sizeof(x));
-  } else if (matrix[matrix.rows] - from >= kLanes) {
-    // Reading on into the next row is far faster than a copy whose length varies.
-    Halves lanes;
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-    std::memcpy(&x, from, sizeof(x));
-    x &= Halves(lanes < static_cast<std::uint16_t>(at.count));
-  } else {
-    Halves end = {};
-    for (int lane = 0; lane < at.count; ++lane) end[lane] = static_cast<std::uint16_t>(from[lane]);
-    x = end;
-  }
-  return widen(Half{}, zero_extend(x));
+  if (at.count == kLanes) return load(from);
+  if (matrix[matrix.rows] - from < kLanes) return load_first(from, at.count);
+  // Reading on into the next row is far faster than a copy whose length varies.
+  Bits lanes = {};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < static_cast<std::uint32_t>(at.count) ? load(from) : Vector{};
 }
 
 template <class Half>

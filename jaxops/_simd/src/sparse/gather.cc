@@ -8,53 +8,95 @@ namespace jaxops::sparse {
 namespace {
 
 constexpr int kTileVectors = 8;  // Of sums that stay in registers.
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// The loops below take their arguments by value, so that the compiler keeps them in registers.
+
+// Sums as many of the columns from `first` on as fit in a tile of this size.
+template <int kVectors, class T>
+void sum_tile(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
+  if constexpr (kVectors > 1) {
+    const bool too_wide = inner.cols - first <= (kVectors - 1) * kLanes;
+    if (too_wide) return sum_tile<kVectors - 1>(structure, values, inner, first, out);
+  }
+  const auto lanes = [=](int v) {
+    const Index offset = first + v * kLanes;
+    return Lanes{offset,
+                 v < kVectors - 1 ? kLanes : int(std::min<Index>(inner.cols - offset, kLanes))};
+  };
+  // In all but the last few rows, a whole vector can read on into the next. Those lanes are
+  // dropped.
+  const Index overrun = kLanes - lanes(kVectors - 1).count;
+  const std::size_t roomy_rows = std::max<Index>(inner.rows - ceil_div(overrun, inner.cols), 0);
+  const T* const tile = inner.data + first;
+
+  for (Index row = 0; row < structure.rows; ++row) {
+    Vector sums[kVectors] = {};
+    const Range entries = structure.entries(row);
+    for (Index entry = entries.first; entry < entries.last; ++entry) {
+      prefetch_row(tile, structure.upcoming_index(entry) * inner.stride, kVectors * kLanes);
+      const Index index = structure.indices[entry];
+      const Vector value = broadcast(values[entry]);
+      if (static_cast<std::size_t>(index) < roomy_rows) [[likely]] {
+        const T* from = tile + index * inner.stride;
+#pragma GCC unroll kTileVectors
+        for (int v = 0; v < kVectors; ++v) sums[v] += value * load(from + v * kLanes);
+      } else if (index >= 0) {
+#pragma GCC unroll kTileVectors
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] += value * (index < inner.rows ? load(inner, index, lanes(v)) : broadcast(kNaN));
+        }
+      }
+    }
+#pragma GCC unroll kTileVectors
+    for (int v = 0; v < kVectors; ++v) lanes(v).store(out[row], sums[v]);
+  }
+}
+
+// A matrix times a vector has no use for lanes.
+void sum_column(Structure structure, Values values, ConstMatrix inner, Matrix out) {
+  for (Index row = 0; row < structure.rows; ++row) {
+    float sum = 0;
+    const Range entries = structure.entries(row);
+    for (Index entry = entries.first; entry < entries.last; ++entry) {
+      const Index index = structure.indices[entry];
+      if (static_cast<std::size_t>(index) < static_cast<std::size_t>(inner.rows)) [[likely]] {
+        sum += values[entry] * inner.data[index];
+      } else if (index >= 0) {
+        sum = kNaN;
+      }
+    }
+    *out[row] = sum;
+  }
+}
 
 template <class T>
 struct Gather {
-  const Structure& structure;
-  const float* values;
+  Structure structure;
+  Values values;
   View<const T> inner;
 
-  // Sums as many of the columns from `first` on as fit in a tile of this size.
-  template <int kVectors>
-  void sum_tile(Range entries, Index first, float* out) const {
-    if constexpr (kVectors > 1) {
-      const bool too_wide = inner.cols - first <= (kVectors - 1) * kLanes;
-      if (too_wide) return sum_tile<kVectors - 1>(entries, first, out);
+  void sum(Structure part, Matrix out) const {
+    if constexpr (std::is_same_v<T, float>) {
+      if (inner.cols == 1) return sum_column(part, values, inner, out);
     }
-    const Index last = std::min(first + kVectors * kLanes, inner.cols);
-    const auto lanes = [=](int v) {
-      const Index offset = first + v * kLanes;
-      return Lanes{offset, v < kVectors - 1 ? kLanes : static_cast<int>(last - offset)};
-    };
-    Vector sums[kVectors] = {};
-    for (Index entry = entries.first; entry < entries.last; ++entry) {
-      prefetch_row(inner, structure.upcoming_index(entry), {first, first + kVectors * kLanes});
-      const Index index = structure.index(entry);
-      if (index < 0) continue;
-      if (index >= inner.rows) {
-        std::fill(out + first, out + last, std::numeric_limits<float>::quiet_NaN());
-        return;
+    // Wide rows go a few at a time, while the pages that they read are still at hand.
+    const Index block = inner.cols > kTileVectors * kLanes ? 16 : part.rows;
+    for (Index row = 0; row < part.rows; row += block) {
+      const Range rows = {row, std::min(row + block, part.rows)};
+      for (Index first = 0; first < inner.cols; first += kTileVectors * kLanes) {
+        sum_tile<kTileVectors>(part.slice(rows), values, inner, first, out.slice(rows));
       }
-      const Vector value = broadcast(values[entry]);
-#pragma GCC unroll kTileVectors
-      for (int v = 0; v < kVectors; ++v) sums[v] += value * load(inner, index, lanes(v));
-    }
-#pragma GCC unroll kTileVectors
-    for (int v = 0; v < kVectors; ++v) lanes(v).store(out, sums[v]);
-  }
-
-  void sum(Range entries, float* out) const {
-    for (Index first = 0; first < inner.cols; first += kTileVectors * kLanes) {
-      sum_tile<kTileVectors>(entries, first, out);
     }
   }
 
   // The same, for a row so long that the whole team should work on it.
   void sum_in_pieces(Team& team, Range entries, float* out) const {
     const Scratch sums(team.size(), inner.cols);
-    team.run(sums.rows,
-             [&](Index piece) { sum(even_part(entries, sums.rows, piece), sums[piece]); });
+    team.run(sums.rows, [&](Index piece) {
+      sum(structure.as_one_row(even_part(entries, sums.rows, piece)),
+          sums.slice({piece, piece + 1}));
+    });
     for_each_vector(inner.cols, [&](Lanes at) {
       Vector total = {};
       for (Index piece = 0; piece < sums.rows; ++piece) total += at.load(sums[piece]);
@@ -76,25 +118,27 @@ struct Gather {
                          [&](Index row) { return work_before(row) >= task * share; });
     };
     const auto rows_of = [&](Index task) { return Range{first_row(task), first_row(task + 1)}; };
-    const auto is_long = [&](Index row) { return structure.entries(row).size() > share; };
+    // A row longer than a share can only be its task's last.
+    const auto ends_long = [&](Range rows) {
+      return rows.size() && structure.entries(rows.last - 1).size() > share;
+    };
 
     team.run(tasks, [&](Index task) {
-      const Range rows = rows_of(task);
-      for (Index row = rows.first; row < rows.last; ++row) {
-        if (!is_long(row)) sum(structure.entries(row), outer[row]);
-      }
+      Range rows = rows_of(task);
+      rows.last -= ends_long(rows);
+      sum(structure.slice(rows), outer.slice(rows));
     });
     for (Index task = 0; task < tasks; ++task) {
       const Range rows = rows_of(task);
-      const Index row = rows.last - 1;  // A row longer than a share can only be its task's last.
-      if (rows.size() && is_long(row)) sum_in_pieces(team, structure.entries(row), outer[row]);
+      if (ends_long(rows))
+        sum_in_pieces(team, structure.entries(rows.last - 1), outer[rows.last - 1]);
     }
   }
 };
 
 }  // namespace
 
-void gather(const ThreadPool& pool, const Structure& structure, const float* values, Array inner,
+void gather(const ThreadPool& pool, const Structure& structure, Values values, Array inner,
             Matrix outer) {
   with_float_type(inner.type,
                   [&]<class T>(T) { Gather<T>{structure, values, inner}.run(pool, outer); });

@@ -25,13 +25,13 @@ JAXOPS_INLINE float dot(const float* x, View<const T> matrix, Index row) {
 }
 
 template <class T>
-[[gnu::flatten]] void sample_part(const Structure& structure, Range part, ConstMatrix outer,
+[[gnu::flatten]] void sample_part(Structure structure, Range part, ConstMatrix outer,
                                   View<const T> inner, float* values) {
   Index entry = part.first;
   for (Index row = structure.row_of(entry); entry < part.last; ++row) {
     for (const Index last = std::min(structure.start(row + 1), part.last); entry < last; ++entry) {
-      prefetch_row(inner, structure.upcoming_index(entry), {0, inner.cols});
-      const Index index = structure.index(entry);
+      prefetch_row(inner.data, structure.upcoming_index(entry) * inner.stride, inner.cols);
+      const Index index = structure.indices[entry];
       if (0 <= index && index < inner.rows) {
         values[entry] = dot(outer[row], inner, index);
       } else {

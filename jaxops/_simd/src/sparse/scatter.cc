@@ -6,6 +6,7 @@
 #include <new>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "halves.h"
 #include "sparse/sparse.h"
@@ -21,8 +22,8 @@ using Terms = std::span<const Term>;
 
 template <class T>
 struct Scatter {
-  const Structure& structure;
-  const float* values;
+  Structure structure;
+  Values values;
   View<const T> outer;
 
   // Calls take(Terms) with all the terms for these rows, a block at a time.
@@ -34,7 +35,7 @@ struct Scatter {
     for (std::int32_t from = 0; from < structure.rows; ++from) {
       const Range entries = structure.entries(from);
       for (Index entry = entries.first; entry < entries.last; ++entry) {
-        const Index to = structure.index(entry);
+        const Index to = structure.indices[entry];
         block[count] = {from, static_cast<std::int32_t>(to), values[entry]};
         count += (rows.first <= to) & (to < rows.last);  // A branch would be mispredicted.
         if (count == kBlock) take(Terms(block, std::exchange(count, 0)));
@@ -53,7 +54,8 @@ struct Scatter {
   void add_to(Matrix inner, Range rows) const {
     find_terms(rows, [&](Terms terms) {
       for (std::size_t i = 0; i < terms.size(); ++i) {
-        if (i + 8 < terms.size()) prefetch_row(inner, terms[i + 8].to, {0, inner.cols});
+        if (i + 8 < terms.size())
+          prefetch_row(inner.data, terms[i + 8].to * inner.stride, inner.cols);
         add(terms[i], inner[terms[i].to]);
       }
     });
@@ -73,8 +75,8 @@ struct Scatter {
                       [&](Lanes at) { at.store(sum[0], load(before, to - rows.first, at)); });
       for (; i < terms.size() && terms[i].to == to; ++i) {
         if (i + 8 < terms.size()) {
-          prefetch_row(outer, terms[i + 8].from, {0, inner.cols});
-          prefetch_row(inner, terms[i + 8].to, {0, inner.cols});
+          prefetch_row(outer.data, terms[i + 8].from * outer.stride, outer.cols);
+          prefetch_row(inner.data, terms[i + 8].to * inner.stride, inner.cols);
         }
         add(terms[i], sum[0]);
       }
@@ -85,7 +87,7 @@ struct Scatter {
 
 }  // namespace
 
-void scatter(const ThreadPool& pool, const Structure& structure, const float* values, Array outer,
+void scatter(const ThreadPool& pool, const Structure& structure, Values values, Array outer,
              Array inner, bool from_zero) {
   const Index visits = structure.entries().size() + (from_zero ? inner.rows : 0);
   // With narrow rows, the time goes on reading the entries, which more threads would only repeat.

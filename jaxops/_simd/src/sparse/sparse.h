@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <vector>
 
 #include "array.h"
 #include "team.h"
@@ -13,42 +12,42 @@
 namespace jaxops::sparse {
 
 // Where the entries are. The indices are unchecked, but the offsets are in range and in order.
-class Structure {
- public:
-  Structure(View<const std::int32_t> indices, View<const std::int32_t> offsets)
-      : rows(offsets.cols - 1),
-        capacity(indices.cols),
-        indices_(indices.data),
-        offsets_(offsets.data) {
-    const std::int32_t* end = offsets_ + rows + 1;
-    if (offsets_[0] >= 0 && offsets_[rows] <= capacity && std::is_sorted(offsets_, end)) return;
-    repaired_.assign(offsets_, end);
-    Index highest = 0;
-    for (std::int32_t& offset : repaired_) {
-      offset = highest = std::clamp<Index>(offset, highest, capacity);
-    }
-    offsets_ = repaired_.data();
-  }
-  Structure(const Structure&) = delete;
+struct Structure {
+  const std::int32_t* indices;
+  Index capacity, rows;
+  const std::int32_t* offsets;
+  Index first = 0, length = 0;  // With no offsets, rows of this length follow from this entry on.
 
-  const Index rows, capacity;
-
-  Index index(Index entry) const { return indices_[entry]; }
-  Index start(Index row) const { return offsets_[row]; }
+  Index start(Index row) const { return offsets ? offsets[row] : first + row * length; }
   Range entries(Index row) const { return {start(row), start(row + 1)}; }
   Range entries() const { return {start(0), start(rows)}; }
 
+  Structure slice(Range range) const {
+    return {indices,
+            capacity,
+            range.size(),
+            offsets ? offsets + range.first : nullptr,
+            start(range.first),
+            length};
+  }
+  Structure as_one_row(Range range) const {
+    return {indices, capacity, 1, nullptr, range.first, range.size()};
+  }
+
   // The row of one of `entries()`.
   Index row_of(Index entry) const {
-    return std::upper_bound(offsets_, offsets_ + rows, entry) - offsets_ - 1;
+    return first_where(rows, [&](Index row) { return start(row + 1) > entry; });
   }
 
   // The index of an entry that will soon be wanted.
-  Index upcoming_index(Index entry) const { return index(std::min(entry + 16, capacity - 1)); }
+  Index upcoming_index(Index entry) const { return indices[std::min(entry + 24, capacity - 1)]; }
+};
 
- private:
-  const std::int32_t *indices_, *offsets_;
-  std::vector<std::int32_t> repaired_;
+// The entries' values. If there are none, they are all 1.
+struct Values {
+  const float* data;
+
+  float operator[](Index entry) const { return data ? data[entry] : 1.0f; }
 };
 
 constexpr Index kTasksPerThread = 8;  // So that a thread that starts late holds nobody up.
@@ -59,22 +58,20 @@ inline Index count_threads(const ThreadPool& pool, Index visits, Index width) {
   return std::clamp<Index>(visits * (width + kWorkPerVisit) / kWorkPerThread, 1, pool.size);
 }
 
-// Starts to load a part of a row, which need not exist.
+// Starts to load `count` numbers from `array[first]` on, which need not exist.
 template <class T>
-JAXOPS_INLINE void prefetch_row(View<T> matrix, Index row, Range columns) {
-  // Beyond this, the processor sees the pattern.
-  const Index count = std::min<Index>(columns.size(), 8 * kCacheLine / sizeof(T));
-  const Index first = row * matrix.stride + columns.first;
-  for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(matrix.data, first + i);
-  prefetch(matrix.data, first + count - 1);
+JAXOPS_INLINE void prefetch_row(const T* array, Index first, Index count) {
+  count =
+      std::min<Index>(count, 8 * kCacheLine / sizeof(T));  // Then the processor sees the pattern.
+  for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(array, first + i);
+  prefetch(array, first + count - 1);
 }
 
 // outer[row] = the sum over the row's entries of value * inner[index].
-void gather(const ThreadPool&, const Structure&, const float* values, Array inner, Matrix outer);
+void gather(const ThreadPool&, const Structure&, Values, Array inner, Matrix outer);
 
 // inner[index] += value * outer[row] for every entry, after zeroing `inner` if asked to.
-void scatter(const ThreadPool&, const Structure&, const float* values, Array outer, Array inner,
-             bool from_zero);
+void scatter(const ThreadPool&, const Structure&, Values, Array outer, Array inner, bool from_zero);
 
 // value = dot(outer[row], inner[index]) for every entry.
 void sample(const ThreadPool&, const Structure&, ConstMatrix outer, Array inner, float* values);
