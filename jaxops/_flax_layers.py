@@ -1,0 +1,30 @@
+"""What the NNX and Linen `BatchFC` and `PReLU` share."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops._ops import checks
+from jaxops._ops.shared import prelu
+
+# Without `batch_axis`, the number of slots would count towards the fan-in.
+PER_SLOT_LECUN_NORMAL = jax.nn.initializers.lecun_normal(batch_axis=0)
+
+
+def kernel_shape(num_slots: int, in_features: int, out_features: int) -> checks.Shape:
+    sizes = {"num_slots": num_slots, "in_features": in_features, "out_features": out_features}
+    return tuple(checks.integer(name, size, at_least=0) for name, size in sizes.items())
+
+
+def initial_slopes(value: float, num_slopes: int | None, dtype: DTypeLike) -> Array:
+    """Without `num_slopes` it is a scalar, as in Flax's checkpoints."""
+    shape = () if num_slopes is None else (checks.integer("num_slopes", num_slopes, at_least=1),)
+    return jnp.full(shape, value, dtype)
+
+
+def prelu_in_input_type(inputs: ArrayLike, slope: Array) -> Array:
+    """As in Flax, float32 slopes do not widen 16-bit inputs."""
+    inputs = checks.array("inputs", inputs)
+    is_float = jnp.issubdtype(inputs.dtype, jnp.floating)
+    return prelu(inputs, jnp.asarray(slope, inputs.dtype) if is_float else slope)
