@@ -1,6 +1,7 @@
 """A fully connected layer with its own weights in each slot."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -43,7 +44,7 @@ def batch_fc(
     """
     checks.one_of("slot_axis", slot_axis, (0, 1))
     checks.one_of("implementation", implementation, (None, "xla"))
-    function = activations.resolve("activation", activation).forward
+    resolved = activations.resolve("activation", activation)
     x = checks.ranked("x", x, ("N", "S", "I") if slot_axis else ("S", "N", "I"))
     w = checks.ranked("w", w, ("S", "I", "O"))
     slots, out_features = x.shape[slot_axis], w.shape[2]
@@ -51,11 +52,26 @@ def batch_fc(
     if b is not None:
         b = checks.shaped("b", b, (slots, out_features), "[S, O], to match w")
 
-    sums = _affine(x, w, b, slot_axis=slot_axis, precision=checks.precision(precision))
     # A caller's function stays outside the jit, so it may hold parameters or be new at each call.
-    y = jax.vmap(function, slot_axis, slot_axis)(sums)
+    layer = _layer if resolved.name is None else _jitted_layer
+    return layer(x, w, b, resolved.forward, slot_axis, checks.precision(precision))
+
+
+def _layer(
+    x: Array,
+    w: Array,
+    b: Array | None,
+    activation: Callable[[Array], Array],
+    slot_axis: int,
+    precision: lax.Precision | None,
+) -> Array:
+    sums = _affine(x, w, b, slot_axis=slot_axis, precision=precision)
+    y = jax.vmap(activation, slot_axis, slot_axis)(sums)
     dtype = jnp.result_type(*jax.tree.leaves((x, w, b)))
     return y.astype(dtype) if jnp.issubdtype(dtype, jnp.floating) else y
+
+
+_jitted_layer = jax.jit(_layer, static_argnums=(3, 4, 5))
 
 
 @functools.partial(jax.jit, static_argnames=("slot_axis", "precision"))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._ops import checks, dtypes
+from jaxops._ops import checks, dtypes, extrema
 
 Axis = int | Sequence[int] | None
 Kind = Literal["sum", "max", "min"]
@@ -104,16 +104,13 @@ def _record_and_reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bo
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bool) -> Array:
     """A reduction whose arguments are already checked, and which `explain` does not list."""
-    # Maxima widen too: their gradient counts the ties, and bfloat16 cannot count past 256.
-    wide = x.astype(dtypes.accumulator(x.dtype))
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
     if kind == "sum":
-        result = jnp.sum(wide, axes, keepdims=keepdims)
-    elif x.size == 0:
-        lowest, highest = dtypes.extremes(wide.dtype)
-        nothing = jnp.sum(wide, axes, keepdims=keepdims)
-        result = jnp.full_like(nothing, lowest if kind == "max" else highest, wide.dtype)
+        result = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
+        result = result.astype(x.dtype) if is_float else result
+    elif is_float and x.size != 0:
+        result = extrema.extreme(x, kind, axes)
     else:
-        result = (jnp.max if kind == "max" else jnp.min)(wide, axes, keepdims=keepdims)
-        if jnp.issubdtype(x.dtype, jnp.floating):  # On a CPU, XLA's larger reductions skip NaN.
-            result = jnp.where(jnp.isnan(x).any(axes, keepdims=keepdims), jnp.nan, result)
-    return result.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else result
+        lowest, highest = dtypes.extremes(x.dtype)
+        result = x.max(axes, initial=lowest) if kind == "max" else x.min(axes, initial=highest)
+    return jnp.expand_dims(result, axes) if keepdims else result

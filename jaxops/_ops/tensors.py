@@ -115,8 +115,9 @@ def _checked_value(value: Any, dtype: np.dtype) -> Array | np.ndarray:
     if not jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(float(value)).astype(dtype)
     lowest, highest = dtypes.extremes(dtype).tolist()
-    if not (abs(value) < math.inf and lowest <= math.trunc(value) <= highest):
-        narrowed = dtype.itemsize == 4 and not jax.config.read("jax_enable_x64")
+    is_finite = abs(value) < math.inf
+    if not (is_finite and lowest <= math.trunc(value) <= highest):
+        narrowed = is_finite and dtype.itemsize == 4 and not jax.config.read("jax_enable_x64")
         advice = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
         raise ValueError(f"value must fit {dtype}, got {value}{advice * narrowed}")
     return np.asarray(math.trunc(value), dtype)

@@ -1,18 +1,19 @@
-"""The activation table, `batch_fc` and the reductions."""
+"""The activation table and `batch_fc`."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis.extra import numpy as numpy_strategies
 
 import jaxops
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
+from tests.support.checking import check_transforms
 from tests.support.programs import compilations
 
-pytestmark = pytest.mark.usefixtures("cpu")
-
-REDUCTIONS = [(jaxops.reduce_sum, np.sum), (jaxops.reduce_max, np.max), (jaxops.reduce_min, np.min)]
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
 
 
 def normal(*shape, dtype=np.float32):
@@ -98,11 +99,6 @@ def test_batch_fc_sums_in_float32_forwards_and_backwards():
     assert {float(v) for a in (y, dw, db) for v in np.unique(a)} == {1000}
 
 
-def test_batch_fc_is_exact_for_integers():
-    x, w = np.int32([[[2**24 + 1, 1]]]), np.int32([[[1], [2]]])
-    assert_identical(jaxops.batch_fc(x, w), x @ w)
-
-
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (1, 0, 3, 4), (1, 2, 0, 4), (1, 2, 3, 0)])
 def test_batch_fc_with_an_empty_axis(sizes):
     s, n, i, o = sizes
@@ -110,50 +106,20 @@ def test_batch_fc_with_an_empty_axis(sizes):
     assert_close(jaxops.batch_fc(x, w, b), x @ w + b[:, None])
 
 
-@pytest.mark.parametrize(("reduce", "numpy_reduce"), REDUCTIONS)
-class TestReduction:
-    @pytest.mark.parametrize(
-        ("axis", "keepdims"), [(None, False), (-2, True), ((2, 0), False), ((), False)]
-    )
-    def test_axes(self, reduce, numpy_reduce, axis, keepdims):
-        x = normal(2, 3, 5)
-        assert_close(reduce(x, axis, keepdims=keepdims), numpy_reduce(x, axis, keepdims=keepdims))
+def test_batch_fc_under_transforms():
+    def ours(x, w, b):
+        return jaxops.batch_fc(x, w, b, activation="tanh", slot_axis=1)
 
-    def test_integers_and_booleans(self, reduce, numpy_reduce):
-        for x in np.int8([[100, 100], [-5, 3]]), np.array([[True, True], [True, False]]):
-            assert reduce(x, 1).tolist() == numpy_reduce(x, 1).tolist()
+    def plain(x, w, b):
+        return np.tanh(np.einsum("nsi,sio->nso", x, w) + b)
 
-    def test_nan_propagates_from_any_position(self, reduce, numpy_reduce):
-        assert np.isnan(reduce(np.where(np.eye(67), np.nan, normal(67, 67)), 1)).all()
+    check_transforms(ours, plain, normal(1, 2, 3), normal(2, 3, 4) / 2, normal(2, 4))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "lowest", "highest"),
-    [
-        ("float32", -np.inf, np.inf),
-        ("bfloat16", -np.inf, np.inf),
-        ("int8", -128, 127),
-        ("uint32", 0, 2**32 - 1),
-        ("bool", False, True),
-    ],
-)
-def test_an_empty_axis_reduces_to_the_identity(dtype, lowest, highest):
-    x = np.zeros((2, 0), dtype)
-    assert jaxops.reduce_sum(x, 1).tolist() == [0, 0]
-    assert_identical(jaxops.reduce_max(x, 1), np.full(2, lowest, dtype))
-    assert_identical(jaxops.reduce_min(x, 1), np.full(2, highest, dtype))
-
-
-@pytest.mark.parametrize(("dtype", "count"), [(jnp.bfloat16, 1000), (jnp.float16, 5000)])
-def test_16_bit_sums_do_not_stall(dtype, count):
-    assert_identical(jaxops.reduce_sum(np.ones((count, 2), dtype), 0), np.full(2, count, dtype))
-
-
-@pytest.mark.parametrize("reduce", [jaxops.reduce_max, jaxops.reduce_min])
-@pytest.mark.parametrize("value", [2, -np.inf, np.inf])
-def test_ties_share_the_gradient(reduce, value):
-    grad = jax.grad(reduce)(np.full(1024, value, jnp.bfloat16))
-    assert_identical(grad, np.full(1024, 1 / 1024, jnp.bfloat16))
+@settings(max_examples=25)
+@given(*(numpy_strategies.arrays(np.int32, shape) for shape in [(2, 3, 4), (2, 4, 5), (2, 5)]))
+def test_batch_fc_is_exact_for_integers(x, w, b):
+    assert_identical(jaxops.batch_fc(x, w, b), x @ w + b[:, None])
 
 
 def test_the_simple_layers_take_second_derivatives_under_vmap():
