@@ -1,6 +1,7 @@
 """Operations that only move values: a transpose, and a volume to its patches and back."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops import checks, dtypes
 
 PerAxis = int | Sequence[int]
+_Tap = tuple[tuple[int, int], ...]  # A place in the window, as pairs of an axis and an index.
 
 
 def batch_transpose(x: ArrayLike) -> Array:
@@ -137,35 +139,61 @@ def _batch_transpose(x: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="sweeps")
 def _vol2col(x: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
-    return _unfold(record_no_kernel("vol2col", x), sweeps)
+    *batch, channels = x.shape[:-3]
+    y = record_no_kernel("vol2col", x).astype(dtypes.accumulator(x.dtype))  # For the gradient.
+    y = jnp.pad(y, [(0, 0)] * (x.ndim - 3) + [(s.padding, s.padding) for s in sweeps])
+    for stage in _stages(sweeps):
+        y = jnp.stack([_take(y, tap, sweeps) for tap in stage], -4)
+    rows = channels * math.prod(s.window for s in sweeps)
+    return _reshape(y, len(batch), rows, math.prod(s.stops for s in sweeps)).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="sweeps")
 def _col2vol(cols: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
-    return _fold(record_no_kernel("col2vol", cols), sweeps)
-
-
-def _unfold(x: Array, sweeps: tuple[_Sweep, ...]) -> Array:
-    *batch, channels = x.shape[:-3]
-    y = x.astype(dtypes.accumulator(x.dtype))
-    y = jnp.pad(y, [(0, 0)] * (x.ndim - 3) + [(s.padding, s.padding) for s in sweeps])
-    for axis, s in zip((-3, -2, -1), sweeps, strict=True):
-        taps = [lax.slice_in_dim(y, k, k + s.span, s.stride, axis) for k in range(s.window)]
-        y = jnp.stack(taps, axis=-4)
-    rows = channels * math.prod(s.window for s in sweeps)
-    return y.reshape(*batch, rows, math.prod(s.stops for s in sweeps)).astype(x.dtype)
-
-
-def _fold(cols: Array, sweeps: tuple[_Sweep, ...]) -> Array:
     *batch, rows, _ = cols.shape
-    window = [s.window for s in sweeps]
-    y = cols.astype(dtypes.accumulator(cols.dtype))
-    y = y.reshape(*batch, rows // math.prod(window), *window, *(s.stops for s in sweeps))
-    for axis, s in zip((-1, -2, -3), reversed(sweeps), strict=True):
-        placed = []
-        for k, tap in enumerate(jnp.unstack(y, axis=-4)):
-            widths = [(0, 0, 0)] * tap.ndim
-            widths[axis] = (k - s.padding, s.size + s.padding - k - s.span, s.stride - 1)
-            placed.append(lax.pad(tap, jnp.zeros((), tap.dtype), widths))
+    stages = _stages(sweeps)
+    channels = rows // math.prod(s.window for s in sweeps)
+    y = record_no_kernel("col2vol", cols).astype(dtypes.accumulator(cols.dtype))
+    y = _reshape(y, len(batch), channels, *map(len, stages), *(s.stops for s in sweeps))
+    for stage in reversed(stages):
+        placed = (
+            _put(part, tap, sweeps)
+            for part, tap in zip(jnp.unstack(y, axis=-4), stage, strict=True)
+        )
         y = functools.reduce(jnp.add, placed)
     return y.astype(cols.dtype)
+
+
+def _reshape(x: Array, batch_axes: int, *shape: int) -> Array:
+    """Reshape all but the batch axes. An explicit mesh must be told that they stay split."""
+    split = jax.typeof(x).sharding
+    kept = split.update(spec=jax.P(*split.spec[:batch_axes])) if any(split.spec) else None
+    return jnp.reshape(x, (*x.shape[:batch_axes], *shape), out_sharding=kept)
+
+
+def _stages(sweeps: tuple[_Sweep, ...]) -> list[list[_Tap]]:
+    """The window's taps: all at once, or an axis at a time.
+
+    The second stores partial results, but compiles fewer slices and repeats less strided copying.
+    """
+    at_once = math.prod(s.window for s in sweeps) <= 64 and all(s.stride == 1 for s in sweeps)
+    groups = [(-3, -2, -1)] if at_once else [(-3,), (-2,), (-1,)]
+    taps = {axis: [(axis, k) for k in range(sweeps[axis].window)] for axis in (-3, -2, -1)}
+    return [list(itertools.product(*(taps[axis] for axis in group))) for group in groups]
+
+
+def _take(padded: Array, tap: _Tap, sweeps: tuple[_Sweep, ...]) -> Array:
+    """What one tap sees at each stop of the window."""
+    start, stop, strides = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
+    for axis, k in tap:
+        start[axis], stop[axis], strides[axis] = k, k + sweeps[axis].span, sweeps[axis].stride
+    return lax.slice(padded, start, stop, strides)
+
+
+def _put(seen: Array, tap: _Tap, sweeps: tuple[_Sweep, ...]) -> Array:
+    """The reverse of `_take`, less the padding: zeros, but for the places that the tap sees."""
+    widths = [(0, 0, 0)] * seen.ndim
+    for axis, k in tap:
+        s = sweeps[axis]
+        widths[axis] = k - s.padding, s.size + s.padding - k - s.span, s.stride - 1
+    return lax.pad(seen, jnp.zeros((), seen.dtype), widths)

@@ -1,15 +1,17 @@
 """Cross entropies. Each gives one loss a row, and has no epsilon."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._ops import checks, dtypes, ids
+from jaxops._ops import checks, dtypes, ids, rowwise
+from jaxops._ops.sparse.matrix import CSC, CSR
 
 
 def cross_entropy(probs: ArrayLike, labels: ArrayLike) -> Array:
@@ -46,7 +48,7 @@ def cross_entropy_with_logits(logits: ArrayLike, labels: ArrayLike) -> Array:
     return _cross_entropy_with_logits(*_scores_and_labels("logits", logits, labels))
 
 
-def multi_label_cross_entropy(probs: ArrayLike, labels: Any) -> Array:
+def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -> Array:
     """The sum of `-log(p)` over a row's positive classes, and of `-log(1 - p)` over the rest.
 
     Args:
@@ -62,9 +64,11 @@ def multi_label_cross_entropy(probs: ArrayLike, labels: Any) -> Array:
     0.693
     """
     probs = checks.ranked("probs", probs, ("*batch", "C"))
-    if dataclasses.is_dataclass(labels):
-        labels = dataclasses.replace(labels, data=None).todense() != 0
-    return _multi_label(probs, checks.flags("labels", labels, probs.shape, "that of probs"))
+    if not isinstance(labels, CSR | CSC):
+        return _multi_label(probs, checks.flags("labels", labels, probs.shape, "that of probs"))
+    if labels.shape != probs.shape:
+        raise ValueError(f"labels must have the shape of probs, {probs.shape}, got {labels.shape}")
+    return _multi_label(probs, labels)
 
 
 def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
@@ -97,18 +101,74 @@ def _cross_entropy(probs: Array, labels: Array) -> Array:
 @jax.jit
 def _cross_entropy_with_logits(logits: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
-    logits = record_no_kernel("cross_entropy_with_logits", logits)
+    logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
     labels = ids.reported("labels", labels, classes)
-    real = (labels >= 0) & (labels < classes)
-    x = jnp.where(real[..., None], logits.astype(dtypes.accumulator(dtype)), 0)
-    x -= lax.stop_gradient(jnp.max(x, -1, keepdims=True, initial=-jnp.inf))
-    losses = jnp.log(jnp.exp(x).sum(-1)) - _at_labels(x, labels, 0)
-    return _by_label_rules(losses, labels, classes).astype(dtype)
+    return _by_label_rules(_from_logits(logits, labels), labels, classes).astype(dtype)
+
+
+def _shift_and_total(logits: Array) -> tuple[Array, Array]:
+    """XLA widens 16-bit logits on the fly only if nothing else reads the widened ones."""
+    wide = dtypes.accumulator(logits.dtype)
+    shift = rowwise.largest(jnp.positive, logits).astype(wide)
+    return shift, rowwise.total(lambda x: jnp.exp(x.astype(wide) - shift), logits)
+
+
+def _loss(logits: Array, labels: Array, shift: Array, total: Array) -> Array:
+    chosen = _at_labels(logits, labels, 0).astype(shift.dtype)
+    return (shift[..., 0] - chosen) + jnp.log(total[..., 0])
+
+
+@jax.custom_jvp
+def _from_logits(logits: Array, labels: Array) -> Array:
+    return _loss(logits, labels, *_shift_and_total(logits))
+
+
+@_from_logits.defjvp
+def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    args = (*primals, *_shift_and_total(primals[0]))
+    return _loss(*args), _slope(*args, tangents[0])
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Save the logits, not their softmax.
+def _slope(logits: Array, labels: Array, shift: Array, total: Array, tangent: Array) -> Array:
+    if logits.dtype != shift.dtype:
+        # XLA keeps the forward pass's exponentials where the gradient will go. These do not fit.
+        logits = lax.optimization_barrier(logits).astype(shift.dtype)
+    labels, classes = labels[..., None], logits.shape[-1]
+    # A row of padding may hold NaN. Masking each value vectorises, and masking the row does not.
+    weights = jnp.exp(logits - shift)
+    scale = jnp.where((labels >= 0) & (labels < classes), 1 / total, 0)
+    probs = jnp.where(weights < np.inf, weights, 0) * scale
+    chosen = labels == lax.broadcast_to_rank(jnp.arange(classes, dtype=jnp.int32), labels.ndim)
+    return jnp.sum(jnp.where(chosen, probs - 1, probs) * tangent.astype(shift.dtype), -1)
 
 
 @jax.jit
-def _multi_label(probs: Array, positive: Array) -> Array:
+def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
+    if isinstance(positive, CSR | CSC):
+        positive = dataclasses.replace(positive, data=None).todense() != 0
     dtype = jnp.result_type(probs, float)
-    p = record_no_kernel("multi_label_cross_entropy", probs).astype(dtypes.accumulator(dtype))
-    logs = jnp.log(jnp.where(positive, p, 1)) + jnp.log1p(-jnp.where(positive, 0, p))
-    return jnp.sum(-logs, -1).astype(dtype)
+    probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
+    return _from_flags(probs, positive).astype(dtype)
+
+
+def _likelihood(probs: Array, positive: Array) -> Array:
+    p = probs.astype(dtypes.accumulator(probs.dtype))
+    return jnp.where(positive, p, 1 - p)
+
+
+@jax.custom_jvp
+def _from_flags(probs: Array, positive: Array) -> Array:
+    def loss(p: Array, positive: Array) -> Array:
+        # Restoring what `1 - p` rounded off gives the accuracy of log1p with a single logarithm.
+        likelihood = _likelihood(p, positive)
+        return jnp.where(positive, 0, p - (1 - likelihood)) - jnp.log(likelihood)
+
+    return rowwise.total(loss, probs, positive)[..., 0]
+
+
+@_from_flags.defjvp
+def _from_flags_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    probs, positive = lax.optimization_barrier(primals)  # Or XLA would store the likelihoods.
+    slope = jnp.where(positive, -1, 1) / _likelihood(probs, positive)
+    return _from_flags(*primals), jnp.sum(slope * tangents[0].astype(slope.dtype), -1)

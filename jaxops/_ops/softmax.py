@@ -1,14 +1,19 @@
 """Softmax along an axis, and over each sequence of a flat array."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._ops import checks, dtypes, ids
+from jaxops._dispatch.derivatives import with_reference
+from jaxops._ops import checks, dtypes, ids, rowwise, segments
 
 
 def softmax(x: ArrayLike, axis: int = -1, *, where: ArrayLike | None = None) -> Array:
@@ -58,25 +63,26 @@ def _mask(where: ArrayLike, x: Array) -> Array | None:
 
 @functools.partial(jax.jit, static_argnames="axis")
 def _softmax(x: Array, where: Array | None, *, axis: int) -> Array:
-    dtype = jnp.result_type(x, float)
-    x = record_no_kernel("softmax", x).astype(dtypes.accumulator(dtype))
-    if where is not None:
-        where = lax.broadcast_to_rank(where, x.ndim)
-    return _along_axis(x, where, axis).astype(dtype)
+    x = record_no_kernel("softmax", x).astype(jnp.result_type(x, float))
+    return _along_axis(x, None if where is None else lax.broadcast_to_rank(where, x.ndim), axis)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _along_axis(x: Array, where: Array | None, axis: int) -> Array:
-    x = _masked(x, where, -jnp.inf)
-    weights = jnp.exp(x - jnp.max(x, axis, keepdims=True, initial=-jnp.inf))
-    return _masked(weights / jnp.sum(weights, axis, keepdims=True), where, 0)
+    x, wide = _masked(x, where, -np.inf), dtypes.accumulator(x.dtype)
+    weights = jnp.exp(x.astype(wide) - rowwise.largest(jnp.positive, x, axis=axis).astype(wide))
+    y = weights / rowwise.total(jnp.positive, weights, axis=axis)
+    return _masked(y, where, 0).astype(x.dtype)
 
 
 @_along_axis.defjvp
 def _along_axis_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     x, where = primals
-    y, dx = _along_axis(x, where, axis), _masked(tangents[0], where, 0)
-    return y, _masked(y * (dx - jnp.sum(y * dx, axis, keepdims=True)), where, 0)
+    y = _along_axis(x, where, axis)
+    wide = y.astype(dtypes.accumulator(y.dtype))
+    moved = wide * _masked(tangents[0], where, 0).astype(wide.dtype)
+    dy = moved - wide * jnp.sum(moved, axis, keepdims=True)
+    return y, _masked(dy, where, 0).astype(y.dtype)
 
 
 def _masked(x: Array, where: Array | None, fill: float) -> Array:
@@ -87,10 +93,68 @@ def _masked(x: Array, where: Array | None, fill: float) -> Array:
 def _sequence_softmax(x: Array, offsets: Array) -> Array:
     dtype = jnp.result_type(x, float)
     x = record_no_kernel("sequence_softmax", x).astype(dtypes.accumulator(dtype))
-    segment = ids.segments(ids.reported_offsets("offsets", offsets, x.size), x.size) + 1
-    count = offsets.size + 1
-    inside = (segment > 0) & (segment < offsets.size)
-    x = jnp.where(inside, x, 0)
-    weights = jnp.exp(x - jax.ops.segment_max(lax.stop_gradient(x), segment, count)[segment])
-    y = weights / jax.ops.segment_sum(weights, segment, count)[segment]
-    return jnp.where(inside, y, 0).astype(dtype)
+    offsets = ids.reported_offsets("offsets", offsets, x.size)
+    if x.size == 0:
+        return x.astype(dtype)
+    like_x = jax.typeof(x).sharding
+    return sharding.partitioned_by_xla(_by_offsets, like_x.mesh, like_x.spec)(x, offsets).astype(
+        dtype
+    )
+
+
+class _Sequences(NamedTuple):
+    start: Array  # Of the first one.
+    stop: Array  # Of the last one.
+    cuts: segments.Segments  # The positions before `start`, and after `stop`, are segments too.
+
+
+def _by_offsets(x: Array, offsets: Array) -> Array:
+    sequences = _Sequences(offsets[0], offsets[-1], segments.starting_at(offsets, x.size))
+    args = segments.in_blocks(x), sequences
+    y = with_reference(_fast, _reference)(*sharding.vary_alike(args, like=args))
+    return y.ravel()[: x.size]
+
+
+def _inside(blocks: Array, sequences: _Sequences) -> Array:
+    block, lane = (lax.broadcasted_iota(jnp.int32, blocks.shape, axis) for axis in (0, 1))
+    position = block * segments.BLOCK + lane
+    return (position >= sequences.start) & (position < sequences.stop)
+
+
+def _by_segment(x: Array, sequences: _Sequences) -> Array:
+    weights = jnp.exp(x - segments.totals(lax.stop_gradient(x), sequences.cuts, segments.MAX))
+    y = weights / segments.totals(weights, sequences.cuts, segments.SUM)
+    return jnp.where(_inside(x, sequences), y, 0)
+
+
+def _reference(x: Array, sequences: _Sequences) -> Array:
+    return _by_segment(jnp.where(_inside(x, sequences), x, 0), sequences)
+
+
+@jax.custom_vjp
+def _fast(x: Array, sequences: _Sequences) -> Array:
+    return _unless_empty(lambda x: _by_segment(x, sequences), x, sequences)
+
+
+def _forward(x: Array, sequences: _Sequences) -> tuple[Array, tuple]:
+    y = _fast(x, sequences)
+    return y, (y, sequences)
+
+
+def _backward(saved: tuple, grad: Array) -> tuple[Array, None]:
+    """The sum by segment is its own transpose, and much faster than the one JAX would derive."""
+    y, sequences = saved
+
+    def pull_back(grad: Array) -> Array:
+        mean = segments.totals(y * grad, sequences.cuts, segments.SUM)
+        return jnp.where(y == 0, 0, y * (grad - mean))
+
+    return _unless_empty(pull_back, grad, sequences), None
+
+
+_fast.defvjp(_forward, _backward)
+
+
+def _unless_empty(function: Callable[[Array], Array], x: Array, sequences: _Sequences) -> Array:
+    """The branch also keeps XLA from fusing blocks with flat arrays, which ends vectorisation."""
+    return lax.cond(sequences.start < sequences.stop, function, jnp.zeros_like, x)

@@ -1,0 +1,65 @@
+"""Each wrong argument of a matrix function gets an error that names it."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+
+X, VOLUME, COLS = (np.ones(shape, np.float32) for shape in ((2, 6), (1, 3, 3, 3), (8, 8)))
+HUGE = jax.ShapeDtypeStruct((2**31,), np.float32)
+
+WRONG_VALUES = [
+    ("axis", lambda: jaxops.softmax(X, 2)),
+    ("where must broadcast", lambda: jaxops.softmax(X, where=[True, False])),
+    ("where must broadcast", lambda: jaxops.softmax(X[0], where=X > 0)),
+    ("x must have shape", lambda: jaxops.sequence_softmax(X, [0, 2])),
+    ("offsets must be between", lambda: jaxops.sequence_softmax(X[0], [0, 7])),
+    ("offsets must be in ascending", lambda: jaxops.sequence_softmax(X[0], [0, 4, 3])),
+    ("offsets must be a vector", lambda: jaxops.sequence_softmax(X[0], [])),
+    ("limit of int32", lambda: jax.eval_shape(lambda x: jaxops.sequence_softmax(x, [0]), HUGE)),
+    ("limit of int32", lambda: jax.eval_shape(lambda x: jaxops.cross_entropy(x, 0), HUGE)),
+    ("labels must be less", lambda: jaxops.cross_entropy(X, [0, 6])),
+    ("labels must be less", lambda: jaxops.cross_entropy_with_logits(X, np.array([0, 2**32 + 1]))),
+    ("labels must have shape", lambda: jaxops.cross_entropy_with_logits(X, [[0], [1]])),
+    ("labels must have shape", lambda: jaxops.multi_label_cross_entropy(X, X.T > 0)),
+    ("labels must have", lambda: jaxops.multi_label_cross_entropy(X, jaxops.CSR.fromdense(X.T))),
+    ("slope must be", lambda: jaxops.prelu(X, np.ones(4))),
+    ("slope must be", lambda: jaxops.prelu(X, np.ones(0))),
+    ("bias must be", lambda: jaxops.add_shared_bias(X, X)),
+    ("scale must have shape", lambda: jaxops.add_shared_bias(X, X[0], scale=X[0])),
+    ("b must have", lambda: jaxops.cosine_similarity(X, X[:, :1])),
+    ("b must have", lambda: jaxops.cosine_similarity(X, np.ones((3, 6)))),
+    ("x must have shape", lambda: jaxops.batch_transpose(X[0])),
+    ("x must have shape", lambda: jaxops.vol2col(VOLUME[0], 2)),
+    ("window must fit", lambda: jaxops.vol2col(VOLUME, 4)),
+    ("window must be one integer, or three", lambda: jaxops.vol2col(VOLUME, (2, 2))),
+    ("strides must be at least 1", lambda: jaxops.vol2col(VOLUME, 2, strides=0)),
+    ("padding must be at least 0", lambda: jaxops.vol2col(VOLUME, 2, padding=-1)),
+    ("cols must have shape", lambda: jaxops.col2vol(COLS, (2, 3, 3, 3), 2)),
+    ("cols must have shape", lambda: jaxops.col2vol(COLS[1:], (3, 3, 3), 2)),
+    ("shape must end with", lambda: jaxops.col2vol(COLS, (3, 3), 2)),
+    ("shape must have the batch", lambda: jaxops.col2vol(COLS, (5, 1, 3, 3, 3), 2)),
+]
+WRONG_TYPES = [
+    ("x must hold real", lambda: jaxops.softmax(X * 1j)),
+    ("where must be boolean", lambda: jaxops.softmax(X, where=X)),
+    ("offsets must hold integers", lambda: jaxops.sequence_softmax(X[0], [0.0, 2.0])),
+    ("labels must hold integers", lambda: jaxops.cross_entropy(X, X[:, 0])),
+    ("labels must be boolean", lambda: jaxops.multi_label_cross_entropy(X, X)),
+    ("window must be a Python integer", lambda: jaxops.vol2col(VOLUME, 2.0)),
+    ("cols must hold", lambda: jaxops.col2vol(COLS > 0, VOLUME.shape, 2)),
+    ("shape must be a tuple", lambda: jaxops.col2vol(COLS, 3, 2)),
+]
+
+
+@pytest.mark.parametrize(("message", "call"), WRONG_VALUES)
+def test_wrong_value(message, call):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(("message", "call"), WRONG_TYPES)
+def test_wrong_type(message, call):
+    with pytest.raises(TypeError, match=message):
+        call()
