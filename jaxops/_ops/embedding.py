@@ -150,8 +150,8 @@ def embedding_scatter_add(
 ) -> Array:
     """`table` with each of `rows` added to the row that its id names. Repeated ids add up.
 
-    Under `jit` with the table donated, it costs nothing for the rows that no id names. A 16-bit row
-    is rounded once, however many ids name it.
+    Under `jit`, donate the table to have it updated in place. A 16-bit row is rounded once,
+    however many ids name it.
 
     Args:
         table: [V, ...].

@@ -223,7 +223,7 @@ def _one_of(stack: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
 
 
-_contract_p = Primitive("jaxops_sparse_contraction")
+_contract_p = Primitive("jaxops_contraction")
 _contract_p.def_impl(_evaluate)
 _contract_p.def_abstract_eval(_abstract_eval)
 mlir.register_lowering(_contract_p, mlir.lower_fun(_evaluate, multiple_results=False))

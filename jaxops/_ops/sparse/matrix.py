@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from typing import Any, ClassVar, Self
 
 import jax
@@ -205,6 +206,12 @@ for _format in CSR, CSC:
         _format,
         lambda s: ([(jax.tree_util.GetAttrKey(n), getattr(s, n)) for n in _LEAVES], s.shape),
         _format._of,
+    )
+    jax.export.register_pytree_node_serialization(
+        _format,
+        serialized_name=f"jaxops.{_format.__name__}",
+        serialize_auxdata=lambda shape: json.dumps(shape).encode(),
+        deserialize_auxdata=lambda text: tuple(json.loads(text)),
     )
 
 

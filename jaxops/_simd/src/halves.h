@@ -76,30 +76,24 @@ JAXOPS_INLINE Vector load(const Half* from) {
 }
 
 template <class Half>
+JAXOPS_INLINE void store_first(Half* to, Vector x, int count) {
+  const Halves halves = __builtin_convertvector(narrow(Half{}, x), Halves);
+  std::memcpy(to, &halves, count * sizeof(Half));
+}
+
+// This is slow, and is for the few loads that could not read a whole vector.
+template <class Half>
 [[gnu::noinline]] Vector load_first(const Half* from, int count) {
   Half padded[kLanes] = {};
   std::copy_n(from, count, padded);
   return load<Half>(padded);
 }
 
-// A part of one row of a matrix, as floats. The lanes past the part are zero.
-JAXOPS_INLINE Vector load(ConstMatrix matrix, Index row, Lanes at) { return at.load(matrix[row]); }
+JAXOPS_INLINE float to_float(float x) { return x; }
 
 template <class Half>
-JAXOPS_INLINE Vector load(View<const Half> matrix, Index row, Lanes at) {
-  const Half* from = matrix[row] + at.offset;
-  if (at.count == kLanes) return load(from);
-  if (matrix[matrix.rows] - from < kLanes) return load_first(from, at.count);
-  // Reading on into the next row is far faster than a copy whose length varies.
-  Bits lanes = {};
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
-  return lanes < static_cast<std::uint32_t>(at.count) ? load(from) : Vector{};
-}
-
-template <class Half>
-JAXOPS_INLINE void store(View<Half> matrix, Index row, Lanes at, Vector x) {
-  const Halves halves = __builtin_convertvector(narrow(Half{}, x), Halves);
-  std::memcpy(matrix[row] + at.offset, &halves, at.count * sizeof(Half));
+JAXOPS_INLINE float to_float(Half x) {
+  return widen(Half{}, Bits{} + static_cast<std::uint16_t>(x))[0];
 }
 
 }  // namespace jaxops

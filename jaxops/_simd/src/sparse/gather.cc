@@ -1,6 +1,4 @@
 // The weighted sum of the rows that each row's entries point to.
-#include <limits>
-
 #include "halves.h"
 #include "sparse/sparse.h"
 
@@ -8,7 +6,6 @@ namespace jaxops::sparse {
 namespace {
 
 constexpr int kTileVectors = 8;  // Of sums that stay in registers.
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 // The loops below take their arguments by value, so that the compiler keeps them in registers.
 
@@ -24,10 +21,7 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
     return Lanes{offset,
                  v < kVectors - 1 ? kLanes : int(std::min<Index>(inner.cols - offset, kLanes))};
   };
-  // In all but the last few rows, a whole vector can read on into the next. Those lanes are
-  // dropped.
-  const Index overrun = kLanes - lanes(kVectors - 1).count;
-  const std::size_t roomy_rows = std::max<Index>(inner.rows - ceil_div(overrun, inner.cols), 0);
+  const std::size_t roomy_rows = count_roomy_rows(inner);
   const T* const tile = inner.data + first;
 
   for (Index row = 0; row < structure.rows; ++row) {
@@ -41,11 +35,14 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
         const T* from = tile + index * inner.stride;
 #pragma GCC unroll kTileVectors
         for (int v = 0; v < kVectors; ++v) sums[v] += value * load(from + v * kLanes);
-      } else if (index >= 0) {
+      } else if (index >= inner.rows) {
 #pragma GCC unroll kTileVectors
-        for (int v = 0; v < kVectors; ++v) {
-          sums[v] += value * (index < inner.rows ? load(inner, index, lanes(v)) : broadcast(kNaN));
-        }
+        for (int v = 0; v < kVectors; ++v) sums[v] = broadcast(kNaN);
+      } else if (index >= 0) {
+        const T* from = tile + index * inner.stride;
+#pragma GCC unroll kTileVectors
+        for (int v = 0; v < kVectors; ++v)
+          sums[v] += value * load_first(from + v * kLanes, lanes(v).count);
       }
     }
 #pragma GCC unroll kTileVectors
@@ -54,14 +51,15 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
 }
 
 // A matrix times a vector has no use for lanes.
-void sum_column(Structure structure, Values values, ConstMatrix inner, Matrix out) {
+template <class T>
+void sum_column(Structure structure, Values values, View<const T> inner, Matrix out) {
   for (Index row = 0; row < structure.rows; ++row) {
     float sum = 0;
     const Range entries = structure.entries(row);
     for (Index entry = entries.first; entry < entries.last; ++entry) {
       const Index index = structure.indices[entry];
       if (static_cast<std::size_t>(index) < static_cast<std::size_t>(inner.rows)) [[likely]] {
-        sum += values[entry] * inner.data[index];
+        sum += values[entry] * to_float(inner.data[index]);
       } else if (index >= 0) {
         sum = kNaN;
       }
@@ -77,9 +75,7 @@ struct Gather {
   View<const T> inner;
 
   void sum(Structure part, Matrix out) const {
-    if constexpr (std::is_same_v<T, float>) {
-      if (inner.cols == 1) return sum_column(part, values, inner, out);
-    }
+    if (inner.cols == 1) return sum_column(part, values, inner, out);
     // Wide rows go a few at a time, while the pages that they read are still at hand.
     const Index block = inner.cols > kTileVectors * kLanes ? 16 : part.rows;
     for (Index row = 0; row < part.rows; row += block) {

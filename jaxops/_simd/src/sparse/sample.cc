@@ -1,41 +1,56 @@
 // A dense product, at the entries only.
-#include <limits>
-
 #include "halves.h"
 #include "sparse/sparse.h"
 
 namespace jaxops::sparse {
 namespace {
 
+// The dot product of two rows, after the end of which `y` may be read.
 template <class T>
-JAXOPS_INLINE float dot(const float* x, View<const T> matrix, Index row) {
-  const auto product = [&](Lanes at) { return at.load(x) * load(matrix, row, at); };
-  Vector even = {}, odd = {};  // Two sums hide the latency of each.
-  Index offset = 0;
-  for (; offset + 2 * kLanes <= matrix.cols; offset += 2 * kLanes) {
-    even += product({offset, kLanes});
-    odd += product({offset + kLanes, kLanes});
+JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_end, Bits is_end) {
+  const Index last = round_up(size, kLanes) - kLanes;
+  Vector even = x_end * Vector(Bits(load(y + last)) & is_end), odd = {};  // Two, to hide latency.
+  Index i = 0;
+  for (; i + kLanes < last; i += 2 * kLanes) {
+    odd += load(x + i) * load(y + i);
+    even += load(x + i + kLanes) * load(y + i + kLanes);
   }
-  if (offset + kLanes <= matrix.cols) {
-    even += product({offset, kLanes});
-    offset += kLanes;
-  }
-  if (offset < matrix.cols) odd += product({offset, static_cast<int>(matrix.cols - offset)});
+  if (i < last) odd += load(x + i) * load(y + i);
   return sum_lanes(even + odd);
 }
 
 template <class T>
-[[gnu::flatten]] void sample_part(Structure structure, Range part, ConstMatrix outer,
-                                  View<const T> inner, float* values) {
+[[gnu::noinline]] float careful_dot(const float* x, const T* y, Index size) {
+  Vector sum = {};
+  for_each_vector(size, [&](Lanes at) { sum += at.load(x) * load_first(y + at.offset, at.count); });
+  return sum_lanes(sum);
+}
+
+// Takes its arguments by value, so that the compiler keeps them in registers.
+template <bool kOneColumn, class T>
+void sample_part(Structure structure, Range part, ConstMatrix outer, View<const T> inner,
+                 float* values) {
+  const Index last_vector = round_up(inner.cols, kLanes) - kLanes;
+  const Lanes end = {last_vector, static_cast<int>(inner.cols - last_vector)};
+  Bits is_end = {};
+  for (int lane = 0; lane < end.count; ++lane) is_end[lane] = ~0u;
+  const std::size_t roomy_rows = count_roomy_rows(inner);
+
   Index entry = part.first;
   for (Index row = structure.row_of(entry); entry < part.last; ++row) {
+    const float* x = outer[row];
+    const Vector x_end = kOneColumn ? broadcast(*x) : end.load(x);
     for (const Index last = std::min(structure.start(row + 1), part.last); entry < last; ++entry) {
-      prefetch_row(inner.data, structure.upcoming_index(entry) * inner.stride, inner.cols);
+      if (!kOneColumn)
+        prefetch_row(inner.data, structure.upcoming_index(entry) * inner.stride, inner.cols);
       const Index index = structure.indices[entry];
-      if (0 <= index && index < inner.rows) {
-        values[entry] = dot(outer[row], inner, index);
+      if (static_cast<std::size_t>(index) < roomy_rows) [[likely]] {
+        values[entry] = kOneColumn ? x_end[0] * to_float(inner.data[index])
+                                   : dot(x, inner[index], inner.cols, x_end, is_end);
       } else {
-        values[entry] = index < 0 ? 0.0f : std::numeric_limits<float>::quiet_NaN();
+        values[entry] = index < 0             ? 0.0f
+                        : index >= inner.rows ? kNaN
+                                              : careful_dot(x, inner[index], inner.cols);
       }
     }
   }
@@ -51,8 +66,9 @@ void sample(const ThreadPool& pool, const Structure& structure, ConstMatrix oute
   Team team(pool, count_threads(pool, entries.size(), inner.cols));
   const Index tasks = team.size() * kTasksPerThread;
   with_float_type(inner.type, [&]<class T>(T) {
+    const auto run = inner.cols == 1 ? sample_part<true, T> : sample_part<false, T>;
     team.run(tasks, [&](Index task) {
-      sample_part<T>(structure, even_part(entries, tasks, task), outer, inner, values);
+      run(structure, even_part(entries, tasks, task), outer, inner, values);
     });
   });
 }

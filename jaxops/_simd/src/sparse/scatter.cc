@@ -20,70 +20,82 @@ struct Term {
 };
 using Terms = std::span<const Term>;
 
+// Calls take(Terms) with all the terms for these rows, a block at a time.
+template <class Take>
+void find_terms(Structure structure, Values values, Range rows, const Take& take) {
+  constexpr std::size_t kBlock = 512;
+  Term block[kBlock];
+  std::size_t count = 0;
+  for (std::int32_t from = 0; from < structure.rows; ++from) {
+    const Range entries = structure.entries(from);
+    for (Index entry = entries.first; entry < entries.last; ++entry) {
+      const std::int32_t to = structure.indices[entry];
+      block[count] = {from, to, values[entry]};
+      count += (rows.first <= to) & (to < rows.last);  // A branch would be mispredicted.
+      if (count == kBlock) take(Terms(block, std::exchange(count, 0)));
+    }
+  }
+  take(Terms(block, count));
+}
+
+// sum += value * row. A masked store would stall the next load of the same sum.
 template <class T>
-struct Scatter {
-  Structure structure;
-  Values values;
-  View<const T> outer;
+JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) store(sum + i, load(sum + i) + value * load(row + i));
+  for (; i < size; ++i) sum[i] += value * to_float(row[i]);
+}
 
-  // Calls take(Terms) with all the terms for these rows, a block at a time.
-  template <class Take>
-  void find_terms(Range rows, const Take& take) const {
-    constexpr std::size_t kBlock = 512;
-    Term block[kBlock];
-    std::size_t count = 0;
-    for (std::int32_t from = 0; from < structure.rows; ++from) {
-      const Range entries = structure.entries(from);
-      for (Index entry = entries.first; entry < entries.last; ++entry) {
-        const Index to = structure.indices[entry];
-        block[count] = {from, static_cast<std::int32_t>(to), values[entry]};
-        count += (rows.first <= to) & (to < rows.last);  // A branch would be mispredicted.
-        if (count == kBlock) take(Terms(block, std::exchange(count, 0)));
-      }
+template <class From, class To>
+JAXOPS_INLINE void prefetch_after(Terms terms, std::size_t i, View<From> outer, View<To> inner) {
+  if (i + 8 >= terms.size()) return;
+  const Term term = terms[i + 8];
+  if (term.from != terms[i + 7].from)
+    prefetch_row(outer.data, term.from * outer.stride, outer.cols);
+  prefetch_row(inner.data, term.to * inner.stride, inner.cols);
+}
+
+template <class T>
+void add_terms(Terms terms, View<const T> outer, Matrix inner) {
+  if (inner.cols == 1) {
+    for (const Term term : terms)
+      inner.data[term.to] += term.value * to_float(outer.data[term.from]);
+    return;
+  }
+  for (std::size_t i = 0; i < terms.size(); ++i) {
+    prefetch_after(terms, i, outer, inner);
+    add_row(inner[terms[i].to], terms[i].value, outer[terms[i].from], inner.cols);
+  }
+}
+
+template <class T>
+void scatter_part(Structure structure, Values values, View<const T> outer, Matrix inner,
+                  Range rows) {
+  find_terms(structure, values, rows, [&](Terms terms) { add_terms(terms, outer, inner); });
+}
+
+// A 16-bit row may be rounded only once, so its terms are brought together first.
+template <class T, class Half>
+void scatter_part(Structure structure, Values values, View<const T> outer, View<Half> inner,
+                  Range rows) {
+  std::vector<Term> terms;
+  find_terms(structure, values, rows,
+             [&](Terms block) { terms.insert(terms.end(), block.begin(), block.end()); });
+  std::stable_sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.to < b.to; });
+  const Scratch scratch(1, inner.cols);
+  float* const sum = scratch[0];
+  for (std::size_t i = 0; i < terms.size();) {
+    const Index to = terms[i].to;
+    zero_row(scratch, 0);
+    for (; i < terms.size() && terms[i].to == to; ++i) {
+      prefetch_after(terms, i, outer, inner);
+      add_row(sum, terms[i].value, outer[terms[i].from], inner.cols);
     }
-    take(Terms(block, count));
+    add_row(sum, 1.0f, inner[to], inner.cols);
+    for_each_vector(inner.cols,
+                    [&](Lanes at) { store_first(inner[to] + at.offset, at.load(sum), at.count); });
   }
-
-  JAXOPS_INLINE void add(Term term, float* sum) const {
-    const View<const T> from = outer;  // A copy, which the stores cannot be changing.
-    for_each_vector(from.cols, [=](Lanes at) {
-      at.store(sum, at.load(sum) + term.value * load(from, term.from, at));
-    });
-  }
-
-  void add_to(Matrix inner, Range rows) const {
-    find_terms(rows, [&](Terms terms) {
-      for (std::size_t i = 0; i < terms.size(); ++i) {
-        if (i + 8 < terms.size())
-          prefetch_row(inner.data, terms[i + 8].to * inner.stride, inner.cols);
-        add(terms[i], inner[terms[i].to]);
-      }
-    });
-  }
-
-  // A 16-bit row may be rounded only once, so its terms are brought together first.
-  template <class Half>
-  void add_to(View<Half> inner, Range rows) const {
-    std::vector<Term> terms;
-    find_terms(rows, [&](Terms block) { terms.insert(terms.end(), block.begin(), block.end()); });
-    std::stable_sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.to < b.to; });
-    const Scratch sum(1, inner.cols);
-    for (std::size_t i = 0; i < terms.size();) {
-      const Index to = terms[i].to;
-      const View<const Half> before = inner.slice(rows);  // Other rows are other threads'.
-      for_each_vector(inner.cols,
-                      [&](Lanes at) { at.store(sum[0], load(before, to - rows.first, at)); });
-      for (; i < terms.size() && terms[i].to == to; ++i) {
-        if (i + 8 < terms.size()) {
-          prefetch_row(outer.data, terms[i + 8].from * outer.stride, outer.cols);
-          prefetch_row(inner.data, terms[i + 8].to * inner.stride, inner.cols);
-        }
-        add(terms[i], sum[0]);
-      }
-      for_each_vector(inner.cols, [&](Lanes at) { store(inner, to, at, at.load(sum[0])); });
-    }
-  }
-};
+}
 
 }  // namespace
 
@@ -95,12 +107,13 @@ void scatter(const ThreadPool& pool, const Structure& structure, Values values, 
   std::atomic<bool> out_of_memory = false;
   with_float_type(outer.type, [&]<class From>(From) {
     with_float_type(inner.type, [&]<class To>(To) {
+      const View<const From> terms = outer;
       const View<To> sums = inner;
       team.run(team.size(), [&](Index part) {
         const Range rows = even_part(sums.rows, team.size(), part);
         if (from_zero) std::fill(sums[rows.first], sums[rows.last], To{});
         try {
-          Scatter<From>{structure, values, outer}.add_to(sums, rows);
+          scatter_part(structure, values, terms, sums, rows);
         } catch (const std::bad_alloc&) {
           out_of_memory = true;
         }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "array.h"
 #include "team.h"
@@ -50,12 +51,21 @@ struct Values {
   float operator[](Index entry) const { return data ? data[entry] : 1.0f; }
 };
 
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr Index kTasksPerThread = 8;  // So that a thread that starts late holds nobody up.
 
 // How many threads repay their waking, for so many visits to rows of this width.
 inline Index count_threads(const ThreadPool& pool, Index visits, Index width) {
   constexpr Index kWorkPerThread = 1 << 17, kWorkPerVisit = 16;
   return std::clamp<Index>(visits * (width + kWorkPerVisit) / kWorkPerThread, 1, pool.size);
+}
+
+// Masked loads are slow, so a row's last vector reads on into the next row, and the lanes past the
+// end are dropped. This is the number of rows that have room for that, which is all but a few.
+template <class T>
+std::size_t count_roomy_rows(View<T> matrix) {
+  const Index overrun = round_up(matrix.cols, kLanes) - matrix.cols;
+  return std::max<Index>(matrix.rows - ceil_div(overrun, matrix.cols), 0);
 }
 
 // Starts to load `count` numbers from `array[first]` on, which need not exist.
