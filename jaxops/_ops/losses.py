@@ -107,14 +107,14 @@ def _cross_entropy_with_logits(logits: Array, labels: Array) -> Array:
 
 
 def _shift_and_total(logits: Array) -> tuple[Array, Array]:
-    """XLA widens 16-bit logits on the fly only if nothing else reads the widened ones."""
+    """XLA widens 16-bit logits on the fly only for a sole reader, so the others use a barrier."""
     wide = dtypes.accumulator(logits.dtype)
     shift = rowwise.largest(jnp.positive, logits).astype(wide)
     return shift, rowwise.total(lambda x: jnp.exp(x.astype(wide) - shift), logits)
 
 
 def _loss(logits: Array, labels: Array, shift: Array, total: Array) -> Array:
-    chosen = _at_labels(logits, labels, 0).astype(shift.dtype)
+    chosen = _at_labels(lax.optimization_barrier(logits), labels, 0).astype(shift.dtype)
     return (shift[..., 0] - chosen) + jnp.log(total[..., 0])
 
 
@@ -133,10 +133,10 @@ def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 def _slope(logits: Array, labels: Array, shift: Array, total: Array, tangent: Array) -> Array:
     if logits.dtype != shift.dtype:
         # XLA keeps the forward pass's exponentials where the gradient will go. These do not fit.
-        logits = lax.optimization_barrier(logits).astype(shift.dtype)
+        logits, shift = lax.optimization_barrier((logits, shift))
     labels, classes = labels[..., None], logits.shape[-1]
     # A row of padding may hold NaN. Masking each value vectorises, and masking the row does not.
-    weights = jnp.exp(logits - shift)
+    weights = jnp.exp(logits.astype(shift.dtype) - shift)
     scale = jnp.where((labels >= 0) & (labels < classes), 1 / total, 0)
     probs = jnp.where(weights < np.inf, weights, 0) * scale
     chosen = labels == lax.broadcast_to_rank(jnp.arange(classes, dtype=jnp.int32), labels.ndim)

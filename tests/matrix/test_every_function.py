@@ -16,6 +16,7 @@ from tests.support.programs import compilations, quick_jit
 
 pytestmark = [
     pytest.mark.usefixtures("cpu"),
+    pytest.mark.optimize(False),
     pytest.mark.parametrize("case", CASES, ids=lambda case: case.op),
 ]
 

@@ -10,7 +10,7 @@ from tests.matrix.cases import with_gradients
 from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 
-pytestmark = pytest.mark.usefixtures("cpu")
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
 
 
 @pytest.mark.parametrize(

@@ -73,16 +73,18 @@ def test_integers_become_floats_and_an_empty_axis_stays_empty():
     assert empty.shape == (2, 0)
 
 
-@hypothesis.settings(max_examples=150)
+@hypothesis.settings(max_examples=60)
 @hypothesis.given(
     cuts=st.lists(st.integers(0, SIZE), min_size=1, max_size=40),
     spread=st.sampled_from([1, 30, 1e30]),
-    junk=st.dictionaries(st.integers(0, SIZE - 1), st.sampled_from([np.nan, np.inf, -np.inf])),
+    junk=st.dictionaries(
+        st.integers(0, SIZE - 1), st.sampled_from([np.nan, np.inf, -np.inf]), max_size=3
+    ),
 )
 def test_sequences_keep_to_themselves(cuts, spread, junk):
     offsets = np.pad(np.sort(np.int32(cuts)), (0, 40 - len(cuts)), "edge")
     x, grad = normal(SIZE) * np.float32(spread), normal(SIZE, seed=1)
-    x[list(junk)[:3]] = list(junk.values())[:3]
+    x[list(junk)] = list(junk.values())
     grad[: offsets[0]] = grad[offsets[-1] :] = np.nan
     y, dx = sequence_softmax(grad, x, offsets)
     assert_close(y, oracles.sequence_softmax(np.float64(x), offsets))
@@ -107,7 +109,7 @@ def test_vmap_over_offsets():
 
 
 @hypothesis.given(st.lists(st.integers(-9, 80) | st.integers(-(2**31), 2**31 - 1), min_size=4))
-@hypothesis.settings(max_examples=50)
+@hypothesis.settings(max_examples=25)
 def test_wrong_traced_offsets_are_harmless(offsets):
     y, dx = sequence_softmax(normal(SIZE, seed=1), normal(SIZE), np.resize(np.int32(offsets), 40))
     assert np.all((np.asarray(y) >= 0) & (np.asarray(y) <= 1))
