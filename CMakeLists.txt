@@ -30,6 +30,9 @@ set(sources
   ${src}/lstm/forward.cc
   ${src}/lstm/handlers.cc
   ${src}/lstm/schedule.cc
+  ${src}/top_k/candidates.cc
+  ${src}/top_k/handler.cc
+  ${src}/top_k/top_k.cc
   ${src}/sparse/gather.cc
   ${src}/sparse/handlers.cc
   ${src}/sparse/sample.cc

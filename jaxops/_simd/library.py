@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-_KERNELS = ("lstm_forward", "lstm_backward", "sparse")
+_KERNELS = ("lstm_forward", "lstm_backward", "top_k", "sparse")
 _INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.
 _lock = threading.Lock()

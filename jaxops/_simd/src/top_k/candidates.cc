@@ -1,0 +1,157 @@
+// Nothing here picks a pivot from the data, so no input is slow.
+#include "top_k/candidates.h"
+
+#include <functional>
+#include <numeric>
+#include <utility>
+
+namespace jaxops::top_k {
+namespace {
+
+// Comparing every pair takes no branches, which makes it the fastest way for this many keys.
+constexpr Index kPairwiseBar = 5 * kKeyLanes, kPairwiseSelect = 7 * kKeyLanes;
+constexpr Index kPairwiseSort = 24 * kKeyLanes;
+
+// The k-th largest key: the smallest that fewer than k exceed.
+Key bar_by_pairs(const Key* keys, Index size, Index k) {
+  Keys bar = splat(kHighest);
+  for (Index i = 0; i < size; i += kKeyLanes) {
+    const Keys own = load_lanes(keys + i);
+    Keys above = {};
+    for (Index j = 0; j < size; j += kKeyLanes) {
+      for (int lane = 0; lane < kKeyLanes; ++lane) above -= keys[j + lane] > own;
+    }
+    bar = smaller(bar, above < Key(k) ? own : bar);
+  }
+  return smallest_lane(bar);
+}
+
+// Halves the range of values in which the k-th largest key lies, at most 32 times. Each end then
+// moves in to the nearest key, so that a few distinct values take a few rounds.
+Key bar_by_bisection(const Key* keys, Index size, Index k) {
+  Keys lowest = splat(keys[0]), highest = lowest;
+  for (Index i = 0; i < size; i += kKeyLanes) {
+    lowest = smaller(lowest, load_lanes(keys + i));
+    highest = larger(highest, load_lanes(keys + i));
+  }
+  Key low = smallest_lane(lowest), high = largest_lane(highest);
+  while (low < high) {
+    const Key middle = std::midpoint(high, low);  // Rounds up.
+    // Modulo 2^32, the nearest key above is the least distance away, and the nearest below the
+    // most.
+    UnsignedKeys least = ~UnsignedKeys{}, most = {};
+    Keys below = {};
+    for (Index i = 0; i < size; i += kKeyLanes) {
+      const Keys next = load_lanes(keys + i);
+      const UnsignedKeys distance = UnsignedKeys(next) - std::uint32_t(middle);
+      least = smaller(least, distance);
+      most = larger(most, distance);
+      below -= next < middle;
+    }
+    const Index reached = round_up(size, kKeyLanes) - std::uint32_t(sum_of_lanes(below));
+    if (reached < k) {
+      high = middle + largest_lane(most);
+    } else {
+      low = middle + smallest_lane(least);
+      if (reached <= most_above_bar(k)) break;
+    }
+  }
+  return low;
+}
+
+void narrow(Candidates& candidates, Index k) {
+  const Key bar = find_bar(candidates.keys, candidates.size, k);
+  Candidates kept = {candidates.keys, candidates.indices};
+  for (Index i = 0; i < candidates.size; i += kKeyLanes) {
+    const Keys next = load_lanes(kept.keys + i), real = kLane < Key(candidates.size - i);
+    kept.append(kept.could_win(next, bar, k) & real, next, load_lanes(kept.indices + i));
+  }
+  candidates = kept;
+}
+
+// A candidate's place is the number of those that go before it.
+void sort_by_pairs(const Candidates& candidates, Entry* sorted) {
+  const auto [keys, indices, size] = candidates;
+  const Index last = (size - 1) / kKeyLanes * kKeyLanes;
+  store_lanes(keys + size, splat(kLowest));
+  for (Index i = 0; i < size; i += kKeyLanes) {
+    const Keys own = load_lanes(keys + i);
+    Keys place = splat(i);
+    for (Index j = 0; j < i; j += kKeyLanes) {
+      for (int lane = 0; lane < kKeyLanes; ++lane) place += keys[j + lane] < own;
+    }
+    for (int lane = 0; lane < kKeyLanes; ++lane) {
+      place -= (keys[i + lane] > own) | ((keys[i + lane] == own) & (lane < kLane));
+    }
+    for (Index j = i + kKeyLanes; j <= last; j += kKeyLanes) {
+      for (int lane = 0; lane < kKeyLanes; ++lane) place -= keys[j + lane] > own;
+    }
+    for (int lane = 0; lane < kKeyLanes; ++lane) {
+      sorted[place[lane]] = {keys[i + lane], indices[i + lane]};
+    }
+  }
+}
+
+// A stable radix sort of the keys' distances from the largest, on the bits in which those differ.
+const Entry* sort_by_digits(const Candidates& candidates, Entry* from) {
+  constexpr int kSmallDigit = 8, kLargeDigit = 11;
+  const auto [keys, indices, size] = candidates;
+  Key highest = kLowest;
+  for (Index i = 0; i < size; ++i) highest = std::max(highest, keys[i]);
+  const auto distance = [highest](Key key) { return std::uint32_t(highest) - key; };
+  std::uint32_t used = 0;
+  for (Index i = 0; i < size; ++i) {
+    used |= distance(keys[i]);
+    from[i] = {keys[i], indices[i]};
+  }
+  Entry* to = reinterpret_cast<Entry*>(keys);
+  const int widest = size < (1 << kLargeDigit) ? kSmallDigit : kLargeDigit;
+  while (used) {
+    const int shift = std::countr_zero(used), bits = std::bit_width(used) - shift;
+    const std::uint32_t mask = (1u << ceil_div(bits, ceil_div(bits, widest))) - 1;
+    const auto digit = [&](Entry entry) { return distance(entry.key) >> shift & mask; };
+    std::uint32_t starts[1 << kLargeDigit];
+    std::fill_n(starts, mask + 1, 0);
+    for (Index i = 0; i < size; ++i) ++starts[digit(from[i])];
+    std::exclusive_scan(starts, starts + mask + 1, starts, 0u);
+    for (Index i = 0; i < size; ++i) {
+      const Entry entry = from[i];
+      to[starts[digit(entry)]++] = entry;
+    }
+    std::swap(from, to);
+    used &= ~(mask << shift);
+  }
+  return from;
+}
+
+// Whether the candidates were in order already, or in strictly the opposite one.
+bool copy_if_sorted(const Candidates& candidates, Index k, Entry* sorted) {
+  const auto [keys, indices, size] = candidates;
+  if (std::is_sorted(keys, keys + size, std::greater())) {
+    for (Index i = 0; i < k; ++i) sorted[i] = {keys[i], indices[i]};
+  } else if (std::adjacent_find(keys, keys + size, std::greater_equal()) == keys + size) {
+    for (Index i = 0; i < k; ++i) sorted[i] = {keys[size - 1 - i], indices[size - 1 - i]};
+  } else {
+    return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Key find_bar(Key* keys, Index size, Index k) {
+  store_lanes(keys + size, splat(kLowest));
+  return size <= kPairwiseBar ? bar_by_pairs(keys, size, k) : bar_by_bisection(keys, size, k);
+}
+
+const Entry* best_first(Candidates candidates, Index k, Entry* spare) {
+  if (candidates.size > kPairwiseSelect) {
+    if (copy_if_sorted(candidates, k, spare)) return spare;
+    if (candidates.size > k + k / 2) narrow(candidates, k);
+    if (candidates.size > kPairwiseSort) return sort_by_digits(candidates, spare);
+  }
+  sort_by_pairs(candidates, spare);
+  return spare;
+}
+
+}  // namespace jaxops::top_k

@@ -1,0 +1,138 @@
+// Keys: entries of any type as int32, of which the larger always wins. And vectors of them.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#include "vector.h"
+
+namespace jaxops::top_k {
+
+// Long rows wait for memory and short ones fill no more lanes, so AVX-512 uses AVX2's code.
+constexpr int kKeyLanes = std::min(kLanes, 8);
+
+using Key = std::int32_t;
+using Keys = Key __attribute__((vector_size(4 * kKeyLanes)));  // Also indices, counts and masks.
+using UnsignedKeys = std::uint32_t __attribute__((vector_size(4 * kKeyLanes)));
+
+constexpr Key kLowest = std::numeric_limits<Key>::min(), kHighest = std::numeric_limits<Key>::max();
+
+// Maps the sign-extended bits of an entry, or a vector of them, to keys and back.
+struct Order {
+  Key magnitude;  // The bits of a float that count downwards once it is negative.
+  Key flip;       // The top bit for unsigned types, and the complement of that for the smallest k.
+
+  template <class T>
+  JAXOPS_INLINE T key(T bits) const {
+    return bits ^ ((bits >> 31) & magnitude) ^ flip;
+  }
+  JAXOPS_INLINE Key bits(Key key) const { return key ^ flip ^ (((key ^ flip) >> 31) & magnitude); }
+};
+
+JAXOPS_INLINE Keys splat(Key key) { return key + Keys{}; }
+
+JAXOPS_INLINE Keys load_lanes(const std::int32_t* from) {
+  Keys keys;
+  std::memcpy(&keys, from, sizeof keys);
+  return keys;
+}
+
+JAXOPS_INLINE void store_lanes(std::int32_t* to, Keys keys) { std::memcpy(to, &keys, sizeof keys); }
+
+template <class V>
+JAXOPS_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+JAXOPS_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
+#if defined(__AVX2__)
+
+constexpr Keys kLane = {0, 1, 2, 3, 4, 5, 6, 7};
+
+JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
+  return Keys(_mm256_cvtepi16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+JAXOPS_INLINE bool any(Keys mask) { return _mm256_movemask_ps(__m256(mask)); }
+
+// Combines all the lanes.
+template <class V, class Combine>
+JAXOPS_INLINE auto fold(V x, Combine combine) {
+  x = combine(x, V(_mm256_permute4x64_epi64(__m256i(x), 0b01001110)));
+  x = combine(x, V(_mm256_shuffle_epi32(__m256i(x), 0b01001110)));
+  return combine(x, V(_mm256_shuffle_epi32(__m256i(x), 0b10110001)))[0];
+}
+
+// For each mask, the numbers of its set lanes, a byte each.
+inline constexpr auto kSetLanes = [] {
+  std::array<std::uint64_t, 256> table = {};
+  for (unsigned mask = 1; mask < 256; ++mask) {
+    table[mask] = table[mask & (mask - 1)] << 8 | std::countr_zero(mask);
+  }
+  return table;
+}();
+
+// Stores the lanes of a and b that the mask has, and returns how many. May write a whole vector.
+JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
+  const unsigned set = _mm256_movemask_ps(__m256(mask));
+  const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes[set]));
+  store_lanes(to_a, Keys(_mm256_permutevar8x32_epi32(__m256i(a), lanes)));
+  store_lanes(to_b, Keys(_mm256_permutevar8x32_epi32(__m256i(b), lanes)));
+  return std::popcount(set);
+}
+
+#else
+
+constexpr Keys kLane = {0, 1, 2, 3};
+
+JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
+  std::int16_t narrow __attribute__((vector_size(2 * kKeyLanes)));
+  std::memcpy(&narrow, from, sizeof narrow);
+  return __builtin_convertvector(narrow, Keys);
+}
+
+template <class V, class Combine>
+JAXOPS_INLINE auto fold(V x, Combine combine) {
+  x = combine(x, V{x[2], x[3], x[0], x[1]});
+  return combine(x, V{x[1], x[0], x[3], x[2]})[0];
+}
+
+JAXOPS_INLINE bool any(Keys mask) {
+  return fold(mask, [](Keys a, Keys b) { return a | b; });
+}
+
+JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
+  int count = 0;
+  for (int lane = 0; lane < kKeyLanes; ++lane) {
+    to_a[count] = a[lane];
+    to_b[count] = b[lane];
+    count -= mask[lane];
+  }
+  return count;
+}
+
+#endif
+
+template <class V>
+JAXOPS_INLINE auto largest_lane(V x) {
+  return fold(x, [](V a, V b) { return larger(a, b); });
+}
+
+template <class V>
+JAXOPS_INLINE auto smallest_lane(V x) {
+  return fold(x, [](V a, V b) { return smaller(a, b); });
+}
+
+JAXOPS_INLINE Key sum_of_lanes(Keys x) {
+  return fold(x, [](Keys a, Keys b) { return a + b; });
+}
+
+}  // namespace jaxops::top_k
