@@ -53,7 +53,7 @@ def test_widths_and_k_on_either_side_of_each_method(dtype):
 
 def test_threads_share_many_rows_and_one_long_row():
     many = np.tile(awkward_rows(11, np.float32), (1001, 1))[:-1]
-    long = awkward_rows(70_001, np.float32)
+    long = awkward_rows(140_001, np.float32)
     alone = [(long[i : i + 1], k, True) for i, k in [(0, 3), (2, 300), (7, 40), (10, 3000)]]
     check_every_width([(many, 3, True), (long[:3], 20, True), *alone])
 

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "vector.h"
 
@@ -30,7 +31,10 @@ struct Order {
   JAXOPS_INLINE T key(T bits) const {
     return bits ^ ((bits >> 31) & magnitude) ^ flip;
   }
-  JAXOPS_INLINE Key bits(Key key) const { return key ^ flip ^ (((key ^ flip) >> 31) & magnitude); }
+  template <class T>
+  JAXOPS_INLINE T bits(T key) const {
+    return key ^ flip ^ (((key ^ flip) >> 31) & magnitude);
+  }
 };
 
 JAXOPS_INLINE Keys splat(Key key) { return key + Keys{}; }
@@ -39,6 +43,13 @@ JAXOPS_INLINE Keys load_lanes(const std::int32_t* from) {
   Keys keys;
   std::memcpy(&keys, from, sizeof keys);
   return keys;
+}
+
+template <class T>
+JAXOPS_INLINE Keys load_strided(const T* from, Index stride) {
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+    return Keys{from[lane * stride]...};
+  }(std::make_integer_sequence<int, kKeyLanes>());
 }
 
 JAXOPS_INLINE void store_lanes(std::int32_t* to, Keys keys) { std::memcpy(to, &keys, sizeof keys); }

@@ -9,12 +9,14 @@
 
 #include "memory.h"
 #include "top_k/candidates.h"
+#include "top_k/short_rows.h"
 
 namespace jaxops::top_k {
 namespace {
 
-constexpr Index kEntriesPerThread = 1 << 15;  // Fewer take less time than waking a thread.
-constexpr Index kEntriesPerClaim = 1 << 12;
+constexpr Index kWorkPerThread =
+    1 << 16;  // In entries read. Less takes less time than waking a thread.
+constexpr Index kWorkPerClaim = 1 << 15;
 constexpr Index kShortestTiled = 3 * kKeyLanes + 1;
 constexpr Index kSparseDepth = 8;  // From here on, a branch round the empty vectors pays.
 
@@ -133,7 +135,11 @@ struct Selection {
   void select_rows(Range rows, Worker& worker) const {
     const Order local = order;
     const Index k = plan.k;
-    for (Index r = rows.first; r < rows.last; ++r) {
+    Index r = rows.first;
+    for (; is_short(plan.width, k) && r + kKeyLanes <= rows.last; r += kKeyLanes) {
+      select_short_rows(x, r, local, values, indices);
+    }
+    for (; r < rows.last; ++r) {
       const T* row = x.data + r * x.cols;
       const Candidates found = plan.tiles ? take_likely(row, worker) : take_all(row, worker);
       const Entry* best = best_first(found, k, worker.spare);
@@ -147,16 +153,16 @@ struct Selection {
   void run(const ThreadPool& pool) const {
     // A result costs far more than an entry that is only read.
     const Index work_per_row = plan.width + 32 * plan.k;
-    const Index threads =
-        std::clamp<Index>(x.rows * work_per_row / kEntriesPerThread, 1, pool.size);
+    const Index threads = std::clamp<Index>(x.rows * work_per_row / kWorkPerThread, 1, pool.size);
     const Index count = std::min(threads, x.rows);
     const Index per_row =
-        std::clamp<Index>(plan.tiles * plan.tile / kEntriesPerThread, 1, threads / count);
+        std::clamp<Index>(plan.tiles * plan.tile / kWorkPerThread, 1, threads / count);
     Team team(pool, count);
     std::deque<Worker> workers;
     for (Index i = 0; i < count; ++i) workers.emplace_back(plan, pool, per_row);
 
-    const Index claim = ceil_div(kEntriesPerClaim, plan.width);
+    const Index together = is_short(plan.width, plan.k) ? kKeyLanes : 1;
+    const Index claim = round_up(ceil_div(kWorkPerClaim, work_per_row), together);
     std::atomic<Index> next = 0;
     team.run(count, [&](Index i) {
       for (Index first; (first = next.fetch_add(claim)) < x.rows;) {

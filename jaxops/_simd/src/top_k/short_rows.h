@@ -1,0 +1,49 @@
+// Rows too short to fill vectors: each lane takes a row of its own through an insertion sort.
+#pragma once
+
+#include "matrix.h"
+#include "top_k/keys.h"
+
+namespace jaxops::top_k {
+
+constexpr Index kMostSlots = 2 * kKeyLanes;
+
+// The cost is width * k, which soon exceeds that of taking a row at a time.
+constexpr bool is_short(Index width, Index k) {
+  return k <= kMostSlots && width * (k + 3) <= 72 * kKeyLanes;
+}
+
+// Does the kKeyLanes rows from `first` on.
+template <class T>
+void select_short_rows(View<const T> x, Index first, Order order, View<T> values,
+                       View<std::int32_t> indices) {
+  struct Slot {
+    Keys key, index;
+  };
+  const auto choose = [](Keys mask, Slot a, Slot b) {
+    return Slot{mask ? a.key : b.key, mask ? a.index : b.index};
+  };
+  const Index k = values.cols;
+  Slot best[kMostSlots];
+  for (Index column = 0; column < x.cols; ++column) {
+    const Slot next = {order.key(load_strided(x[first] + column, x.stride)), splat(column)};
+    Index slot = std::min(column, k - 1);
+    Slot kept = column < k ? next : choose(next.key > best[slot].key, next, best[slot]);
+    for (; slot > 0; --slot) {
+      const Slot ahead = best[slot - 1];
+      const Keys overtakes = next.key > ahead.key;
+      best[slot] = choose(overtakes, ahead, kept);
+      kept = choose(overtakes, next, ahead);
+    }
+    best[0] = kept;
+  }
+  for (Index slot = 0; slot < k; ++slot) {
+    const Keys bits = order.bits(best[slot].key);
+    for (int lane = 0; lane < kKeyLanes; ++lane) {
+      values[first + lane][slot] = bits[lane];
+      indices[first + lane][slot] = best[slot].index[lane];
+    }
+  }
+}
+
+}  // namespace jaxops::top_k
