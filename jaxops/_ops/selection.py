@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -17,8 +18,9 @@ from jaxops._dispatch.cpu import CpuImplementation
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.guard import Guard, guarded
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, ids
+from jaxops._ops import checks, ids, rowwise
 
+_FEW_CLASSES = 16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
 
 
@@ -84,7 +86,7 @@ def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Ar
     return _classification_error(scores, labels, k=k)
 
 
-def order_keys(x: Array) -> Array:
+def _order_keys(x: Array) -> Array:
     """Signed integers of at least 32 bits that compare as `top_k` compares the entries of `x`."""
     x = _widened(x)
     bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
@@ -107,15 +109,26 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
     classes = scores.shape[-1]
     scores = lax.stop_gradient(record_no_kernel("classification_error", scores))
     labels = ids.reported("labels", labels, classes)
-    if k == 0:
-        wrong = jnp.ones_like(labels, bool)
-    else:
-        label = jnp.clip(labels, 0, classes - 1)[..., None]
-        keys, own = order_keys(scores), order_keys(_take(scores, label))
-        earlier = lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim) < label
-        wrong = jnp.where(earlier, keys >= own, keys > own).sum(-1, dtype=jnp.int32) >= k
+    wrong = _place(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
     dtype = jnp.float64 if scores.dtype == jnp.float64 else jnp.float32
     return jnp.where(labels < classes, (wrong & (labels >= 0)).astype(dtype), jnp.nan)
+
+
+def _place(scores: Array, labels: Array) -> Array:
+    """How many classes rank before each label's."""
+    label = labels[..., None]
+    keys, own = _order_keys(scores), _order_keys(_take(scores, label))
+    columns = lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim)
+
+    def counts(keys: Array, columns: Array) -> tuple[Array, Array]:
+        higher, tied = keys > own, (keys == own) & (columns < label)
+        return higher.astype(jnp.int32), tied.astype(jnp.int32)
+
+    if jax.export.is_symbolic_dim(keys.shape[-1]) or keys.shape[-1] <= _FEW_CLASSES:
+        return rowwise.total(lambda *xs: jnp.add(*counts(*xs)), keys, columns)[..., 0]
+    # On a CPU, XLA stores the input of a single sum, but not that of two taken together.
+    add = functools.partial(jax.tree.map, jnp.add)
+    return jnp.add(*lax.reduce(counts(keys, columns), (np.int32(0),) * 2, add, (labels.ndim,)))
 
 
 @functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
@@ -157,9 +170,12 @@ def _choose_and_select(
 def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
     if k == 0:
         return x[..., :0], jnp.zeros_like(x[..., :0], jnp.int32)
+    if x.dtype == jnp.float32 and largest and not _block_size(x.shape[-1], k):
+        values, indices = lax.top_k(x, k)
+        return values, indices
 
     def keys(x: Array) -> Array:
-        return order_keys(x) if largest else ~order_keys(x)
+        return _order_keys(x) if largest else ~_order_keys(x)
 
     def elsewhere(x: Array) -> Array:
         return lax.top_k(x if largest else keys(x), k)[1]
@@ -171,8 +187,8 @@ def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
 def _by_blocks(x: Array, keys: Callable[[Array], Array], k: int) -> Array:
     """The indices of the k largest keys. They lie in the k blocks with the largest maxima."""
     *batch, width = x.shape
-    size = 0 if jax.export.is_symbolic_dim(width) else min(math.isqrt(width // k), _LARGEST_BLOCK)
-    if size < _SMALLEST_BLOCK:
+    size = _block_size(width, k)
+    if size is None:
         return _largest(keys(x), k)
     count = width // size
     maxima = keys(x[..., : count * size].reshape(*batch, count, size)).max(-1)
@@ -183,12 +199,18 @@ def _by_blocks(x: Array, keys: Callable[[Array], Array], k: int) -> Array:
     return _take(candidates, _largest(keys(_take(x, candidates)), k))
 
 
+def _block_size(width: int, k: int) -> int | None:
+    if jax.export.is_symbolic_dim(width) or width < k * _SMALLEST_BLOCK**2:
+        return None
+    return min(math.isqrt(width // k), _LARGEST_BLOCK)
+
+
 def _largest(keys: Array, k: int) -> Array:
     # On a CPU, XLA sorts whole rows unless they are float32. So hand it floats in the same order.
     if keys.dtype == jnp.int32:
         keys = lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
     # It also sorts if it can merge what follows into the top-k.
-    return lax.optimization_barrier(lax.top_k(keys, k))[1]
+    return lax.optimization_barrier(lax.top_k(keys, k)[1])
 
 
 def _flip_negatives(bits: Array) -> Array:
