@@ -1,7 +1,7 @@
-"""Maxima and minima of floats that keep NaN, at the cost of about one read of the array.
+"""Maxima and minima of floats that keep NaN, without a second pass over a large array.
 
-Before JAX 0.12.1, XLA's larger max and min reductions skip NaN on a CPU. Its elementwise max and
-min do not.
+Before JAX 0.12.1, XLA's larger max and min reductions skip NaN on a CPU, and in every version so
+can a reduction across devices. Its elementwise max and min do not.
 """
 
 import functools
@@ -30,10 +30,12 @@ _REDUCE = {"max": jnp.max, "min": jnp.min}
 def extreme(x: Array, kind: Kind, axes: Axes) -> Array:
     """The maximum or minimum of a non-empty array of floats. Ties share the gradient."""
     plain = functools.partial(_REDUCE[kind], axis=axes)
-    if not (_XLA_SKIPS_NAN and axes):
+    may_be_split = jax.device_count() > 1  # The type of `x` does not show `in_shardings`.
+    if not axes or not (_XLA_SKIPS_NAN or may_be_split):
         return plain(x)
     on_cpu = functools.partial(_keeping_nan, kind=kind, axes=axes)
-    return lax.platform_dependent(x, cpu=on_cpu, default=plain)
+    elsewhere = functools.partial(_in_two_passes, kind=kind, axes=axes) if may_be_split else plain
+    return lax.platform_dependent(x, cpu=on_cpu, default=elsewhere)
 
 
 @extreme.defjvp
@@ -56,7 +58,7 @@ def _keeping_nan(x: Array, kind: Kind, axes: Axes) -> Array:
     if mesh.auto_axes or mesh.explicit_axes:  # To cut a split axis would move data between devices.
         return _in_two_passes(x, kind, axes)
     longest = max(axes, key=lambda axis: x.shape[axis])
-    return _in_two_passes(_fold(x, kind, longest), kind, axes).astype(x.dtype)
+    return _in_two_passes(_fold(_widen(x), kind, longest), kind, axes).astype(x.dtype)
 
 
 def _in_two_passes(x: Array, kind: Kind, axes: Axes) -> Array:
@@ -68,9 +70,8 @@ def _fold(x: Array, kind: Kind, axis: int) -> Array:
     size = x.shape[axis]
     length = 1 if size <= _SHORT_AXIS else -(-size // _PIECES)
     starts = [*range(0, size - length, length), size - length]
-    bits = _bits(x)  # XLA would copy a 16-bit float array to float32 before it cut it.
-    pieces = (lax.slice_in_dim(bits, start, start + length, axis=axis) for start in starts)
-    return functools.reduce(_PAIRWISE[kind], (_widen(piece.view(x.dtype)) for piece in pieces))
+    pieces = (lax.slice_in_dim(x, start, start + length, axis=axis) for start in starts)
+    return functools.reduce(_PAIRWISE[kind], pieces)
 
 
 def _beside_the_largest_bits(x: Array, kind: Kind, axes: Axes) -> Array:
@@ -80,7 +81,7 @@ def _beside_the_largest_bits(x: Array, kind: Kind, axes: Axes) -> Array:
     """
 
     def magnitude(value: Array) -> Array:
-        bits = _bits(value)
+        bits = value.view(f"int{8 * x.dtype.itemsize}")
         return bits & np.iinfo(bits.dtype).max
 
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -90,10 +91,6 @@ def _beside_the_largest_bits(x: Array, kind: Kind, axes: Axes) -> Array:
     identities = np.array([-np.inf if kind == "max" else np.inf, 0], x.dtype)
     result, largest = lax.reduce((x, x), tuple(identities), combine, axes)
     return jnp.where(jnp.isnan(largest), largest, result)
-
-
-def _bits(x: Array) -> Array:
-    return x.view(f"int{8 * x.dtype.itemsize}")
 
 
 def _widen(x: Array) -> Array:

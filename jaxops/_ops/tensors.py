@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -110,7 +109,7 @@ def _checked_value(value: Any, dtype: np.dtype) -> Array | np.ndarray:
     """A host value goes straight to `dtype`: by way of JAX's 32-bit types it could be rounded."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, int | float):
         return checks.shaped("value", value, (), "a scalar")
     if not jnp.issubdtype(dtype, jnp.integer):
         return np.asarray(float(value)).astype(dtype)
@@ -123,7 +122,7 @@ def _checked_value(value: Any, dtype: np.dtype) -> Array | np.ndarray:
     return np.asarray(math.trunc(value), dtype)
 
 
-def _fill(op: str, x: Array, value: Array | np.ndarray, dtype: np.dtype) -> Array:
+def _fill(op: str, x: Array, value: Any, dtype: np.dtype) -> Array:
     """No `jit` here: it would drop the unused `x`, and with it the devices that `x` is on."""
     value = record_no_kernel(op, value)
     if isinstance(value, Array) and (wide := dtypes.accumulator(dtype)) != dtype:

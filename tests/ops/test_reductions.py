@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
+from jaxops._ops import extrema
 from tests.support.cases import assert_close, assert_identical
 from tests.support.checking import check_transforms
 from tests.support.outside import onnx_cases
@@ -51,6 +52,15 @@ def test_nan_of_either_sign_and_infinities_anywhere(dtype, planted):
     assert_identical([result.astype(float) for result in results], expected)
 
 
+def test_nan_is_kept_on_a_machine_with_one_device(monkeypatch):
+    """There a new enough XLA is trusted to keep it."""
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    x = normal(*SHAPE)
+    x[3, 1, 40], x[50, 4, 2] = np.nan, -np.nan
+    run = jax.jit(lambda x: [extrema.extreme(x, "max", (axis,)) for axis in (0, 2)])
+    assert_identical(run(x), [x.max(0), x.max(2)])
+
+
 def test_axes_integers_and_booleans():
     x = normal(2, 3, 5)
     cases = [(x, None, False), (x, -2, True), (x, (2, 0), True), (x, (), False)]
@@ -88,9 +98,9 @@ def test_transforms():
     check_transforms(all_three(0), all_three(1), normal(2, 3))
 
 
-@pytest.mark.parametrize("mode", ["Auto", "Explicit", "Manual"])
+@pytest.mark.parametrize("mode", ["Auto", "Explicit", "Manual", "in_shardings"])
 def test_large_sharded_maxima_keep_nan_and_have_gradients(mode):
-    axis_type = getattr(jax.sharding.AxisType, "Auto" if mode == "Manual" else mode)
+    axis_type = getattr(jax.sharding.AxisType, "Explicit" if mode == "Explicit" else "Auto")
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
     x, split = normal(200, 71), jax.P("data")
     x[150, 3] = np.nan
@@ -102,8 +112,12 @@ def test_large_sharded_maxima_keep_nan_and_have_gradients(mode):
     blocks = np.split(x, 2 if mode == "Manual" else 1)
     if mode == "Manual":
         maxima = jax.shard_map(maxima, in_specs=split, out_specs=split)
-    with jax.set_mesh(mesh):
-        rows, grad, *others = jax.device_get(jax.jit(maxima)(jax.device_put(x, split)))
+    if mode == "in_shardings":
+        results = jax.jit(maxima, in_shardings=jax.NamedSharding(mesh, split))(x)
+    else:
+        with jax.set_mesh(mesh):
+            results = jax.jit(maxima)(jax.device_put(x, split))
+    rows, grad, *others = jax.device_get(results)
     columns, whole = np.hstack([b.max(0) for b in blocks]), np.array([[b.max()] for b in blocks])
     assert_identical((rows, others), (x.max(1), columns, whole))
     real = ~np.isnan(rows)
