@@ -23,6 +23,7 @@ def wrong_with_long_chunks(tried):
     if tried.config.chunk == 8:
         sound = kernel.lstm
         kernel.lstm = lambda *a, **k: jax.tree.map(lambda x: 1.1 * x, sound(*a, **k))
+    trial._ROUNDS = 1  # One configuration is left, so its time decides nothing.
     return trial.prepare(tried)
 
 
