@@ -36,6 +36,10 @@ class Case(NamedTuple):
     order: str = "random"
     dtype: str = "float32"
 
+    def label(self) -> str:
+        notes = [note for note in (self.order, self.dtype) if note not in ("random", "float32")]
+        return ", ".join([f"{self.rows} x {self.width}", *notes])
+
     def make(self) -> np.ndarray:
         x = np.random.default_rng(0).standard_normal((self.rows, self.width), np.float32)
         scale = 1e6 if self.dtype == "int32" else 1
@@ -74,6 +78,14 @@ TABLES = {
     ],
 }
 
+# The first two stay in a cache of 32 MiB, the third outgrows it, and the last never fits.
+GROWTH = [
+    Case(16, 20_000, 10),
+    Case(16, 20_000, 10, "ascending"),
+    Case(8, 200_000, 100),
+    Case(4, 4_000_000, 100),
+]
+
 
 def contenders(case: Case) -> dict[str, Contender]:
     x, k = case.make(), case.k
@@ -103,21 +115,19 @@ def print_races(name: str, rounds: int) -> None:
     print_header(f"{name}: the peers' time over ours", ["Input", "k", "Ours, ms", *peers])
     for case in TABLES[name]:
         times = race(contenders(case), rounds)
-        notes = [note for note in (case.order, case.dtype) if note not in ("random", "float32")]
-        label = ", ".join([f"{case.rows} x {case.width}", *notes])
         ratios = (times.ratio(peer, "ours") for peer in peers)
-        print_row(label, case.k, 1e3 * times.seconds("ours"), *ratios)
+        print_row(case.label(), case.k, 1e3 * times.seconds("ours"), *ratios)
 
 
 def print_growth(rounds: int) -> None:
     print_header("The time at ten times the width and k", ["Input", "k", "Ratio"])
-    for order in "random", "ascending", "few values":
-        cases = {"usual": Case(8, 200_000, 100, order), "wide": Case(8, 2_000_000, 1000, order)}
+    for usual in GROWTH:
+        wide = usual._replace(width=10 * usual.width, k=10 * usual.k)
         runs = {
             name: jitted(functools.partial(jaxops.top_k, k=case.k), case.make())
-            for name, case in cases.items()
+            for name, case in {"usual": usual, "wide": wide}.items()
         }
-        print_row(f"8 x 200000, {order}", 100, race(runs, rounds).ratio("wide", "usual"))
+        print_row(usual.label(), usual.k, race(runs, rounds).ratio("wide", "usual"))
 
 
 def print_classification_error(rounds: int) -> None:
@@ -132,7 +142,7 @@ def print_classification_error(rounds: int) -> None:
         runs = {n: jitted(functools.partial(f, k=case.k), *args) for n, f in functions.items()}
         check_agreement({name: run() for name, run in runs.items()}, tolerance=0)
         ratio = race(runs, rounds).ratio("obvious", "ours")
-        print_row(f"{case.rows} x {case.width}", case.k, ratio)
+        print_row(case.label(), case.k, ratio)
 
 
 def main() -> None:

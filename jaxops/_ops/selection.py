@@ -18,10 +18,11 @@ from jaxops._dispatch.cpu import CpuImplementation
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.guard import Guard, guarded
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, ids, rowwise
+from jaxops._ops import checks, ids
 
 _FEW_CLASSES = 16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
+_WORTH_BLOCKS = 2**17  # Entries. With fewer, XLA's own float32 top-k is faster.
 
 
 def top_k(
@@ -109,7 +110,10 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
     classes = scores.shape[-1]
     scores = lax.stop_gradient(record_no_kernel("classification_error", scores))
     labels = ids.reported("labels", labels, classes)
-    wrong = _place(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
+    mesh = jax.typeof(scores).sharding.mesh
+    rows = PartitionSpec(*sharding.split_batch(mesh, scores, range(labels.ndim)))
+    place = sharding.partitioned_by_xla(_place, mesh, rows)  # The classes may be sharded.
+    wrong = place(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
     dtype = jnp.float64 if scores.dtype == jnp.float64 else jnp.float32
     return jnp.where(labels < classes, (wrong & (labels >= 0)).astype(dtype), jnp.nan)
 
@@ -117,18 +121,22 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
 def _place(scores: Array, labels: Array) -> Array:
     """How many classes rank before each label's."""
     label = labels[..., None]
-    keys, own = _order_keys(scores), _order_keys(_take(scores, label))
-    columns = lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim)
+    own = _order_keys(_take(scores, label))
+    classes = scores.shape[-1]
 
-    def counts(keys: Array, columns: Array) -> tuple[Array, Array]:
+    def counts(scores: Array, columns: Array | int) -> tuple[Array, Array]:
+        keys = _order_keys(scores)
         higher, tied = keys > own, (keys == own) & (columns < label)
         return higher.astype(jnp.int32), tied.astype(jnp.int32)
 
-    if jax.export.is_symbolic_dim(keys.shape[-1]) or keys.shape[-1] <= _FEW_CLASSES:
-        return rowwise.total(lambda *xs: jnp.add(*counts(*xs)), keys, columns)[..., 0]
+    if not jax.export.is_symbolic_dim(classes) and classes <= _FEW_CLASSES:
+        # A reduction pays a fixed price for each row.
+        each = (jnp.add(*counts(scores[..., c : c + 1], c)) for c in range(classes))
+        return functools.reduce(jnp.add, each)[..., 0]
     # On a CPU, XLA stores the input of a single sum, but not that of two taken together.
+    both = counts(scores, lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim))
     add = functools.partial(jax.tree.map, jnp.add)
-    return jnp.add(*lax.reduce(counts(keys, columns), (np.int32(0),) * 2, add, (labels.ndim,)))
+    return jnp.add(*lax.reduce(both, (np.int32(0),) * 2, add, (labels.ndim,)))
 
 
 @functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
@@ -170,7 +178,8 @@ def _choose_and_select(
 def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
     if k == 0:
         return x[..., :0], jnp.zeros_like(x[..., :0], jnp.int32)
-    if x.dtype == jnp.float32 and largest and not _block_size(x.shape[-1], k):
+    small = not jax.export.is_symbolic_dim(x.size) and x.size < _WORTH_BLOCKS
+    if x.dtype == jnp.float32 and largest and (small or not _block_size(x.shape[-1], k)):
         values, indices = lax.top_k(x, k)
         return values, indices
 

@@ -54,7 +54,7 @@ def test_the_oracle_is_lax_top_k(dtype):
 @pytest.mark.parametrize(
     ("dtype", "width", "k", "largest"),
     [
-        (np.float32, 2503, 3, True),
+        (np.float32, 12007, 3, True),
         (np.float32, 30, 30, True),
         (np.float32, 30, 7, False),
         (jnp.bfloat16, 203, 5, True),
@@ -242,7 +242,8 @@ def test_classification_error_under_transforms(kind, classes):
 
     with jax.set_mesh(mesh):
         found, grad = jax.jit(ways)(*jax.device_put((scores, labels), jax.P("data")))
-    np.testing.assert_array_equal(found, [[0, 1, 0, 1]] * 3)
+        found.append(error(jax.device_put(scores, jax.P(None, "data")), labels))
+    np.testing.assert_array_equal(found, [[0, 1, 0, 1]] * 4)
     np.testing.assert_array_equal(grad, 0 * scores)
 
 
