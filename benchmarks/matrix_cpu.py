@@ -49,6 +49,7 @@ def sequence_problems(size: int) -> Iterator[Problem]:
         "skewed (Zipf)": np.minimum(random.zipf(1.5, size), size // 20),
         "very short, 0 to 4": random.integers(0, 5, size),
         "one sequence": np.array([size]),
+        "uniform, scores beyond 30": random.integers(1, 101, size),
     }
     for name, drawn in lengths.items():
         ends = np.cumsum(drawn)
@@ -61,7 +62,8 @@ def sequence_problems(size: int) -> Iterator[Problem]:
             weights = jnp.exp(x - largest[ids])
             return weights / jax.ops.segment_sum(weights, ids, count, indices_are_sorted=True)[ids]
 
-        yield Problem(name, jaxops.sequence_softmax, recipe, (normal((size,)),), (offsets,), (ids,))
+        x = normal((size,)) * (20 if "beyond" in name else 1)
+        yield Problem(name, jaxops.sequence_softmax, recipe, (x,), (offsets,), (ids,))
 
 
 def row_problems(shape: tuple[int, int], dtype: Any) -> Iterator[Problem]:
@@ -173,7 +175,7 @@ def compare(problem: Problem, rounds: int) -> str:
 
 
 def sequences(options: argparse.Namespace) -> None:
-    sizes = 10_000, 1_000_003
+    sizes = 10_000, 2**20, 1_000_003
     race.print_header("sequence_softmax", ["Lengths", *(f"{size:,} scores" for size in sizes)])
     for problems in zip(*map(sequence_problems, sizes), strict=True):
         race.print_row(problems[0].name, *(compare(p, options.rounds) for p in problems))

@@ -103,7 +103,7 @@ class _Sweep(NamedTuple):
         return (self.stops - 1) * self.stride + 1
 
 
-def _volume_shape(shape: Sequence[int]) -> checks.Shape:
+def _volume_shape(shape: Sequence[int]) -> tuple:
     if not isinstance(shape, Sequence):
         raise TypeError(f"shape must be a tuple such as (C, D, H, W), got {shape!r}")
     if len(shape) < 3:

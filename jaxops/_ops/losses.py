@@ -125,7 +125,8 @@ def _from_logits(logits: Array, labels: Array) -> Array:
 
 @_from_logits.defjvp
 def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    args = (*primals, *_shift_and_total(primals[0]))
+    logits, labels = primals
+    args = logits, labels, *_shift_and_total(logits)
     return _loss(*args), _slope(*args, tangents[0])
 
 

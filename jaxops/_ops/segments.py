@@ -18,8 +18,6 @@ from jax import Array, lax
 BLOCK = 8
 
 _MOST_BLOCKS = 2**18  # The scatter's running sum over more would lose too many digits.
-_LANES = np.arange(BLOCK, dtype=np.int32)[None]
-_UP_TO = (2 << _LANES) - 1  # Lane i has the bits 0 to i set.
 
 
 class Reduction(NamedTuple):
@@ -53,25 +51,26 @@ def starting_at(offsets: Array, size: int) -> Segments:
     levels = [jax.ops.segment_sum(bits, lax.div(offsets, np.int32(BLOCK)), _count_blocks(size))]
     while not jax.export.is_symbolic_dim(size) and levels[-1].size > _MOST_BLOCKS:
         cuts = jnp.stack([jnp.zeros_like(levels[-1]), jnp.minimum(levels[-1], 1)], 1)
-        levels.append(jnp.sum(in_blocks(cuts.ravel()) << _LANES, 1, dtype=jnp.int32))
+        levels.append(jnp.sum(in_blocks(cuts.ravel()) << _lanes(), 1, dtype=jnp.int32))
     return Segments(tuple(levels), jnp.pad(jnp.cumsum(jnp.minimum(levels[-1], 1)), (1, 0)))
 
 
 def totals(blocks: Array, segments: Segments, reduction: Reduction) -> Array:
     """For each position of an array that is `in_blocks`, the reduction of its segment."""
     starts, columns = segments.levels[0][:, None], jnp.split(blocks, BLOCK, 1)
+    up_to_each = (2 << _lanes()) - 1  # Lane i has the bits 0 to i set.
 
-    def reduce_where(belongs: Callable[[np.int32], Array]) -> Array:
-        masks = map(belongs, _UP_TO[0])
+    def reduce_where(belongs: Callable[[int], Array]) -> Array:
+        masks = (belongs((2 << lane) - 1) for lane in range(BLOCK))
         terms = (jnp.where(m, c, reduction.identity) for m, c in zip(masks, columns, strict=True))
         return functools.reduce(reduction.combine, terms)
 
     # Two lanes share a segment if none starts between them. A block with no start is all `first`.
-    within = reduce_where(lambda up_to: starts & (up_to ^ _UP_TO) == 0)
+    within = reduce_where(lambda up_to: starts & (up_to ^ up_to_each) == 0)
     first = reduce_where(lambda up_to: starts & up_to == 0)
     last = jnp.where(starts == 0, reduction.identity, reduce_where(lambda up_to: starts <= up_to))
     first, last = _across_blocks(first[:, 0], last[:, 0], segments, reduction)
-    seen = starts & _UP_TO
+    seen = starts & up_to_each
     return jnp.where(seen == 0, first[:, None], jnp.where(seen == starts, last[:, None], within))
 
 
@@ -88,6 +87,11 @@ def _across_blocks(
     by_id = reduction.combine(scatter(first, ids[:-1]), scatter(last, ids[1:]))
     edges = by_id.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return edges[:-1], edges[1:]
+
+
+def _lanes() -> Array:
+    """Not a constant: inside `shard_map`, JAX cannot `vmap` a branch that closes over one."""
+    return lax.broadcasted_iota(jnp.int32, (1, BLOCK), 1)
 
 
 def _count_blocks(size: int) -> int:

@@ -15,6 +15,8 @@ from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._ops import checks, dtypes, ids, rowwise, segments
 
+_NEEDS_NO_SHIFT = 30  # Exponentials of scores up to this size are far from float32's limits.
+
 
 def softmax(x: ArrayLike, axis: int = -1, *, where: ArrayLike | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, computed in at least float32.
@@ -121,8 +123,19 @@ def _inside(blocks: Array, sequences: _Sequences) -> Array:
     return (position >= sequences.start) & (position < sequences.stop)
 
 
+def _weights(x: Array, sequences: _Sequences) -> Array:
+    """`exp(x)`, scaled in each sequence that needs it. Both branches give the same bits."""
+
+    def shifted(x: Array) -> Array:
+        largest = segments.totals(lax.stop_gradient(x), sequences.cuts, segments.MAX)
+        return jnp.exp(x - jnp.where(jnp.abs(largest) <= _NEEDS_NO_SHIFT, 0, largest))
+
+    moderate = jnp.max(jnp.abs(lax.stop_gradient(x))) <= _NEEDS_NO_SHIFT
+    return lax.cond(moderate, jnp.exp, shifted, x)
+
+
 def _by_segment(x: Array, sequences: _Sequences) -> Array:
-    weights = jnp.exp(x - segments.totals(lax.stop_gradient(x), sequences.cuts, segments.MAX))
+    weights = _weights(x, sequences)
     y = weights / segments.totals(weights, sequences.cuts, segments.SUM)
     return jnp.where(_inside(x, sequences), y, 0)
 

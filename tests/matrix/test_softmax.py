@@ -91,6 +91,15 @@ def test_sequences_keep_to_themselves(cuts, spread, junk):
     assert_close(dx, oracles.sequence_softmax_gradient(np.float64(x), offsets, grad))
 
 
+def test_other_sequences_change_no_bit():
+    x, grad, offsets = normal(SIZE), normal(SIZE, seed=1), np.int32([0, 30] + [SIZE] * 38)
+    expected = np.asarray(sequence_softmax(grad, x, offsets))
+    for junk in 1e3, np.nan:
+        x[30] = junk
+        found = np.asarray(sequence_softmax(grad, x, offsets))
+        np.testing.assert_array_equal(found[:, :30], expected[:, :30])
+
+
 def test_sequences_that_span_several_levels_of_blocks(monkeypatch):
     monkeypatch.setattr(segments, "_MOST_BLOCKS", 12)
     x, grad = normal(301), normal(301, seed=1)
