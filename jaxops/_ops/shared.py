@@ -67,9 +67,19 @@ def _prelu(x: Array, slope: Array) -> Array:
     dtype = jnp.result_type(x, slope)
     wide = dtypes.accumulator(dtype)
     x = record_no_kernel("prelu", x).astype(wide)
-    # An infinite x must not meet a zero in the slope's gradient.
-    below = jnp.where(x > 0, jnp.zeros_like(x), x)
-    return jnp.where(x > 0, x, _spread(slope.astype(wide), x) * below).astype(dtype)
+    return _leaky(x, _spread(slope.astype(wide), x)).astype(dtype)
+
+
+@jax.custom_jvp
+def _leaky(x: Array, slope: Array) -> Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+@_leaky.defjvp
+def _leaky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """JAX's own rule would multiply a positive x by zero, which is NaN if it is infinite."""
+    (x, slope), (dx, dslope) = primals, tangents
+    return _leaky(x, slope), jnp.where(x > 0, dx, slope * dx) + jnp.minimum(x, 0) * dslope
 
 
 @jax.jit
