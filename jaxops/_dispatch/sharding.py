@@ -1,5 +1,6 @@
 """Run a kernel on each device's own rows. Left alone, XLA would gather the whole batch first."""
 
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -9,6 +10,7 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes
 
 from jaxops._dispatch.guard import Function, PyTree
+from jaxops._dispatch.target import find_target
 
 MeshAxes = tuple[Hashable, ...]
 
@@ -27,6 +29,13 @@ def split_batch(mesh: AbstractMesh, x: Array, batch_axes: range) -> tuple[MeshAx
                 split[i] += (name,)
                 break
     return tuple(split)
+
+
+def spec_beside(x: Array, other: Array) -> list[MeshAxes]:
+    """How the axes of `x` can stay split in one array with those of `other`, which come first."""
+    taken = {name for entry in jax.typeof(other).sharding.spec for name in _as_tuple(entry)}
+    entries = map(_as_tuple, jax.typeof(x).sharding.spec)
+    return [tuple(name for name in entry if name not in taken) for entry in entries]
 
 
 def count_shards(mesh: AbstractMesh, *split: MeshAxes) -> int:
@@ -69,6 +78,17 @@ def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree
             return auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_sharding)(*args)
 
     return automatic
+
+
+def with_whole_results(function: Function) -> Function:
+    """`partitioned_by_xla`, for a function with no batch axis. Keyword arguments are static."""
+
+    @functools.wraps(function)
+    def wrapped(*args: PyTree, **static: Any) -> PyTree:
+        bound = functools.partial(function, **static)
+        return partitioned_by_xla(bound, find_target(args).mesh, PartitionSpec())(*args)
+
+    return wrapped
 
 
 def over_devices(

@@ -35,7 +35,7 @@ def _find_mesh(arrays: list[Array]) -> AbstractMesh:
 
 def _find_device(arrays: list[Array]) -> Any:
     for array in arrays:
-        if not isinstance(array, Tracer) and array.committed:
+        if isinstance(array, Array) and not isinstance(array, Tracer) and array.committed:
             return next(iter(array.devices()))
     default = jax.default_device.value  # A device, the name of a platform, or None.
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._ops import dtypes
 from jaxops._ops.debug_check import debug_checked
 
 Shape = tuple[int, ...]
 PrecisionLike = lax.Precision | str | None
 
 INT32_MAX = 2**31 - 1
+_X64_ADVICE = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
 
 
 def array(name: str, value: Any) -> Array:
@@ -47,7 +50,7 @@ def host_integers(value: Any) -> np.ndarray | None:
     return host if host.dtype.kind in "iu" else None
 
 
-def first_outside(host: np.ndarray, lowest: int, highest: int) -> int | None:
+def first_outside(host: np.ndarray, lowest: int, highest: Any) -> int | None:
     """The first of these integers that is not in [lowest, highest], if there is one."""
     if host.size == 0 or lowest <= int(host.min()) <= int(host.max()) <= highest:
         return None
@@ -63,10 +66,8 @@ def _check_integers_fit(name: str, value: Any) -> None:
     if dtype.kind not in "iu":
         return
     if (outside := first_outside(host, np.iinfo(dtype).min, np.iinfo(dtype).max)) is not None:
-        advice = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
-        raise ValueError(
-            f"{name} holds {outside}, which does not fit {dtype}{advice * (dtype.itemsize < 8)}"
-        )
+        advice = _X64_ADVICE if dtype.itemsize < 8 else ""
+        raise ValueError(f"{name} holds {outside}, which does not fit {dtype}{advice}")
 
 
 def shaped(name: str, value: Any, shape: Shape, meaning: str) -> Array:
@@ -84,6 +85,22 @@ def ranked(name: str, value: Any, axes: Sequence[str]) -> Array:
     if value.ndim < fixed or value.ndim > fixed == len(axes):
         raise ValueError(f"{name} must have shape [{', '.join(axes)}], got {value.shape}")
     return value
+
+
+def scalar(name: str, value: Any, dtype: np.dtype) -> Array | np.ndarray:
+    """A scalar for an array of `dtype`. A host value is cast here, or JAX might round it first."""
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        value = value.item()
+    if not isinstance(value, int | float):
+        return shaped(name, value, (), "a scalar")
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return np.asarray(float(value)).astype(dtype)
+    lowest, highest = dtypes.extremes(dtype).tolist()
+    is_finite = abs(value) < math.inf
+    if not (is_finite and lowest <= math.trunc(value) <= highest):
+        narrowed = is_finite and dtype.itemsize == 4 and not jax.config.read("jax_enable_x64")
+        raise ValueError(f"{name} must fit {dtype}, got {value}{_X64_ADVICE * narrowed}")
+    return np.asarray(math.trunc(value), dtype)
 
 
 def flags(name: str, value: Any, shape: Shape, meaning: str) -> Array | None:

@@ -5,7 +5,7 @@ fast dispatch path, and `jax.export` cannot serialize it. This primitive is an i
 effect. It keeps the check in a parameter named `call_jaxpr`, which only `checkify` opens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +15,20 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 
-def debug_checked(x: Array, is_valid: Callable[[Array], Array], message: str) -> Array:
-    """Return the integers `x`. Under `checkify`, report `message` unless all of them are valid."""
+def debug_checked(x: Array, is_valid: Callable[..., Array], message: str, *others: Array) -> Array:
+    """Return the integers `x`. Under `checkify`, report unless all of `is_valid(x, *others)`.
 
-    def check(x: Array) -> Array:
-        checkify.debug_check(is_valid(x).all(), message)
-        return x
+    Use the result: a derivative drops a check whose result is unused.
+    """
 
-    def again(x: Array, axis: int) -> Array:
-        return debug_checked(x, jax.vmap(is_valid, axis), message)
+    def check(*xs: Array) -> Array:
+        checkify.debug_check(is_valid(*xs).all(), message)
+        return xs[0]
 
-    return _check_p.bind(x, call_jaxpr=jax.make_jaxpr(check)(x), again=again)[0]
+    def again(xs: Sequence[Array], axes: Sequence[int | None]) -> Array:
+        return debug_checked(xs[0], jax.vmap(is_valid, tuple(axes)), message, *xs[1:])
+
+    return _check_p.bind(x, *others, call_jaxpr=jax.make_jaxpr(check)(x, *others), again=again)[0]
 
 
 class _CheckPrimitive(Primitive):
@@ -38,7 +41,7 @@ class _CheckPrimitive(Primitive):
 
 
 _check_p = _CheckPrimitive("jaxops_debug_check")
-_check_p.def_impl(lambda x, **_: [x])
-_check_p.def_abstract_eval(lambda x, **_: [x])
-mlir.register_lowering(_check_p, lambda context, x, **_: [x])
-batching.primitive_batchers[_check_p] = lambda xs, axes, again, **_: ([again(*xs, *axes)], axes)
+_check_p.def_impl(lambda x, *others, **_: [x])
+_check_p.def_abstract_eval(lambda x, *others, **_: [x])
+mlir.register_lowering(_check_p, lambda context, x, *others, **_: [x])
+batching.primitive_batchers[_check_p] = lambda xs, axes, again, **_: ([again(xs, axes)], axes[:1])

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
@@ -42,19 +43,27 @@ def embedding_lookup(
     table = _checked_table(table)
     ids = _checked_ids(ids, table.shape[0] if fill_value is None else None)
     if fill_value is not None:
-        fill_value = checks.shaped("fill_value", fill_value, (), "a scalar")
+        fill_value = checks.scalar("fill_value", fill_value, table.dtype)
     return _lookup(table, ids, fill_value, find_target((table, ids)))
 
 
 @functools.partial(jax.jit, static_argnames="target")
-def _lookup(table: Array, ids: Array, fill_value: Array | None, target: Target) -> Array:
+def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
     table = record_no_kernel("embedding_lookup", table)
     if fill_value is None:
         ids = id_rules.reported("ids", ids, table.shape[0])
-        fill_value = jnp.take(jnp.zeros(1, table.dtype), 1)
-    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *jax.typeof(table).sharding.spec[1:])
+        fill_value = jnp.array(_missing(table.dtype), table.dtype)
+    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *sharding.spec_beside(table, ids)[1:])
     take = sharding.partitioned_by_xla(_take, target.mesh, spec)
     return take(table, ids, jax.lax.stop_gradient(fill_value).astype(table.dtype))
+
+
+def _missing(dtype: np.dtype) -> Any:
+    """What `jnp.take` reads past the end."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.nan
+    lowest, highest = dtypes.extremes(dtype)
+    return lowest if lowest < 0 else highest
 
 
 @jax.custom_jvp
@@ -74,12 +83,9 @@ def _take_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows = _take(*primals)
     if not jnp.issubdtype(table.dtype, jnp.floating):
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
-    if table.dtype == dtypes.accumulator(table.dtype) and table.shape[0] != 0:
-        return rows, d_table.at[id_rules.unwrapped(ids)].get(mode="fill", fill_value=0)
+    plan = _plan_for_single_rows("embedding_lookup", None, find_target(primals), table)
     structure = _one_id_a_row(ids, table)
-    flat = _as_matrix(d_table)
-    plan = contraction.plan("embedding_lookup", None, find_target(primals), flat)
-    d_rows = contraction.gather(plan, structure, None, flat, table.dtype)
+    d_rows = contraction.gather(plan, structure, None, _as_matrix(d_table), table.dtype)
     return rows, d_rows.reshape(rows.shape)
 
 
@@ -126,16 +132,18 @@ def _bag(
     target: Target,
 ) -> Array:
     dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
+    dtype = jnp.zeros(0, dtype).sum().dtype  # Narrow integers widen.
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
     weights = None if weights is None else weights.astype(wide)
-    table = contraction.as_operand(table, wide)
     plan = contraction.plan("embedding_bag", requested, target, weights, table)
+
+    sum_type = wide if combiner == "mean" else dtype
 
     def pool(table: Array, ids: Array, weights: Array | None) -> Array:
         shape = math.prod(ids.shape[:-1]), ids.shape[-1]
         bags, weights = jax.tree.map(lambda x: x.reshape(shape), (ids, weights))
-        sums = contraction.gather(plan, of_bags(bags), weights, _as_matrix(table), wide)
+        sums = contraction.gather(plan, of_bags(bags), weights, _as_matrix(table), sum_type)
         if combiner == "mean":
             sums /= jnp.maximum(jnp.sum(bags >= 0, 1, keepdims=True), 1).astype(wide)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
@@ -176,8 +184,8 @@ def _scatter_add(
 ) -> Array:
     dtype = jnp.result_type(table, rows, 0)
     ids = id_rules.reported("ids", ids, table.shape[0])
-    table, rows = table.astype(dtype), contraction.as_operand(rows, dtypes.accumulator(dtype))
-    plan = contraction.plan("embedding_scatter_add", requested, target, rows, table)
+    table = table.astype(dtype)
+    plan = _plan_for_single_rows("embedding_scatter_add", requested, target, table, rows)
 
     def add(table: Array, ids: Array, rows: Array) -> Array:
         flat = _as_matrix(table)
@@ -199,6 +207,17 @@ def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
     ids = id_rules.checked("ids", ids, limit)
     checks.within_int32("the number of ids", ids.size)
     return ids
+
+
+def _plan_for_single_rows(
+    op: str, requested: CpuImplementation, target: Target, *operands: Array
+) -> contraction.Plan:
+    xla_wins = None
+    if all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
+        xla_wins = "XLA's own scatter is as fast, except for 16-bit types"
+    elif sharding.can_split(target.mesh):
+        xla_wins = "the kernel would need the whole table on every device"
+    return contraction.plan(op, requested, target, *operands, xla_wins=xla_wins)
 
 
 def _one_id_a_row(ids: Array, table: Array) -> Structure:

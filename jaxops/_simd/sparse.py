@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxops._simd import library
 from jaxops._simd.call import call
@@ -17,9 +16,9 @@ _DTYPES = ("float32", "bfloat16", "float16")
 Config = tuple[str]  # One of `library.widths()`.
 
 
-def plan(*, dtypes: Sequence[DTypeLike]) -> Config | str:
+def plan(*, dtypes: Sequence[np.dtype]) -> Config | str:
     """Return a configuration for operands of these types, or the reason why there is none."""
-    for dtype in map(jnp.dtype, dtypes):
+    for dtype in dtypes:
         if dtype.name not in _DTYPES:
             return f"the SIMD kernel takes {', '.join(_DTYPES)}, not {dtype.name}"
     return library.unavailable() or (library.widths()[0],)
@@ -36,7 +35,7 @@ def sparse(
     like: jax.ShapeDtypeStruct,
     config: Config,
 ) -> Array:
-    """The part `want`, from the other two. Only "inner" may be 16-bit, or start from `initial`."""
+    """The part `want`, from the other two. "values" is float32. Only "inner" has an `initial`."""
     args = indices, offsets, first.astype(jnp.float32), second, initial
     options = {"want": np.int32(_PARTS.index(want))}
     return call("sparse", *config, like, args, options, in_place={} if initial is None else {4: 0})

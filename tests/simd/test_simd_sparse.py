@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("simd")
 
 
 def run(want, like, width, *operands):
-    like = jax.ShapeDtypeStruct(like.shape, like.dtype if want == "inner" else np.float32)
+    like = jax.ShapeDtypeStruct(like.shape, np.float32 if want == "values" else like.dtype)
     return sparse.sparse(*operands, want=want, like=like, config=(width,))
 
 
@@ -48,7 +48,12 @@ def check(case, pairs):
         scattered = dense.T @ outer
         in_place = (inner + scattered).astype(dtype)
         for found in by_width:
-            expected = dense @ inner, case.sampled(outer @ inner.T), scattered, in_place
+            expected = (
+                (dense @ inner).astype(dtype),
+                case.sampled(outer @ inner.T),
+                scattered,
+                in_place,
+            )
             jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
@@ -104,7 +109,7 @@ def test_16_bit_conversions_are_exact(dtype):
         rounded = wide.astype(dtype)
     one = np.array([0]), np.array([0, 1]), np.ones(1, np.float32)
     for width in library.widths():
-        widened = quick_jit(functools.partial(run, "outer", narrow, width))(*one, narrow)
+        widened = quick_jit(functools.partial(run, "outer", exact, width))(*one, narrow)
         np.testing.assert_array_equal(widened, exact)
         narrowed = quick_jit(functools.partial(run, "inner", rounded, width))(*one, wide)
         np.testing.assert_array_equal(np.asarray(narrowed, float), rounded.astype(float))
@@ -137,5 +142,5 @@ def test_no_offset_or_index_goes_out_of_bounds(seed):
         in_place = (scattered + 1).astype(inner.dtype)
         for found in by_width:
             np.testing.assert_array_equal(found[1], reads * inner.shape[1])
-            for i, column in (0, gathered), (2, scattered), (3, in_place):
+            for i, column in (0, gathered.astype(inner.dtype)), (2, scattered), (3, in_place):
                 np.testing.assert_array_equal(found[i], np.tile(column[:, None], inner.shape[1]))

@@ -15,6 +15,8 @@ from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 from tests.support.sparse import SEEDS, assert_close, normal
 
+pytestmark = pytest.mark.optimize(False)
+
 
 def table_ops(table, ids, weights, rows, implementation):
     bag = functools.partial(jaxops.embedding_bag, table, ids, implementation=implementation)
@@ -125,6 +127,11 @@ def test_look_up_keeps_the_bits_and_fills_as_told():
     assert (error.get(), found.tolist()) == (None, [2**24 + 1, 0, 0])
 
 
+def test_a_valid_look_up_passes_every_check():
+    checked = quick_jit(checkify.checkify(jaxops.embedding_lookup, checkify.all_checks))
+    assert checked(np.ones(2, np.int32), np.array([1, 0]))[0].get() is None
+
+
 def test_wide_ids_do_not_wrap():
     table = np.array([1.0, 2.0])
     assert np.isnan(jaxops.embedding_lookup(table, jnp.array(2**32 - 1, jnp.uint32)))
@@ -135,7 +142,7 @@ def test_wide_ids_do_not_wrap():
 
 @pytest.mark.parametrize("table_rows", [3, 5000])
 def test_narrow_sums_are_rounded_once(table_rows, implementation):
-    """Forward and backward. The larger table stays narrow, and its sums cross from chunk to chunk."""
+    """The larger table stays narrow, and its sums cross from chunk to chunk."""
     ids = np.tile([2, 0, -1], (1, 1000))
     table, rows = np.ones((table_rows, 67), jnp.bfloat16), np.ones((1, 3000, 67), jnp.bfloat16)
 
@@ -160,6 +167,7 @@ def test_integer_tables_are_exact_and_their_mean_is_a_float():
     _, total, mean, updated = jitted_table_ops(table, ids, None, np.array([1, 2, 3]), None)
     assert (total.item(), updated.tolist()) == (2**24 + 5, [2**24 + 2, 7])
     assert mean.dtype == np.float32
+    assert jaxops.embedding_bag(np.full(2, 200, np.uint8), ids).item() == 600
 
 
 @pytest.mark.parametrize(
@@ -198,6 +206,7 @@ def huge(*shape, dtype=np.float32):
         (lambda t: jaxops.embedding_lookup(t, [-(2**32)]), ValueError, "ids must fit int32"),
         (lambda t: jaxops.embedding_lookup(t, [2**31], fill_value=0), ValueError, "must fit int32"),
         (lambda t: jaxops.embedding_lookup(t, [0], fill_value=[0]), ValueError, "fill_value must"),
+        (lambda t: jaxops.embedding_lookup([1], 0, fill_value=np.nan), ValueError, "must fit int"),
         (lambda t: jaxops.embedding_bag(t, 0), ValueError, r"ids must have shape \[\*batch, L\]"),
         (lambda t: jaxops.embedding_bag(t, [[0, 1], [0]]), TypeError, "ids must be an array"),
         (lambda t: jaxops.embedding_bag(t, [0], weights=[1, 2]), ValueError, "weights must have"),

@@ -17,6 +17,8 @@ from tests.support.checking import check_numerical_gradient, check_transforms
 from tests.support.programs import compilations, quick_jit
 from tests.support.sparse import SEEDS, assert_close, make_case, normal
 
+pytestmark = pytest.mark.optimize(False)
+
 
 @quick_jit
 def conversions(s):
@@ -81,6 +83,29 @@ def test_it_is_a_frozen_pytree_with_named_leaves():
         s.data = None
     grad = quick_jit(jax.grad(lambda s: s.sum(), allow_int=True))(s)
     assert_close(grad.data, case.sampled(np.ones(case.shape)))
+
+
+def test_a_matrix_with_numpy_leaves_multiplies():
+    """That is how `jax.device_get` and checkpoints give one back."""
+    case, (x,) = make_case(), normal(0, (7,))
+    assert_close(jax.device_get(case.csr()) @ x, case.dense() @ x)
+
+
+def test_an_eager_gradient_of_fromdense_needs_no_capacity():
+    grad = jax.grad(lambda d: (CSC.fromdense(d) @ np.array([2.0, 3.0])).sum())(np.eye(2))
+    assert grad.tolist() == [[2, 0], [0, 3]]
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, jnp.float8_e4m3fn])
+def test_unusual_types(dtype):
+    @quick_jit
+    def results(s):
+        added = jaxops.sparse_add_stored(s, np.zeros((), dtype))
+        return s.todense(), added.sum(1), jaxops.sparse_top_k(s, 1)[0]
+
+    dense, sums, best = results(CSR.fromdense(np.array([[1, 0, 1]]).astype(dtype)))
+    assert (dense.tolist(), sums.tolist(), best.tolist()) == ([[1, 0, 1]], [2], [[1]])
+    assert dense.dtype == best.dtype == dtype
 
 
 def test_matrices_of_one_capacity_share_a_compilation():
@@ -215,6 +240,7 @@ S = ([1.0, 2.0], [0, 2], [0, 1, 2], (2, 3))
         (lambda: CSR.from_coo(None, [], [], (2, 3), capacity=2**31), ValueError, "limit of int32"),
         (lambda: CSR.from_scipy(np.eye(2)), TypeError, "matrix must be a SciPy sparse"),
         (lambda: CSR.fromdense(np.ones(2)), ValueError, r"dense must have shape \[rows, col"),
+        (lambda: jax.tree.map(lambda x: x[None], CSR(*S)).todense(), ValueError, "is a stack"),
         (lambda: CSR(*S).sum(2), ValueError, "axis must be one of"),
         (lambda: jaxops.sparse_add_stored(CSR(*S), [1, 2]), ValueError, "dense must broadcast"),
         (lambda: jaxops.sparse_top_k(np.eye(2), 1), TypeError, "s must be a jaxops.CSR or CSC"),

@@ -18,6 +18,8 @@ from tests.support.checking import check_transforms
 from tests.support.programs import quick_jit
 from tests.support.sparse import SEEDS, assert_close, make_case, normal
 
+pytestmark = pytest.mark.optimize(False)
+
 
 def products(s, left, right, implementation):
     """Both formats on both sides, and the sampled product on both."""
@@ -171,7 +173,7 @@ def test_64_bit_values_are_exact_and_64_bit_indices_do_not_wrap():
 
 @pytest.mark.parametrize(("shape", "width"), [((0, 3), 2), ((3, 0), 2), ((2, 3), 0), ((2, 3), 2)])
 def test_empty_operands(shape, width, implementation):
-    s = CSR.fromdense(np.zeros(shape), capacity=0 if shape + (width,) == (2, 3, 2) else 2)
+    s = CSR.fromdense(np.zeros(shape), capacity=0 if (*shape, width) == (2, 3, 2) else 2)
     left, right = normal(0, (shape[0], width), (shape[1], width))
     results = jitted_products(s, left, right, implementation)
     shapes = [left.shape, right.shape, right.T.shape, left.T.shape, *[(s.capacity,)] * 2]
@@ -199,6 +201,15 @@ def test_a_traced_structure_out_of_range(implementation):
     assert "indptr must ascend" in error.get()
     assert [x.tolist() for x in results] == [[7, 0, 8], [3, 4, 8], [1, 1, 1, 1]]
     assert run(np.array([0, 0, 1, 99]), np.array([0, 1, 2, 3]))[0].get() is None
+
+
+def test_a_bad_index_is_reported_from_under_grad_and_vmap():
+    def total(x, indices):
+        return (CSR(None, indices, [0, 1], (1, 2)) @ x).sum()
+
+    checked = quick_jit(checkify.checkify(jax.vmap(jax.grad(jax.checkpoint(total)), (None, 1))))
+    assert checked(np.ones(2), np.array([[0, 1], [9, 9]]))[0].get() is None
+    assert "indices must be less than 2" in checked(np.ones(2), np.array([[0, 2], [0, 0]]))[0].get()
 
 
 @pytest.mark.parametrize(

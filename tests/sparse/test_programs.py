@@ -13,6 +13,8 @@ import jaxops
 from tests.support.programs import compilations, quick_jit
 from tests.support.sparse import assert_close, make_case, normal
 
+pytestmark = pytest.mark.optimize(False)
+
 KERNEL = "jaxops_sparse_"
 
 
@@ -53,7 +55,7 @@ def test_explain_lists_each_call_once_and_derivatives_keep_the_kernel(simd):
     assert choices == [
         ("embedding_bag", "simd"),
         ("embedding_lookup", "xla"),
-        ("embedding_scatter_add", "simd"),
+        ("embedding_scatter_add", "xla"),
         *[("sparse_matmul", "simd")] * 2,
         ("sampled_matmul", "simd"),
         ("sparse_add_stored", "xla"),
@@ -72,6 +74,18 @@ def test_a_gradient_of_a_vmap_over_ids_builds_one_gradient_of_the_table(implemen
     grad = jax.jit(jax.grad(lambda table, ids: jax.vmap(pool, (None, 0))(table, ids).sum()))
     text = grad.lower(np.ones((1009, 2), np.float32), np.ones((7, 3), np.int32)).as_text()
     assert set(re.findall(r"tensor<([\dx]*(?:1009|7063)x[\dx]*)f32", text)) == {"1009x2x"}
+
+
+@pytest.mark.optimize(True)
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_a_few_ids_cause_no_copy_of_a_table(dtype, simd):
+    def pool(tables, ids):
+        mean = jaxops.embedding_bag(tables[0], ids, combiner="mean")
+        return mean, jax.vmap(jaxops.embedding_bag, (0, None))(tables[1], ids)
+
+    tables = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(10**5, 8), (2, 10**5, 8)]]
+    compiled = jax.jit(pool).lower(tables, np.ones((4, 3), np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**5
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -126,3 +140,18 @@ def test_a_sharded_batch(axis_type, expected, simd):
         text = forward.lower(table, ids, x, s).compile().as_text()
     assert KERNEL in text
     assert "all-gather" not in text
+
+
+def test_operands_split_along_other_explicit_axes():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=(AxisType.Explicit,))
+
+    @quick_jit
+    def run(table, ids):
+        s = jaxops.sparse_add_stored(jaxops.CSR.fromdense(table, capacity=8), table)
+        return jaxops.embedding_lookup(table, ids), s.tocsc().todense(), jaxops.sparse_top_k(s, 1)
+
+    args = *normal(0, (4, 2)), np.array([3, -1])
+    expected = run(*args)
+    with jax.set_mesh(mesh):
+        found = run(*jax.device_put(args, (jax.P(None, "a"), jax.P("a"))))
+    jax.tree.map(assert_close, found, expected)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxops._dispatch.sharding import with_whole_results
 from jaxops._ops import checks, ids
 from jaxops._ops.checks import INT32_MAX
 from jaxops._ops.debug_check import debug_checked
@@ -24,13 +25,14 @@ def checked_shape(shape: Any) -> tuple[int, int]:
         raise TypeError(f"shape must be a pair (rows, columns), got {shape!r}")
     if len(shape) != 2:
         raise ValueError(f"shape must be a pair (rows, columns), got {shape!r}")
-    rows, cols = (
-        n if jax.export.is_symbolic_dim(n) else checks.integer("shape", n, at_least=0)
-        for n in shape
-    )
+    rows, cols = map(_checked_size, shape)
     checks.within_int32("the number of rows", rows)
     checks.within_int32("the number of columns", cols)
     return rows, cols
+
+
+def _checked_size(size: Any) -> Any:
+    return size if jax.export.is_symbolic_dim(size) else checks.integer("shape", size, at_least=0)
 
 
 def checked_capacity(capacity: Any, entries: int) -> int:
@@ -80,6 +82,7 @@ def from_triplets(
 
 
 @functools.partial(jax.jit, static_argnames=("sizes", "spare"))
+@with_whole_results
 def _from_triplets(
     data: Array | None, outer: Array, inner: Array, *, sizes: tuple[int, int], spare: int
 ) -> Leaves:
@@ -103,14 +106,15 @@ def from_dense(dense: Array, capacity: Any) -> Leaves:
         outer, inner = np.nonzero(np.asarray(stored))
         spare = 0, checked_capacity(capacity, outer.size) - outer.size
         outer = np.pad(outer.astype(np.int32), spare, constant_values=INT32_MAX)
-        return _take(dense, outer, np.pad(inner.astype(np.int32), spare))
+        return _take(dense, *jax.device_put((outer, np.pad(inner.astype(np.int32), spare))))
     if capacity is None:
         raise ValueError("capacity must be given when dense is traced, as it is under jit or vmap")
     checks.within_int32("the size of a traced dense matrix", dense.size)
-    return _from_traced(dense, checked_capacity(capacity, 0))
+    return _from_traced(dense, capacity=checked_capacity(capacity, 0))
 
 
 @jax.jit
+@with_whole_results
 def _take(dense: Array, outer: Array, inner: Array) -> Leaves:
     if dense.size == 0:
         data = jnp.zeros_like(outer, dense.dtype)
@@ -120,7 +124,8 @@ def _take(dense: Array, outer: Array, inner: Array) -> Leaves:
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def _from_traced(dense: Array, capacity: int) -> Leaves:
+@with_whole_results
+def _from_traced(dense: Array, *, capacity: int) -> Leaves:
     message = f"dense has more nonzero elements than the capacity of {capacity}"
     count = debug_checked(jnp.count_nonzero(dense), lambda n: n <= capacity, message)
     outer, inner = jnp.nonzero(dense, size=capacity, fill_value=(INT32_MAX, 0))

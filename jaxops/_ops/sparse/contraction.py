@@ -26,7 +26,6 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.typing import DTypeLike
 
 from jaxops._dispatch import cpu, sharding
 from jaxops._dispatch.choice import Choice, record
@@ -54,18 +53,19 @@ class Plan(NamedTuple):
 
 
 def plan(
-    op: str, requested: cpu.CpuImplementation, target: Target, *operands: Array | None
+    op: str,
+    requested: cpu.CpuImplementation,
+    target: Target,
+    *operands: Array | None,
+    xla_wins: str | None = None,
 ) -> Plan:
     """Choose the implementation for operands of these types and sizes."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
-    decision = cpu.choose(op, requested, target, kernel="sparse", sizes=sizes, dtypes=types)
+    decision = cpu.choose(
+        op, requested, target, kernel="sparse", sizes=sizes, xla_wins=xla_wins, dtypes=types
+    )
     return Plan(op, decision, may_fall_back=requested is None)
-
-
-def as_operand(dense: Array, dtype: DTypeLike) -> Array:
-    """`dense`, fit for a result of this type. Floats widen as they are read, with no copy."""
-    return dense if jnp.issubdtype(dense.dtype, jnp.floating) else dense.astype(dtype)
 
 
 def gather(
@@ -104,7 +104,7 @@ def _or_empty(values: Array | None) -> Array:
 
 
 # The primitive. Its operands are the structure, the two given parts in the order of PARTS, and
-# perhaps an initial value.
+# perhaps an initial value. An empty array stands for absent values or offsets.
 
 
 class _Spec(NamedTuple):
@@ -141,12 +141,10 @@ def _evaluate(
 ) -> Array:
     shape = spec.shape(indices, offsets, second)
     sizes = (*shape, *indices.shape, *second.shape, Structure(indices, offsets).outer_size)
-    # A wide copy of a narrow result is the fast way, unless the entries touch little of it.
     symbolic = any(map(jax.export.is_symbolic_dim, sizes))
-    stays_narrow = spec.want == "inner" and not symbolic and indices.size < spec.inner_size
-    like = jax.ShapeDtypeStruct(
-        shape, spec.dtype if stays_narrow else dtypes.accumulator(spec.dtype)
-    )
+    # Scattering into a wide copy of a narrow result is faster, unless few rows are touched.
+    narrow = spec.want == "outer" or (spec.want == "inner" and _touches_few(indices.size, spec))
+    like = jax.ShapeDtypeStruct(shape, spec.dtype if narrow else dtypes.accumulator(spec.dtype))
     operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
 
     plain = functools.partial(xla.contract, want=spec.want, like=like)
@@ -156,6 +154,12 @@ def _evaluate(
     kernel = functools.partial(decision.kernel, want=spec.want, like=like, config=decision.config)
     guard = Guard("cpu", plain) if spec.plan.may_fall_back else None
     return guarded(kernel, guard, *operands).astype(spec.dtype)
+
+
+def _touches_few(entries: int, spec: _Spec) -> bool:
+    """Whether there are known to be fewer entries than `inner` has rows."""
+    known = not any(map(jax.export.is_symbolic_dim, (entries, spec.inner_size)))
+    return known and entries < spec.inner_size
 
 
 def _differentiate(
@@ -190,7 +194,9 @@ def _transpose(cotangent: Any, *operands: Any, spec: _Spec) -> list[Any]:
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec
 ) -> tuple[Array, int]:
-    if spec.want != "values" and all(axis is None for axis in axes[:3]):
+    only_dense = spec.want != "values" and all(axis is None for axis in axes[:3])
+    # Of copying the structure and transposing `inner`, take the smaller.
+    if only_dense and not _touches_few(operands[0].size, spec):
         return _batch_as_width(operands, axes, spec), 1
     return _batch_as_rows(operands, axes, spec), 0
 
@@ -204,23 +210,26 @@ def _batch_as_width(operands: Sequence[Array], axes: Sequence[int | None], spec:
 
 def _batch_as_rows(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
     """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
-    shared = spec.want != "inner" and axes[3] is None
-    placed = tuple(None if shared and i == 3 else 0 for i in range(len(operands)))
-    indices, offsets, *others = jax.vmap(lambda *xs: xs, tuple(axes), placed)(*operands)
+    inner_axis = axes[3]  # Wherever `inner` is given, it is the second part.
+    shared = spec.want != "inner" and inner_axis is None
+    out_axes = (0, 0, 0, None) if shared else 0
+    indices, offsets, *parts = jax.vmap(lambda *xs: xs, tuple(axes), out_axes)(*operands)
     count = indices.shape[0]
     inner_size = spec.inner_size if shared else count * spec.inner_size
     for size in indices.size, offsets.size, inner_size:
         checks.within_int32("under vmap, the number of entries or rows in all", size)
-    stacked = stack(indices, offsets, None if shared else spec.inner_size)
-    dense = [
-        x if at is None else lax.collapse(x, 0, 2) for x, at in zip(others, placed[2:], strict=True)
-    ]
-    result = _contract(spec._replace(inner_size=inner_size), *stacked, *dense)
-    return result.reshape(count, *spec.shape(*(_one_of(x) for x in (indices, offsets)), dense[1]))
+
+    structure = stack(indices, offsets, None if shared else spec.inner_size)
+    if shared:
+        parts = [lax.collapse(parts[0], 0, 2), parts[1]]
+    else:
+        parts = [lax.collapse(part, 0, 2) for part in parts]
+    result = _contract(spec._replace(inner_size=inner_size), *structure, *parts)
+    return result.reshape(count, *spec.shape(_one_of(indices), _one_of(offsets), parts[1]))
 
 
-def _one_of(stack: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
+def _one_of(batch: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(batch.shape[1:], batch.dtype)
 
 
 _contract_p = Primitive("jaxops_contraction")

@@ -8,6 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.sharding import with_whole_results
 from jaxops._ops import checks, dtypes
 from jaxops._ops.checks import INT32_MAX
 from jaxops._ops.sparse import matrix, structure
@@ -33,6 +34,7 @@ def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
 
 
 @jax.jit
+@with_whole_results
 def _add_stored(s: CSR | CSC, dense: Array) -> Array:
     dtype = jnp.result_type(dense, 0 if s.data is None else s.data)
     values = record_no_kernel("sparse_add_stored", matrix.values_of(s)).astype(dtype)
@@ -43,7 +45,7 @@ def _add_stored(s: CSR | CSC, dense: Array) -> Array:
     is_first = jnp.zeros_like(order, bool).at[order].set(structure.is_first(*position))
     # Wide, because the gradient of a broadcast operand is a long sum.
     wide = jnp.atleast_2d(dense).astype(dtypes.accumulator(dtype))
-    sums = values + wide.at[rows, cols].get(mode="clip")
+    sums = values.astype(wide.dtype) + wide.at[rows, cols].get(mode="clip")
     return jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
 
 
@@ -63,11 +65,12 @@ def sparse_top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
     """
     k = checks.integer("k", k, at_least=0)
     checks.within_int32("k", k)
-    return _top_k(matrix.checked("s", s), k)
+    return _top_k(matrix.checked("s", s), k=k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
-def _top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
+@with_whole_results
+def _top_k(s: CSR | CSC, *, k: int) -> tuple[Array, Array]:
     values = record_no_kernel("sparse_top_k", matrix.values_of(s))
     best = jnp.full((s.shape[0], k), dtypes.extremes(s.dtype)[0])
     columns = jnp.full((s.shape[0], k), -1, jnp.int32)
@@ -89,7 +92,7 @@ def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Arra
     rows, cols, order = structure.sort(rows, cols)
     is_first, values = structure.is_first(rows, cols), values[order]
     first = lax.cummax(jnp.where(is_first, jnp.arange(rows.size, dtype=jnp.int32), 0))
-    wide = values.astype(dtypes.accumulator(values.dtype))
+    wide = matrix.as_terms(values)
     sums = wide.at[jnp.where(is_first, INT32_MAX, first)].add(wide, mode="drop")
     return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols
 

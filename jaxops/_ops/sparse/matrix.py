@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxops._dispatch.sharding import with_whole_results
 from jaxops._ops import checks, dtypes, ids
 from jaxops._ops.checks import INT32_MAX
+from jaxops._ops.debug_check import debug_checked
 from jaxops._ops.sparse import building
 from jaxops._ops.sparse.structure import Structure, coordinates
 
@@ -42,8 +45,8 @@ class Compressed:
     def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
         """The nonzero elements of a matrix, NaN included.
 
-        Under `jit`, `capacity` is required. If it then proves too small, the values become NaN and
-        `checkify` reports it.
+        Under `jit`, `capacity` is required. If it then proves too small, `checkify` reports it, and
+        float values become NaN.
         """
         dense = checks.ranked("dense", dense, ("rows", "columns"))
         shape = building.checked_shape(dense.shape)
@@ -62,10 +65,8 @@ class Compressed:
         """From triplets in any order. Repeated ones are kept, and negative ones are padding."""
         shape = building.checked_shape(shape)
         data, *where = building.checked_triplets(data, rows, cols, shape)
-        sizes = cls._outer_first(shape)
-        return cls._of(
-            shape, building.from_triplets(data, *cls._outer_first(where), sizes, capacity)
-        )
+        (outer, inner), sizes = cls._outer_first(where), cls._outer_first(shape)
+        return cls._of(shape, building.from_triplets(data, outer, inner, sizes, capacity))
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, capacity: int | None = None) -> Self:
@@ -82,11 +83,11 @@ class Compressed:
 
     def todense(self) -> Array:
         """The dense matrix, in which repeated entries have been added up."""
-        return _to_dense(self)
+        return _to_dense(checked("this", self))
 
     def to_coo(self) -> tuple[Array | None, Array, Array]:
         """`(data, rows, cols)`, each as long as the capacity. Spare entries are at (-1, -1)."""
-        return _to_coo(self)
+        return _to_coo(checked("this", self))
 
     def to_scipy(self) -> Any:
         """A SciPy `csr_array` or `csc_array` with its own copy. Narrow floats become float32."""
@@ -109,11 +110,11 @@ class Compressed:
     def sum(self, axis: int | None = None) -> Array:
         """The dense sums along one axis, or the total, accumulated in at least float32."""
         checks.one_of("axis", axis, (None, 0, 1, -1, -2))
-        return _sum(self, None if axis is None else axis % 2)
+        return _sum(checked("this", self), axis=None if axis is None else axis % 2)
 
     @property
     def nnz(self) -> Array:
-        """How many entries are in use."""
+        """How many entries are not spare. Repeated ones and padding count."""
         return self.indptr[..., -1]
 
     @property
@@ -141,7 +142,7 @@ class Compressed:
             leaves = ", ".join(f"{name}={getattr(self, name)!r}" for name in _LEAVES)
             return f"{type(self).__name__}({leaves}, shape={self.shape})"
         values = "pattern" if self.data is None else self.dtype
-        nnz = "?" if isinstance(self.indptr, jax.core.Tracer) else self.nnz
+        nnz = "?" if isinstance(self.indptr, Tracer) else self.nnz
         sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"
         return f"{type(self).__name__}({sizes}, nnz={nnz}, capacity={self.capacity})"
 
@@ -237,15 +238,21 @@ def values_of(matrix: Compressed) -> Array:
     return jnp.ones_like(matrix.indices, matrix.dtype) if matrix.data is None else matrix.data
 
 
+def as_terms(values: Array) -> Array:
+    """`values` in the type to add them up in. Booleans are counted."""
+    return values.astype(jnp.result_type(dtypes.accumulator(values.dtype), 0))
+
+
 def structure_of(matrix: Compressed) -> Structure:
     """The structure, with any fault in it reported to `checkify`."""
+    inner_size = matrix._outer_first(matrix.shape)[1]
+
+    def fit(indices: Array, indptr: Array) -> Array:
+        return (indices < inner_size) | (jnp.arange(indices.size, dtype=jnp.int32) >= indptr[-1])
+
     indptr = ids.reported_offsets("indptr", matrix.indptr, matrix.capacity)
-    in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < indptr[-1]
-    # The result is unused, so it costs nothing: spare entries are ignored whatever they hold.
-    ids.reported(
-        "indices", jnp.where(in_use, matrix.indices, -1), matrix._outer_first(matrix.shape)[1]
-    )
-    return Structure(matrix.indices, indptr)
+    message = f"indices must be less than {inner_size}"
+    return Structure(debug_checked(matrix.indices, fit, message, indptr), indptr)
 
 
 def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
@@ -256,8 +263,9 @@ def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
 
 
 @jax.jit
+@with_whole_results
 def _to_dense(matrix: Compressed) -> Array:
-    values = values_of(matrix).astype(dtypes.accumulator(matrix.dtype))
+    values = as_terms(values_of(matrix))
     dense = jnp.zeros(matrix.shape, values.dtype)
     if dense.size != 0:
         dense = dense.at[rows_and_columns(matrix)].add(values, mode="drop")
@@ -265,6 +273,7 @@ def _to_dense(matrix: Compressed) -> Array:
 
 
 @jax.jit
+@with_whole_results
 def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
     rows, cols = rows_and_columns(matrix)
     real = rows != INT32_MAX
@@ -273,9 +282,10 @@ def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnames="axis")
-def _sum(matrix: Compressed, axis: int | None) -> Array:
+@with_whole_results
+def _sum(matrix: Compressed, *, axis: int | None) -> Array:
     where = rows_and_columns(matrix)
-    values = values_of(matrix).astype(dtypes.accumulator(matrix.dtype))
+    values = as_terms(values_of(matrix))
     sums = jnp.sum(values, where=where[0] != INT32_MAX)
     if axis is not None:
         zeros = jnp.zeros(matrix.shape[1 - axis], sums.dtype)

@@ -68,7 +68,7 @@ def _multiply(
     """`sparse` applied along one axis of `dense`."""
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
     values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
-    dense = contraction.as_operand(dense, dtype)
+    dense = _as_operand(dense, dtype)
     structure = matrix.structure_of(sparse)
     plan = contraction.plan("sparse_matmul", requested, target, dense, values)
 
@@ -125,7 +125,7 @@ def _sample(
     a: Array, b: Array, pattern: CSR | CSC, requested: CpuImplementation, target: Target
 ) -> Array:
     dtype = _product_type(a, b)
-    a, b = contraction.as_operand(a, dtype), contraction.as_operand(b, dtype)
+    a, b = _as_operand(a, dtype), _as_operand(b, dtype)
     structure = matrix.structure_of(pattern)
     plan = contraction.plan("sampled_matmul", requested, target, a, b)
 
@@ -137,6 +137,12 @@ def _sample(
     return sharding.over_devices(sample, target.mesh, (whole,) * 3, whole)(
         structure, plan.recorded(a), b
     )
+
+
+def _as_operand(dense: Array, dtype: np.dtype) -> Array:
+    """A narrower float is widened as it is read, with no copy."""
+    fits = jnp.issubdtype(dense.dtype, jnp.floating) and dense.itemsize <= dtype.itemsize
+    return dense if fits else dense.astype(dtype)
 
 
 def _product_type(*operands: Any) -> np.dtype:

@@ -33,28 +33,44 @@ def contract(
     like: jax.ShapeDtypeStruct,
 ) -> Array:
     """`initial` plus the part `want`, from the other two."""
-    if initial is None:
-        initial = vary_alike(jnp.zeros(like.shape, like.dtype), like=second)
-    structure, width = Structure(indices, offsets), second.shape[1]
-    if 0 in (indices.size, initial.size, structure.outer_size):
-        return initial
+    structure = Structure(indices, offsets)
+    start = (
+        vary_alike(jnp.zeros(like.shape, like.dtype), like=second) if initial is None else initial
+    )
+    if 0 in (indices.size, start.size, structure.outer_size):
+        return start
     if want == "values":
-        args = initial.ravel(), *coordinates(structure), first, second
-        return _in_chunks(_sample, indices.size, width, *args).reshape(like.shape)
-    values = first if first.size != 0 else jnp.ones_like(indices, dtypes.accumulator(like.dtype))
-    narrow = like.dtype != dtypes.accumulator(like.dtype)
-    if structure.is_bags and want == "outer" and _is_small(indices.shape[1] * width):
+        args = start.ravel(), *coordinates(structure), first, second
+        return _in_chunks(_sample, indices.size, second.shape[1], *args).reshape(like.shape)
+    values = first if first.size != 0 else None
+    if want == "inner":
+        return _scatter(start, structure, values, second)
+    zeros = start.astype(dtypes.accumulator(like.dtype))
+    return _gather(zeros, structure, values, second).astype(like.dtype)
+
+
+def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Array) -> Array:
+    indices, width = structure.indices, inner.shape[1]
+    values = jnp.ones_like(indices, zeros.dtype) if values is None else values
+    if structure.is_bags and indices.shape[1] == 1:  # The rows that are read are the result.
+        return _bag_sums(indices, values, inner, zeros.dtype)
+    if structure.is_bags and _is_small(indices.shape[1] * width):
         bags, length = indices.shape
-        return _in_chunks(_sum_bags, bags, length * width, initial, indices, values, second)
-    one_each = structure.is_bags and indices.shape[1] == 1 and first.size == 0
-    if one_each and want == "inner" and second.dtype == like.dtype and not narrow:
-        return initial.at[ids.unwrapped(indices[:, 0])].add(
-            second, mode="drop"
-        )  # Nothing to gather.
-    outer, inner = coordinates(structure)
-    sources, targets = (inner, outer) if want == "outer" else (outer, inner)
-    args = initial, sources, targets, values.ravel(), second
-    return _in_chunks(_add_merged_rows if narrow else _add_rows, indices.size, width, *args)
+        return _in_chunks(_sum_bags, bags, length * width, zeros, indices, values, inner)
+    targets, sources = coordinates(structure)
+    args = zeros, sources, targets, values.ravel(), inner
+    return _in_chunks(_add_rows, indices.size, width, *args)
+
+
+def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Array) -> Array:
+    indices, wide = structure.indices, dtypes.accumulator(sums.dtype)
+    one_each = structure.is_bags and indices.shape[1] == 1
+    if one_each and values is None and outer.dtype == sums.dtype == wide:  # The terms are given.
+        return sums.at[ids.unwrapped(indices[:, 0])].add(outer, mode="drop")
+    values = jnp.ones_like(indices, wide) if values is None else values
+    add = _add_rows if sums.dtype == wide else _add_merged_rows
+    args = sums, *coordinates(structure), values.ravel(), outer
+    return _in_chunks(add, indices.size, outer.shape[1], *args)
 
 
 def _in_chunks(run: Callable[..., Array], count: int, size: int, *args: Array) -> Array:
@@ -76,12 +92,16 @@ def _is_small(numbers: int) -> bool:
 
 def _sum_bags(chunk: int, sums: Array, indices: Array, values: Array, inner: Array) -> Array:
     def step(sums: Array, bags: Array) -> Array:
-        rows, weights = (x.at[bags].get(mode="clip")[..., None] for x in (indices, values))
-        terms = weights.astype(sums.dtype) * _read(inner, rows[..., 0], sums.dtype)
-        totals = jnp.where(rows < 0, 0, terms).sum(1, dtype=sums.dtype)
+        rows, weights = (x.at[bags].get(mode="clip") for x in (indices, values))
+        totals = _bag_sums(rows, weights, inner, sums.dtype)
         return sums.at[bags].set(totals, mode="drop", unique_indices=True)
 
     return _for_each_chunk(step, sums, indices.shape[0], chunk)
+
+
+def _bag_sums(indices: Array, values: Array, inner: Array, dtype: Any) -> Array:
+    terms = values[..., None].astype(dtype) * _read(inner, indices, dtype)
+    return jnp.where(indices[..., None] < 0, 0, terms).sum(1, dtype=dtype)
 
 
 def _sample(

@@ -96,4 +96,18 @@ JAXOPS_INLINE float to_float(Half x) {
   return widen(Half{}, Bits{} + static_cast<std::uint16_t>(x))[0];
 }
 
+// sum += value * row. A masked store would stall the next load of the same sum.
+template <class T>
+JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
+  Index i = 0;
+  for (; i + kLanes <= size; i += kLanes) store(sum + i, load(sum + i) + value * load(row + i));
+  for (; i < size; ++i) sum[i] += value * to_float(row[i]);
+}
+
+// Rounds a row of floats to T.
+template <class T>
+inline void store_row(T* to, const float* row, Index size) {
+  for_each_vector(size, [=](Lanes at) { store_first(to + at.offset, at.load(row), at.count); });
+}
+
 }  // namespace jaxops

@@ -6,20 +6,19 @@ namespace jaxops::sparse {
 namespace {
 
 constexpr int kTileVectors = 8;  // Of sums that stay in registers.
+constexpr Index kTileColumns = kTileVectors * kLanes, kBlockRows = 16;
 
 // The loops below take their arguments by value, so that the compiler keeps them in registers.
 
-// Sums as many of the columns from `first` on as fit in a tile of this size.
+// Sums the columns from `first` on, as many as `out` has.
 template <int kVectors, class T>
 void sum_tile(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
   if constexpr (kVectors > 1) {
-    const bool too_wide = inner.cols - first <= (kVectors - 1) * kLanes;
+    const bool too_wide = out.cols <= (kVectors - 1) * kLanes;
     if (too_wide) return sum_tile<kVectors - 1>(structure, values, inner, first, out);
   }
   const auto lanes = [=](int v) {
-    const Index offset = first + v * kLanes;
-    return Lanes{offset,
-                 v < kVectors - 1 ? kLanes : int(std::min<Index>(inner.cols - offset, kLanes))};
+    return Lanes{v * kLanes, v < kVectors - 1 ? kLanes : static_cast<int>(out.cols - v * kLanes)};
   };
   const std::size_t roomy_rows = count_roomy_rows(inner);
   const T* const tile = inner.data + first;
@@ -41,8 +40,9 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
       } else if (index >= 0) {
         const T* from = tile + index * inner.stride;
 #pragma GCC unroll kTileVectors
-        for (int v = 0; v < kVectors; ++v)
+        for (int v = 0; v < kVectors; ++v) {
           sums[v] += value * load_first(from + v * kLanes, lanes(v).count);
+        }
       }
     }
 #pragma GCC unroll kTileVectors
@@ -74,33 +74,47 @@ struct Gather {
   Values values;
   View<const T> inner;
 
-  void sum(Structure part, Matrix out) const {
+  void sum_block(Structure part, Index first, Matrix out) const {
     if (inner.cols == 1) return sum_column(part, values, inner, out);
+    sum_tile<kTileVectors>(part, values, inner, first, out);
+  }
+
+  template <class Half>
+  void sum_block(Structure part, Index first, View<Half> out) const {
+    float buffer[kBlockRows * kTileColumns];
+    const Matrix sums = {buffer, out.rows, out.cols, kTileColumns};
+    sum_block(part, first, sums);
+    for (Index row = 0; row < out.rows; ++row) store_row(out[row], sums[row], out.cols);
+  }
+
+  template <class To>
+  void sum(Structure part, View<To> out) const {
     // Wide rows go a few at a time, while the pages that they read are still at hand.
-    const Index block = inner.cols > kTileVectors * kLanes ? 16 : part.rows;
+    const bool at_once = std::is_same_v<To, float> && out.cols <= kTileColumns;
+    const Index block = at_once ? part.rows : kBlockRows;
     for (Index row = 0; row < part.rows; row += block) {
       const Range rows = {row, std::min(row + block, part.rows)};
-      for (Index first = 0; first < inner.cols; first += kTileVectors * kLanes) {
-        sum_tile<kTileVectors>(part.slice(rows), values, inner, first, out.slice(rows));
+      for (Index first = 0; first < out.cols; first += kTileColumns) {
+        const Range columns = {first, std::min(first + kTileColumns, out.cols)};
+        sum_block(part.slice(rows), first, out.slice(rows).columns(columns));
       }
     }
   }
 
   // The same, for a row so long that the whole team should work on it.
-  void sum_in_pieces(Team& team, Range entries, float* out) const {
+  template <class To>
+  void sum_in_pieces(Team& team, Range entries, To* out) const {
     const Scratch sums(team.size(), inner.cols);
     team.run(sums.rows, [&](Index piece) {
-      sum(structure.as_one_row(even_part(entries, sums.rows, piece)),
-          sums.slice({piece, piece + 1}));
+      const Structure part = structure.as_one_row(even_part(entries, sums.rows, piece));
+      sum(part, sums.slice({piece, piece + 1}));
     });
-    for_each_vector(inner.cols, [&](Lanes at) {
-      Vector total = {};
-      for (Index piece = 0; piece < sums.rows; ++piece) total += at.load(sums[piece]);
-      at.store(out, total);
-    });
+    for (Index piece = 1; piece < sums.rows; ++piece) add_row(sums[0], 1, sums[piece], sums.cols);
+    store_row(out, sums[0], sums.cols);
   }
 
-  void run(const ThreadPool& pool, Matrix outer) const {
+  template <class To>
+  void run(const ThreadPool& pool, View<To> outer) const {
     // A task takes the rows that start in its share of the work, which counts rows and entries.
     const auto work_before = [&](Index row) {
       return structure.start(row) - structure.start(0) + row;
@@ -126,8 +140,8 @@ struct Gather {
     });
     for (Index task = 0; task < tasks; ++task) {
       const Range rows = rows_of(task);
-      if (ends_long(rows))
-        sum_in_pieces(team, structure.entries(rows.last - 1), outer[rows.last - 1]);
+      const Index row = rows.last - 1;
+      if (ends_long(rows)) sum_in_pieces(team, structure.entries(row), outer[row]);
     }
   }
 };
@@ -135,9 +149,11 @@ struct Gather {
 }  // namespace
 
 void gather(const ThreadPool& pool, const Structure& structure, Values values, Array inner,
-            Matrix outer) {
-  with_float_type(inner.type,
-                  [&]<class T>(T) { Gather<T>{structure, values, inner}.run(pool, outer); });
+            Array outer) {
+  with_float_type(inner.type, [&]<class From>(From) {
+    const Gather<From> gather = {structure, values, inner};
+    with_float_type(outer.type, [&]<class To>(To) { gather.run(pool, outer.as<To>()); });
+  });
 }
 
 }  // namespace jaxops::sparse

@@ -38,14 +38,6 @@ void find_terms(Structure structure, Values values, Range rows, const Take& take
   take(Terms(block, count));
 }
 
-// sum += value * row. A masked store would stall the next load of the same sum.
-template <class T>
-JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
-  Index i = 0;
-  for (; i + kLanes <= size; i += kLanes) store(sum + i, load(sum + i) + value * load(row + i));
-  for (; i < size; ++i) sum[i] += value * to_float(row[i]);
-}
-
 template <class From, class To>
 JAXOPS_INLINE void prefetch_after(Terms terms, std::size_t i, View<From> outer, View<To> inner) {
   if (i + 8 >= terms.size()) return;
@@ -92,8 +84,7 @@ void scatter_part(Structure structure, Values values, View<const T> outer, View<
       add_row(sum, terms[i].value, outer[terms[i].from], inner.cols);
     }
     add_row(sum, 1.0f, inner[to], inner.cols);
-    for_each_vector(inner.cols,
-                    [&](Lanes at) { store_first(inner[to] + at.offset, at.load(sum), at.count); });
+    store_row(inner[to], sum, inner.cols);
   }
 }
 

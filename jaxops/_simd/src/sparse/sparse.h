@@ -78,7 +78,7 @@ JAXOPS_INLINE void prefetch_row(const T* array, Index first, Index count) {
 }
 
 // outer[row] = the sum over the row's entries of value * inner[index].
-void gather(const ThreadPool&, const Structure&, Values, Array inner, Matrix outer);
+void gather(const ThreadPool&, const Structure&, Values, Array inner, Array outer);
 
 // inner[index] += value * outer[row] for every entry, after zeroing `inner` if asked to.
 void scatter(const ThreadPool&, const Structure&, Values, Array outer, Array inner, bool from_zero);
