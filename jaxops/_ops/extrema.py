@@ -1,4 +1,4 @@
-"""Maxima and minima of floats that keep NaN, without a second pass over a large array.
+"""Maxima and minima of floats that keep NaN, at the least cost for each layout.
 
 Before JAX 0.12.1, XLA's larger max and min reductions skip NaN on a CPU, and in every version so
 can a reduction across devices. Its elementwise max and min do not.
@@ -58,11 +58,20 @@ def _keeping_nan(x: Array, kind: Kind, axes: Axes) -> Array:
     if mesh.auto_axes or mesh.explicit_axes:  # To cut a split axis would move data between devices.
         return _in_two_passes(x, kind, axes)
     longest = max(axes, key=lambda axis: x.shape[axis])
+    if x.dtype == jnp.bfloat16 and x.shape[longest] > _SHORT_AXIS:  # A fold would copy it first.
+        return _unless_the_sum_is_nan(x, kind, axes)
     return _in_two_passes(_fold(_widen(x), kind, longest), kind, axes).astype(x.dtype)
 
 
 def _in_two_passes(x: Array, kind: Kind, axes: Axes) -> Array:
     return jnp.where(jnp.isnan(x).any(axes), jnp.nan, _REDUCE[kind](x, axes))
+
+
+def _unless_the_sum_is_nan(x: Array, kind: Kind, axes: Axes) -> Array:
+    """A sum finds NaN faster than `isnan` does, but opposite infinities raise a false alarm."""
+    result = _REDUCE[kind](x, axes)
+    suspect = jnp.isnan(x.sum(axes)).any()
+    return lax.cond(suspect, lambda: _in_two_passes(x, kind, axes), lambda: result)
 
 
 def _fold(x: Array, kind: Kind, axis: int) -> Array:

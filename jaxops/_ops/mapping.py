@@ -20,6 +20,7 @@ def apply(fn: Callable[..., Any], *xs: ArrayLike) -> Any:
         fn: Takes one scalar from each operand, and returns a scalar or a pytree of them. It runs
             under `jax.vmap`, so it branches with `lax.cond` and may close over traced values.
         *xs: One operand or more. Each keeps its type, and a Python scalar stays weakly typed.
+            The gradient of a broadcast operand is added up in at least float32.
 
     Returns:
         What `fn` returns, with an array of the broadcast shape in place of each scalar.

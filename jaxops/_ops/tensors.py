@@ -1,7 +1,6 @@
 """Filling, adding and joining whole arrays."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,7 +30,7 @@ def fill_any_like(x: ArrayLike, value: ArrayLike, dtype: DTypeLike | None = None
     """
     x = checks.array("x", x)
     dtype = x.dtype if dtype is None else _checked_dtype(dtype)
-    return _fill("fill_any_like", x, _checked_value(value, dtype), dtype)
+    return _fill("fill_any_like", x, checks.scalar("value", value, dtype), dtype)
 
 
 def fill_zeros_like(x: ArrayLike) -> Array:
@@ -103,23 +102,6 @@ def _checked_dtype(value: Any) -> np.dtype:
     if dtype is None or not any(jnp.issubdtype(dtype, kind) for kind in kinds):
         raise TypeError(f"dtype must be a boolean, integer or real float dtype, got {value!r}")
     return jax.dtypes.canonicalize_dtype(dtype)
-
-
-def _checked_value(value: Any, dtype: np.dtype) -> Array | np.ndarray:
-    """A host value goes straight to `dtype`: by way of JAX's 32-bit types it could be rounded."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
-        value = value.item()
-    if not isinstance(value, int | float):
-        return checks.shaped("value", value, (), "a scalar")
-    if not jnp.issubdtype(dtype, jnp.integer):
-        return np.asarray(float(value)).astype(dtype)
-    lowest, highest = dtypes.extremes(dtype).tolist()
-    is_finite = abs(value) < math.inf
-    if not (is_finite and lowest <= math.trunc(value) <= highest):
-        narrowed = is_finite and dtype.itemsize == 4 and not jax.config.read("jax_enable_x64")
-        advice = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
-        raise ValueError(f"value must fit {dtype}, got {value}{advice * narrowed}")
-    return np.asarray(math.trunc(value), dtype)
 
 
 def _fill(op: str, x: Array, value: Any, dtype: np.dtype) -> Array:
