@@ -25,6 +25,7 @@ set(sources
   ${src}/factor.cc
   ${src}/matmul.cc
   ${src}/memory.cc
+  ${src}/sequence_softmax.cc
   ${src}/team.cc
   ${src}/lstm/backward.cc
   ${src}/lstm/forward.cc

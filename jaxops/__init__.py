@@ -18,9 +18,10 @@ from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zer
 from jaxops._ops.mapping import aggregate, apply
 from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
 from jaxops._ops.selection import classification_error, top_k
+from jaxops._ops.sequence_softmax import sequence_softmax
 from jaxops._ops.shared import add_shared_bias, prelu
 from jaxops._ops.similarity import cosine_similarity
-from jaxops._ops.softmax import sequence_softmax, softmax
+from jaxops._ops.softmax import softmax
 from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
 from jaxops._ops.sparse.matrix import CSC, CSR
 from jaxops._ops.sparse.products import sampled_matmul, sparse_matmul

@@ -10,13 +10,25 @@ import importlib.resources
 import platform
 import threading
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
-_KERNELS = ("lstm_forward", "lstm_backward", "top_k", "sparse")
+_KERNELS = ("lstm_forward", "lstm_backward", "top_k", "sparse", "sequence_softmax")
 _INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.
 _lock = threading.Lock()
+
+
+class Config(NamedTuple):
+    """For a kernel that lays out its own work, all there is to choose is the library."""
+
+    width: str  # One of `widths()`.
+
+
+def widest() -> Config | str:
+    """The best library for this processor, or the reason why there is none."""
+    return unavailable() or Config(widths()[0])
 
 
 def widths() -> tuple[str, ...]:

@@ -13,15 +13,13 @@ from jaxops._simd.call import call
 _PARTS = ("values", "outer", "inner")  # In the order of src/sparse/handlers.cc.
 _DTYPES = ("float32", "bfloat16", "float16")
 
-Config = tuple[str]  # One of `library.widths()`.
 
-
-def plan(*, dtypes: Sequence[np.dtype]) -> Config | str:
+def plan(*, dtypes: Sequence[np.dtype]) -> library.Config | str:
     """Return a configuration for operands of these types, or the reason why there is none."""
     for dtype in dtypes:
         if dtype.name not in _DTYPES:
             return f"the SIMD kernel takes {', '.join(_DTYPES)}, not {dtype.name}"
-    return library.unavailable() or (library.widths()[0],)
+    return library.widest()
 
 
 def sparse(
@@ -33,9 +31,11 @@ def sparse(
     *,
     want: str,
     like: jax.ShapeDtypeStruct,
-    config: Config,
+    config: library.Config,
 ) -> Array:
     """The part `want`, from the other two. "values" is float32. Only "inner" has an `initial`."""
     args = indices, offsets, first.astype(jnp.float32), second, initial
     options = {"want": np.int32(_PARTS.index(want))}
-    return call("sparse", *config, like, args, options, in_place={} if initial is None else {4: 0})
+    return call(
+        "sparse", config.width, like, args, options, in_place={} if initial is None else {4: 0}
+    )

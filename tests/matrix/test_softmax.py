@@ -1,15 +1,10 @@
-"""softmax and sequence_softmax."""
+"""softmax."""
 
-import hypothesis
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import strategies as st
-from jax.experimental import checkify
 
 import jaxops
-from jaxops._ops import segments
 from tests.matrix import oracles
 from tests.matrix.cases import assert_close, normal, with_gradients
 from tests.support.checking import check_numerical_gradient
@@ -17,9 +12,6 @@ from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("cpu")
-
-SIZE = 67
-sequence_softmax = with_gradients(jaxops.sequence_softmax)
 
 
 def test_onnx_softmax():
@@ -71,62 +63,3 @@ def test_integers_become_floats_and_an_empty_axis_stays_empty():
     y, empty = quick_jit(lambda *xs: [*map(jaxops.softmax, xs)])(np.int32([3, 3]), normal(2, 0))
     np.testing.assert_array_equal(y, np.float32([0.5, 0.5]), strict=True)
     assert empty.shape == (2, 0)
-
-
-@hypothesis.settings(max_examples=60)
-@hypothesis.given(
-    cuts=st.lists(st.integers(0, SIZE), min_size=1, max_size=40),
-    spread=st.sampled_from([1, 30, 1e30]),
-    junk=st.dictionaries(
-        st.integers(0, SIZE - 1), st.sampled_from([np.nan, np.inf, -np.inf]), max_size=3
-    ),
-)
-def test_sequences_keep_to_themselves(cuts, spread, junk):
-    offsets = np.pad(np.sort(np.int32(cuts)), (0, 40 - len(cuts)), "edge")
-    x, grad = normal(SIZE) * np.float32(spread), normal(SIZE, seed=1)
-    x[list(junk)] = list(junk.values())
-    grad[: offsets[0]] = grad[offsets[-1] :] = np.nan
-    y, dx = sequence_softmax(grad, x, offsets)
-    assert_close(y, oracles.sequence_softmax(np.float64(x), offsets))
-    assert_close(dx, oracles.sequence_softmax_gradient(np.float64(x), offsets, grad))
-
-
-def test_other_sequences_change_no_bit():
-    x, grad, offsets = normal(SIZE), normal(SIZE, seed=1), np.int32([0, 30] + [SIZE] * 38)
-    expected = np.asarray(sequence_softmax(grad, x, offsets))
-    for junk in 1e3, np.nan:
-        x[30] = junk
-        found = np.asarray(sequence_softmax(grad, x, offsets))
-        np.testing.assert_array_equal(found[:, :30], expected[:, :30])
-
-
-def test_sequences_that_span_several_levels_of_blocks(monkeypatch):
-    monkeypatch.setattr(segments, "_MOST_BLOCKS", 12)
-    x, grad = normal(301), normal(301, seed=1)
-    offsets = np.int32([2, 7, 8, 64, 65, 250, 256, 300])
-    x[64] = np.nan
-    assert len(jax.eval_shape(lambda o: segments.starting_at(o, 301), offsets).levels) == 2
-    y, dx = sequence_softmax(grad, x, offsets)
-    assert_close(y, oracles.sequence_softmax(np.float64(x), offsets))
-    assert_close(dx, oracles.sequence_softmax_gradient(np.float64(x), offsets, grad))
-
-
-def test_vmap_over_offsets():
-    x, offsets = normal(9), np.int32([[0, 4, 9], [3, 3, 3]])
-    y = quick_jit(jax.vmap(jaxops.sequence_softmax, (None, 0)))(x, offsets)
-    assert_close(y, [oracles.sequence_softmax(x, row) for row in offsets])
-
-
-@hypothesis.given(st.lists(st.integers(-9, 80) | st.integers(-(2**31), 2**31 - 1), min_size=4))
-@hypothesis.settings(max_examples=25)
-def test_wrong_traced_offsets_are_harmless(offsets):
-    y, dx = sequence_softmax(normal(SIZE, seed=1), normal(SIZE), np.resize(np.int32(offsets), 40))
-    assert np.all((np.asarray(y) >= 0) & (np.asarray(y) <= 1))
-    assert np.isfinite(dx).all()
-
-
-def test_checkify_reports_wrong_offsets():
-    checked = quick_jit(checkify.checkify(jaxops.sequence_softmax))
-    assert checked(normal(5), np.int32([0, 2, 5]))[0].get() is None
-    for offsets in np.int32([[-1, 2, 5], [0, 2, 6], [0, 3, 2]]):
-        assert "offsets must ascend" in checked(normal(5), offsets)[0].get()

@@ -9,21 +9,38 @@ namespace jaxops {
 
 enum class Activation : std::int32_t { kSigmoid, kRelu, kTanh, kLinear };
 
-// exp(x) - 1, saturating just short of overflow. Unlike exp, it gives a tanh that is exact near 0.
-JAXOPS_INLINE Vector expm1(Vector x) {
-  // Write x = n log(2) + r. Adding kShift rounds n and leaves n + 127 in the low bits.
-  constexpr float kShift = 0x1.8p23f + 127;
-  x = clamp(x, -87.0f, 88.0f);
-  const Vector shifted = x * 1.44269504f + kShift;
-  const Vector n = shifted - kShift;
-  const Vector r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log(2), in two parts.
-  const Vector two_to_n = Vector(Bits(shifted) << 23);
+// exp(x) = scale * (1 + excess), saturating just short of overflow and of underflow.
+struct Exponential {
+  JAXOPS_INLINE explicit Exponential(Vector x) {
+    // Write x = n log(2) + r. Adding kShift rounds n and leaves n + 127 in the low bits.
+    constexpr float kShift = 0x1.8p23f + 127;
+    x = clamp(x, kLowest, 88.0f);
+    const Vector shifted = x * 1.44269504f + kShift;
+    const Vector n = shifted - kShift;
+    const Vector r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // log(2), in two parts.
+    scale = Vector(Bits(shifted) << 23);
 
-  // A minimax fit of (expm1(r) - r) / r^2 for |r| <= log(2) / 2.
-  const Vector r2 = r * r;
-  const Vector fit = (0.499999981f + 0.166665432f * r) +
-                     r2 * ((0.0416672018f + 0.00836658059f * r) + 0.00138825102f * r2);
-  return two_to_n * (r + r2 * fit) + (two_to_n - 1.0f);
+    // A minimax fit of (expm1(r) - r) / r^2 for |r| <= log(2) / 2.
+    const Vector r2 = r * r;
+    const Vector fit = (0.499999981f + 0.166665432f * r) +
+                       r2 * ((0.0416672018f + 0.00836658059f * r) + 0.00138825102f * r2);
+    excess = r + r2 * fit;
+  }
+
+  static constexpr float kLowest = -87.0f;
+  Vector scale, excess;
+};
+
+// exp(x) - 1. Unlike exp, it gives a tanh that is exact near 0.
+JAXOPS_INLINE Vector expm1(Vector x) {
+  const Exponential e(x);
+  return e.scale * e.excess + (e.scale - 1.0f);
+}
+
+// exp(x) for x <= 0. It is 0 where it would be under 2e-38.
+JAXOPS_INLINE Vector exp_of_negative(Vector x) {
+  const Exponential e(x);
+  return x < Exponential::kLowest ? Vector{} : e.scale * (1.0f + e.excess);
 }
 
 JAXOPS_INLINE Vector activate(Activation activation, Vector x) {

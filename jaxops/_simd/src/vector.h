@@ -93,13 +93,29 @@ JAXOPS_INLINE void transpose_4x4(const float* from, Index from_stride, float* to
   *reinterpret_cast<Four*>(to + 3 * to_stride) = high(even_high, odd_high);
 }
 
-JAXOPS_INLINE float sum_lanes(Vector x) {
-  using Four = float __attribute__((vector_size(16)));
-  Four sum = {x[0], x[1], x[2], x[3]};
-  for (int i = 4; i < kLanes; i += 4) sum += Four{x[i], x[i + 1], x[i + 2], x[i + 3]};
-  sum += Four{sum[2], sum[3], sum[2], sum[3]};
-  return sum[0] + sum[1];
+// 0, 1, 2 and so on.
+JAXOPS_INLINE auto lane_numbers() {
+  decltype(Vector{} < Vector{}) numbers = {};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
 }
+
+// Of two vectors of any one width. It may drop a NaN.
+inline constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
+
+template <class Combine>
+JAXOPS_INLINE float reduce_lanes(Vector x, Combine combine) {
+  using Four = float __attribute__((vector_size(16)));
+  Four y = {x[0], x[1], x[2], x[3]};
+  for (int i = 4; i < kLanes; i += 4) y = combine(y, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
+  y = combine(y, Four{y[2], y[3], y[2], y[3]});
+  return combine(y[0], y[1]);
+}
+
+JAXOPS_INLINE float sum_lanes(Vector x) {
+  return reduce_lanes(x, [](auto a, auto b) { return a + b; });
+}
+JAXOPS_INLINE float largest_lane(Vector x) { return reduce_lanes(x, larger); }
 
 // NaN passes through.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {

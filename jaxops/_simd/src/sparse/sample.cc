@@ -32,8 +32,7 @@ void sample_part(Structure structure, Range part, ConstMatrix outer, View<const 
                  float* values) {
   const Index last_vector = round_up(inner.cols, kLanes) - kLanes;
   const Lanes end = {last_vector, static_cast<int>(inner.cols - last_vector)};
-  Bits is_end = {};
-  for (int lane = 0; lane < end.count; ++lane) is_end[lane] = ~0u;
+  const Bits is_end = Bits(lane_numbers() < end.count);
   const std::size_t roomy_rows = count_roomy_rows(inner);
 
   Index entry = part.first;

@@ -1,0 +1,77 @@
+"""Softmax over each sequence of a flat array."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.choice import Choice, record
+from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.derivatives import with_reference
+from jaxops._dispatch.guard import Guard
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops import checks, dtypes, ids
+
+
+def sequence_softmax(
+    x: ArrayLike, offsets: ArrayLike, *, implementation: CpuImplementation = None
+) -> Array:
+    """The softmax of each sequence `x[offsets[s] : offsets[s + 1]]`.
+
+    A NaN or an infinity affects only its own sequence.
+
+    Args:
+        x: Scores [N]. For several sets of scores, such as attention heads, use `jax.vmap`.
+        offsets: Ascending integers [S + 1] between 0 and N. Sequences may be empty.
+        implementation: "xla", "simd", or None for the best.
+
+    Returns:
+        [N], with zeros at the positions before the first offset and from the last one on.
+
+    >>> jaxops.sequence_softmax(jnp.zeros(4), [0, 1, 1, 3]).tolist()
+    [1.0, 0.5, 0.5, 0.0]
+    """
+    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    x = checks.ranked("x", x, ("N",))
+    checks.within_int32("the length of x", x.size)
+    offsets = ids.offsets("offsets", offsets, x.size)
+    return _choose_and_run(x, offsets, implementation, find_target((x, offsets)))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _choose_and_run(
+    x: Array, offsets: Array, requested: CpuImplementation, target: Target
+) -> Array:
+    op, dtype = "sequence_softmax", jnp.result_type(x, 0.0)
+    x, offsets = (
+        x.astype(dtypes.accumulator(dtype)),
+        ids.reported_offsets("offsets", offsets, x.size),
+    )
+    decision = cpu.choose(
+        op, requested, target, kernel=op, sizes=(x.size, offsets.size), dtype=x.dtype
+    )
+    x = record(Choice(op, decision.implementation, decision.reason), x)
+    softmax = _plain
+    if decision.kernel:
+        kernel = functools.partial(decision.kernel, config=decision.config)
+        softmax = with_reference(
+            kernel, _plain, Guard("cpu", _plain) if requested is None else None
+        )
+    softmax = sharding.partitioned_by_xla(softmax, target.mesh, jax.typeof(x).sharding.spec)
+    return softmax(*sharding.vary_alike((x, offsets), like=(x, offsets))).astype(dtype)
+
+
+def _plain(x: Array, offsets: Array) -> Array:
+    if x.size == 0:
+        return x
+    # What lies before the first offset, and after the last, is a sequence of zeros meanwhile.
+    sequence, count = ids.segments(offsets, x.size) + 1, offsets.size + 1
+    inside = (sequence > 0) & (sequence < offsets.size)
+    x = jnp.where(inside, x, 0)
+    largest = jax.ops.segment_max(lax.stop_gradient(x), sequence, count, indices_are_sorted=True)
+    weights = jnp.exp(x - largest[sequence])
+    totals = jax.ops.segment_sum(weights, sequence, count, indices_are_sorted=True)
+    return jnp.where(inside, weights / totals[sequence], 0)
