@@ -19,6 +19,7 @@ from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.guard import Guard, guarded
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, ids
+from jaxops._ops.order import flip_negatives, order_keys, widened
 
 _FEW_CLASSES = 16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
@@ -87,16 +88,6 @@ def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Ar
     return _classification_error(scores, labels, k=k)
 
 
-def _order_keys(x: Array) -> Array:
-    """Signed integers of at least 32 bits that compare as `top_k` compares the entries of `x`."""
-    x = _widened(x)
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-    bits = bits.astype(jnp.promote_types(bits.dtype, jnp.int32))
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        return _flip_negatives(bits)
-    return bits ^ jnp.iinfo(bits.dtype).min if x.dtype.kind == "u" else bits
-
-
 def _checked_k(k: int, width: int, meaning: str) -> int:
     k = checks.integer("k", k, at_least=0)
     checks.within_int32(meaning, width)
@@ -111,6 +102,8 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
     scores = lax.stop_gradient(record_no_kernel("classification_error", scores))
     labels = ids.reported("labels", labels, classes)
     mesh = jax.typeof(scores).sharding.mesh
+    if not sharding.can_split(mesh):
+        scores = _with_whole_rows(scores)
     rows = PartitionSpec(*sharding.split_batch(mesh, scores, range(labels.ndim)))
     place = sharding.partitioned_by_xla(_place, mesh, rows)  # The classes may be sharded.
     wrong = place(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
@@ -121,11 +114,11 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
 def _place(scores: Array, labels: Array) -> Array:
     """How many classes rank before each label's."""
     label = labels[..., None]
-    own = _order_keys(_take(scores, label))
+    own = order_keys(_take(scores, label))
     classes = scores.shape[-1]
 
     def counts(scores: Array, columns: Array | int) -> tuple[Array, Array]:
-        keys = _order_keys(scores)
+        keys = order_keys(scores)
         higher, tied = keys > own, (keys == own) & (columns < label)
         return higher.astype(jnp.int32), tied.astype(jnp.int32)
 
@@ -143,16 +136,23 @@ def _place(scores: Array, labels: Array) -> Array:
 def _top_k(
     x: Array, *, k: int, axis: int, largest: bool, implementation: CpuImplementation, target: Target
 ) -> tuple[Array, Array]:
-    x = jnp.moveaxis(x, axis, -1)
+    x = _with_whole_rows(jnp.moveaxis(x, axis, -1))
     select = functools.partial(
         _choose_and_select, k=k, largest=largest, implementation=implementation, target=target
     )
-    values, indices = call_with_batch_axes(select, (_widened(lax.stop_gradient(x)),), (0,), (0, 0))
-    if values.dtype != x.dtype:
+    values, indices = call_with_batch_axes(select, (widened(lax.stop_gradient(x)),), (0,), (0, 0))
+    if values.dtype != x.dtype or jax.typeof(x).weak_type:
         values = _take(x, indices)
     elif jnp.issubdtype(x.dtype, jnp.floating):
         values = differentiate_as(_take, (x, indices), value=values)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
+
+
+def _with_whole_rows(x: Array) -> Array:
+    """`x`, with its last axis gathered if an explicit mesh axis splits it."""
+    layout = jax.typeof(x).sharding
+    *batch, last = layout.spec
+    return x if last is None else jax.reshard(x, layout.update(spec=PartitionSpec(*batch)))
 
 
 def _choose_and_select(
@@ -184,7 +184,7 @@ def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:
         return values, indices
 
     def keys(x: Array) -> Array:
-        return _order_keys(x) if largest else ~_order_keys(x)
+        return order_keys(x) if largest else ~order_keys(x)
 
     def elsewhere(x: Array) -> Array:
         return lax.top_k(x if largest else keys(x), k)[1]
@@ -200,10 +200,12 @@ def _by_blocks(x: Array, keys: Callable[[Array], Array], k: int) -> Array:
     if size is None:
         return _largest(keys(x), k)
     count = width // size
-    maxima = keys(x[..., : count * size].reshape(*batch, count, size)).max(-1)
+    whole = count * size
+    maxima = keys(x[..., :whole].reshape(*batch, count, size)).max(-1)
     blocks = jnp.sort(_by_blocks(maxima, lambda keys: keys, k))  # In order, for the ties.
     inside = blocks[..., None] * size + lax.broadcasted_iota(jnp.int32, (*batch, k, size), x.ndim)
-    rest = count * size + lax.broadcasted_iota(jnp.int32, (*batch, width % size), x.ndim - 1)
+    rest = jnp.full_like(x[..., whole:], whole, jnp.int32)  # Sharded as x is.
+    rest += lax.broadcasted_iota(jnp.int32, rest.shape, x.ndim - 1)
     candidates = jnp.concatenate([inside.reshape(*batch, k * size), rest], -1)
     return _take(candidates, _largest(keys(_take(x, candidates)), k))
 
@@ -217,21 +219,9 @@ def _block_size(width: int, k: int) -> int | None:
 def _largest(keys: Array, k: int) -> Array:
     # On a CPU, XLA sorts whole rows unless they are float32. So hand it floats in the same order.
     if keys.dtype == jnp.int32:
-        keys = lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
+        keys = lax.bitcast_convert_type(flip_negatives(keys), jnp.float32)
     # It also sorts if it can merge what follows into the top-k.
     return lax.optimization_barrier(lax.top_k(keys, k)[1])
-
-
-def _flip_negatives(bits: Array) -> Array:
-    """From a float's sign and magnitude to two's complement, or back."""
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
-
-
-def _widened(x: Array) -> Array:
-    """`x` with the same order and at least 16 bits."""
-    if x.dtype.itemsize > 1:
-        return x
-    return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int16)
 
 
 def _take(x: Array, indices: Array) -> Array:

@@ -75,6 +75,15 @@ def test_narrow_types(top_k, x):
     assert_top_k(top_k(x, 20), x, 20)
 
 
+def test_types_promote_as_those_of_lax_top_k_do(top_k):
+    weak = jax.eval_shape(lambda: top_k(jnp.full(5, 1.0), 2)[0] * jnp.ones(2, jnp.bfloat16))
+    assert weak.dtype == jnp.bfloat16
+    with jax.numpy_dtype_promotion("strict"):
+        x = X.astype(np.float16)
+        assert jax.eval_shape(lambda: top_k(x, 2))[0].dtype == np.float16
+        assert jax.eval_shape(jaxops.classification_error, x[0], 1).dtype == np.float32
+
+
 @pytest.mark.parametrize(("dtype", "largest"), [("f8", True), ("i8", False), ("u8", True)])
 def test_64_bit_types_are_left_to_xla(dtype, largest):
     x = awkward_rows(203, dtype)
@@ -166,6 +175,27 @@ def test_sharded_rows_stay_on_their_devices(top_k, implementation, kind):
     if implementation == "simd":
         assert set(kernel_inputs(compiled.as_text())) == {"2,70"}
         assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize(
+    ("spec", "manual"),
+    [(jax.P(None, "model"), False), (jax.P(None, "model"), True), (jax.P("model"), True)],
+)
+def test_explicit_axes_may_split_either_axis_inside_a_shard_map_too(top_k, spec, manual):
+    kinds = (AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((1, 2), ("data", "model"), kinds, devices=jax.devices("cpu")[:2])
+
+    def step(x):
+        grad = jax.grad(lambda x: top_k(x, 3, largest=False)[0].sum())(x)
+        return top_k(x > 0, 3), grad, jaxops.classification_error(x, [0, 1, 2, 3], 30)
+
+    if manual:
+        step = jax.shard_map(step, in_specs=jax.P(), out_specs=jax.P(), axis_names={"data"})
+    with jax.set_mesh(mesh):
+        found, grad, wrong = jax.jit(step)(jax.device_put(X, spec))
+    assert_top_k(found, X > 0, 3)
+    np.testing.assert_array_equal(grad, np.sort(X)[:, 2:3] >= X)
+    np.testing.assert_array_equal(wrong, errors(X, np.arange(4), 30))
 
 
 @pytest.mark.parametrize("shape", ["4, 70", "b, 70", "b, n + 3"])

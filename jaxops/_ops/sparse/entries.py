@@ -11,6 +11,7 @@ from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.sharding import with_whole_results
 from jaxops._ops import checks, dtypes
 from jaxops._ops.checks import INT32_MAX
+from jaxops._ops.order import order_keys
 from jaxops._ops.sparse import matrix, structure
 from jaxops._ops.sparse.matrix import CSC, CSR
 
@@ -79,7 +80,7 @@ def _top_k(s: CSR | CSC, *, k: int) -> tuple[Array, Array]:
     values, rows, cols = _merge_repeats(values, *matrix.rows_and_columns(s))
     entry = jnp.arange(s.capacity, dtype=jnp.int32)
     # The sort is stable, and the columns were in order.
-    rows, _, order = lax.sort((rows, ~_order_key(lax.stop_gradient(values)), entry), num_keys=2)
+    rows, _, order = lax.sort((rows, ~order_keys(lax.stop_gradient(values)), entry), num_keys=2)
     rank = entry - structure.count_offsets(rows, s.shape[0]).at[rows].get(mode="clip")
     return (
         best.at[rows, rank].set(values[order], mode="drop"),
@@ -95,11 +96,3 @@ def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Arra
     wide = matrix.as_terms(values)
     sums = wide.at[jnp.where(is_first, INT32_MAX, first)].add(wide, mode="drop")
     return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols
-
-
-def _order_key(values: Array) -> Array:
-    """Integers in the order of `lax.top_k`, which unlike `lax.sort` tells -0 from 0."""
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return values
-    bits = values.view(f"int{8 * values.itemsize}")
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
