@@ -1,6 +1,6 @@
 """Race `top_k` against `lax.top_k` and PyTorch on a CPU.
 
-Usage: python -m benchmarks.top_k_cpu long short types orders large_k growth error
+Usage: python -m benchmarks.top_k_cpu long short types orders large_k tiny ends growth error
 """
 
 import argparse
@@ -76,7 +76,11 @@ TABLES = {
         Case(8, 32_000, 4000),
         Case(1, 300_000, 300_000),
     ],
+    "tiny": [Case(1, 1000, 5), Case(32, 64, 4)],
 }
+
+# Here an expert would call no top-k, but take the maximum or sort.
+ENDS = [Case(1_000_000, 4, 1), Case(16_384, 64, 1), Case(64, 32_000, 1), Case(32_768, 8, 8)]
 
 # The first two stay in a cache of 32 MiB, the third outgrows it, and the last never fits.
 GROWTH = [
@@ -119,6 +123,34 @@ def print_races(name: str, rounds: int) -> None:
         print_row(case.label(), case.k, 1e3 * times.seconds("ours"), *ratios)
 
 
+def end_contenders(case: Case) -> dict[str, Contender]:
+    x, k = case.make(), case.k
+    tensor = torch.from_numpy(x)
+
+    def maximum(x: Array) -> tuple[Array, Array]:
+        return x.max(-1, keepdims=True), x.argmax(-1, keepdims=True)
+
+    def sort(x: Array) -> tuple[Array, Array]:
+        indices = jnp.argsort(x, descending=True)
+        return jnp.take_along_axis(x, indices, -1), indices
+
+    everyone = {
+        "ours": jitted(lambda x: jaxops.top_k(x, k), x),
+        "JAX": jitted(maximum if k == 1 else sort, x),
+        "PyTorch": lambda: tensor.max(-1, keepdim=True) if k == 1 else tensor.sort(-1, True),
+    }
+    check_agreement({name: tuple(run()) for name, run in everyone.items()}, tolerance=0)
+    return everyone
+
+
+def print_ends(rounds: int) -> None:
+    peers = ["JAX", "PyTorch"]
+    print_header("ends: a maximum's or a sort's time over ours", ["Input", "k", *peers])
+    for case in ENDS:
+        times = race(end_contenders(case), rounds)
+        print_row(case.label(), case.k, *(times.ratio(peer, "ours") for peer in peers))
+
+
 def print_growth(rounds: int) -> None:
     print_header("The time at ten times the width and k", ["Input", "k", "Ratio"])
     for usual in GROWTH:
@@ -147,7 +179,7 @@ def print_classification_error(rounds: int) -> None:
 
 def main() -> None:
     reports = {name: functools.partial(print_races, name) for name in TABLES}
-    reports |= {"growth": print_growth, "error": print_classification_error}
+    reports |= {"ends": print_ends, "growth": print_growth, "error": print_classification_error}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="+", choices=reports)
     parser.add_argument("--rounds", type=int, default=5)

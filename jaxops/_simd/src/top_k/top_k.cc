@@ -14,8 +14,8 @@
 namespace jaxops::top_k {
 namespace {
 
-constexpr Index kWorkPerThread =
-    1 << 16;  // In entries read. Less takes less time than waking a thread.
+// Work is counted in entries read. Less than a thread's takes less time than waking one.
+constexpr Index kWorkPerThread = 1 << 16;
 constexpr Index kWorkPerClaim = 1 << 15;
 constexpr Index kShortestTiled = 3 * kKeyLanes + 1;
 constexpr Index kSparseDepth = 8;  // From here on, a branch round the empty vectors pays.
