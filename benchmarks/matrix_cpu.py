@@ -170,7 +170,7 @@ def compare(problem: Problem, rounds: int) -> str:
             judges, tolerance = pair | {"theirs": contenders(wide, gradient)["theirs"]}, 2e-2
         race.check_agreement({name: run() for name, run in judges.items()}, tolerance)
         times = race.race(pair, rounds)
-        cells.append(f"{1e3 * times.seconds('ours'):.1f} ms, {times.ratio('theirs', 'ours'):.2f}x")
+        cells.append(f"{1e3 * times.seconds('ours'):.2g} ms, {times.ratio('theirs', 'ours'):.2f}x")
     return " / ".join(cells)
 
 

@@ -29,7 +29,15 @@ def check(x, offsets):
         assert_close(dx, oracles.sequence_softmax_gradient(np.float64(x), meant, grad))
 
 
-@pytest.mark.parametrize("lengths", [range(70), [2, 0, 70_001, 5], range(300)])
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        range(70),
+        [2, 0, 70_001, 5],
+        range(300),
+        *(np.random.default_rng(0).integers(n, size=9000) for n in (3, 10)),
+    ],
+)
 def test_lengths(lengths):
     offsets = np.cumsum([3, *lengths], dtype=np.int32)
     check(normal(offsets[-1] + 2), offsets)

@@ -1,5 +1,6 @@
 // The softmax of each sequence of a flat array, and its gradient.
 #include <limits>
+#include <utility>
 
 #include "activations.h"
 #include "handler.h"
@@ -17,15 +18,25 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::sequence_softmax::Options,
 namespace jaxops::sequence_softmax {
 namespace {
 
+constexpr float kLowest = -std::numeric_limits<float>::infinity();
 constexpr Index kScoresPerThread = 1 << 14, kTasksPerThread = 4;
 
-// A sequence is whole vectors, and then an end of 1 to kLanes scores. The end stays in a register
+// A sequence is whole vectors, and then an end of up to kLanes scores. The end stays in a register
 // from pass to pass, so a short sequence is read once, written once, and takes no branch.
 struct Sequence {
-  explicit Sequence(Index size) : whole(round_up(size, kLanes) - kLanes), count(size - whole) {}
+  // Masked loads and stores are slow. With `room` for it, the end runs on into later sequences.
+  Sequence(Index size, Index room)
+      : whole(std::max<Index>(round_up(size, kLanes) - kLanes, 0)),
+        count(size - whole),
+        has_room(room - whole >= kLanes) {}
 
-  Vector load_end(const float* x) const { return load_first(x + whole, count); }
-  void store_end(float* x, Vector end) const { store_first(x + whole, end, count); }
+  Vector load_end(const float* x, float fill) const {
+    const Vector end = has_room ? load(x + whole) : load_first(x + whole, count);
+    return lane_numbers() < count ? end : broadcast(fill);
+  }
+  void store_end(float* x, Vector end) const {
+    has_room ? store(x + whole, end) : store_first(x + whole, end, count);
+  }
 
   // `end` plus term(i) for each whole vector. A float alone would stop growing in a long sequence.
   template <class Term>
@@ -42,12 +53,12 @@ struct Sequence {
 
   Index whole;
   int count;
+  bool has_room;
 };
 
 // The maximum may miss a NaN, but the sum does not.
 [[gnu::flatten]] void forward(Sequence s, const float* x, float* y) {
-  const Vector lowest = broadcast(-std::numeric_limits<float>::infinity());
-  Vector end = lane_numbers() < s.count ? s.load_end(x) : lowest, highest = end;
+  Vector end = s.load_end(x, kLowest), highest = end;
   for (Index i = 0; i < s.whole; i += kLanes) highest = larger(highest, load(x + i));
   const float shift = largest_lane(highest);
 
@@ -63,10 +74,78 @@ struct Sequence {
 }
 
 [[gnu::flatten]] void backward(Sequence s, const float* y, const float* dy, float* dx) {
-  const Vector y_end = s.load_end(y), dy_end = s.load_end(dy);
+  const Vector y_end = s.load_end(y, 0), dy_end = s.load_end(dy, 0);
   const float mean = s.sum(y_end * dy_end, [=](Index i) { return load(y + i) * load(dy + i); });
   for (Index i = 0; i < s.whole; i += kLanes) store(dx + i, load(y + i) * (load(dy + i) - mean));
   s.store_end(dx, y_end * (dy_end - mean));
+}
+
+// kLanes very short sequences, one to a lane. Alone, each would leave most of its lanes idle. They
+// read and write up to kLongest scores past their ends.
+struct Bundle {
+  static constexpr int kLongest = 8;
+  using Columns = Vector[kLongest];
+
+  explicit Bundle(const std::int32_t* first) : offsets(first) {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      sizes[lane] = offsets[lane + 1] - offsets[lane];
+      longest = std::max<int>(longest, sizes[lane]);
+    }
+  }
+
+  Vector load(const float* x, int i, float fill) const {
+    const auto column = [&]<int... lane>(std::integer_sequence<int, lane...>) {
+      return Vector{x[offsets[lane] + i]...};
+    };
+    return i < sizes ? column(std::make_integer_sequence<int, kLanes>()) : broadcast(fill);
+  }
+
+  // Backwards, so that a sequence overwrites what the one before it wrote past its end.
+  void store(float* x, const Columns& columns) const {
+    for (int i = longest - 1; i >= 0; --i) {
+      for (int lane = 0; lane < kLanes; ++lane) x[offsets[lane] + i] = columns[i][lane];
+    }
+  }
+
+  const std::int32_t* offsets;
+  decltype(lane_numbers()) sizes = {};
+  int longest = 0;
+};
+
+void forward(const Bundle& b, const float* x, float* y) {
+  Bundle::Columns columns;
+  Vector shift = broadcast(kLowest), total = {};
+  for (int i = 0; i < b.longest; ++i) shift = larger(shift, columns[i] = b.load(x, i, kLowest));
+  for (int i = 0; i < b.longest; ++i) total += columns[i] = exp_of_negative(columns[i] - shift);
+  for (int i = 0; i < b.longest; ++i) columns[i] /= total;
+  b.store(y, columns);
+}
+
+void backward(const Bundle& b, const float* y, const float* dy, float* dx) {
+  Bundle::Columns weights, columns;
+  Vector mean = {};
+  for (int i = 0; i < b.longest; ++i) {
+    weights[i] = b.load(y, i, 0);
+    columns[i] = b.load(dy, i, 0);
+    mean += weights[i] * columns[i];
+  }
+  for (int i = 0; i < b.longest; ++i) columns[i] = weights[i] * (columns[i] - mean);
+  b.store(dx, columns);
+}
+
+// Calls pass(sequences, start) for the sequences from offset `at` up to offset `stop`, in order.
+template <class Pass>
+void for_each_sequence(const std::int32_t* at, const std::int32_t* stop, const Pass& pass) {
+  while (at < stop) {
+    const std::int32_t* next = at + std::min<Index>(kLanes, stop - at);
+    if (next - at == kLanes && *stop - *next >= Bundle::kLongest) {
+      if (const Bundle bundle(at); bundle.longest <= Bundle::kLongest) {
+        pass(bundle, 0);
+        at = next;
+      }
+    }
+    for (; at < next; ++at) pass(Sequence(at[1] - at[0], *stop - at[0]), *at);
+  }
 }
 
 // Takes the offsets, then x, or else y and its gradient.
@@ -84,15 +163,13 @@ void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
   team.run(tasks, [&](Index task) {
     // A task takes the sequences that start in its share of the scores.
     const Range share = even_part(Range{*offsets, *last}, tasks, task);
-    for (auto* at = std::lower_bound(offsets, last, share.first); *at < share.last; ++at) {
-      if (at[1] == at[0]) continue;
-      const Sequence sequence(at[1] - at[0]);
-      if (options.backward) {
-        backward(sequence, in.data + *at, dy.data + *at, out.data + *at);
-      } else {
-        forward(sequence, in.data + *at, out.data + *at);
-      }
-    }
+    const auto first_from = [&](Index start) { return std::lower_bound(offsets, last, start); };
+    for_each_sequence(first_from(share.first), first_from(share.last),
+                      [&](const auto& s, Index at) {
+                        if (options.backward)
+                          return backward(s, in.data + at, dy.data + at, out.data + at);
+                        forward(s, in.data + at, out.data + at);
+                      });
   });
 }
 
