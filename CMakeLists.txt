@@ -22,6 +22,7 @@ find_package(Threads REQUIRED)
 set(src jaxops/_simd/src)
 set(sources
   ${src}/cpu.cc
+  ${src}/extremum.cc
   ${src}/factor.cc
   ${src}/matmul.cc
   ${src}/memory.cc

@@ -1,6 +1,6 @@
 """Race the reductions, `batch_fc`, `aggregate` and the tensor operations against plain `jnp`.
 
-    python benchmarks/reductions_cpu.py [SECTION ...]
+    python -m benchmarks.reductions_cpu [SECTION ...]
 
 Each figure is the time of the `jnp` line over that of jaxops, so above 1 jaxops is faster.
 """
@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from race import check_agreement, jitted, print_header, print_row, race
 
 import jaxops
+from benchmarks.race import check_agreement, jitted, print_header, print_row, race
 
 Function = Callable[..., Any]
 

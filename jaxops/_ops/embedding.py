@@ -211,7 +211,7 @@ def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
 
 def _plan_for_single_rows(
     op: str, requested: CpuImplementation, target: Target, *operands: Array
-) -> contraction.Plan:
+) -> cpu.Plan:
     xla_wins = None
     if all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
         xla_wins = "XLA's own scatter is as fast, except for 16-bit types"

@@ -1,10 +1,11 @@
-"""Maxima and minima of floats that keep NaN, at the least cost for each layout.
+"""Maxima and minima that keep NaN.
 
 Before JAX 0.12.1, XLA's larger max and min reductions skip NaN on a CPU, and in every version so
-can a reduction across devices. Its elementwise max and min do not.
+can a reduction across devices. In plain JAX, finding it doubles the time. In the kernel it is free.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -12,75 +13,107 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch.batching import call_with_batch_axes
+from jaxops._dispatch.cpu import CpuImplementation, Plan
+from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.target import Target
 from jaxops._ops import dtypes
 
 Kind = Literal["max", "min"]
 Axes = tuple[int, ...]
 
 _XLA_SKIPS_NAN = jax.__version_info__ < (0, 12, 1)
-_SMALL_ARRAY = 4096  # Below this size, a second pass costs less than a longer compilation.
-_SHORT_AXIS = 32  # An axis up to this long is unrolled.
-_PIECES = 16  # A longer one is cut in this many. More would be too many streams to prefetch.
-
-_PAIRWISE = {"max": lax.max, "min": lax.min}
-_REDUCE = {"max": jnp.max, "min": jnp.min}
+_SMALL_ARRAY, _SHORT_ROW = 4096, 32
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def extreme(x: Array, kind: Kind, axes: Axes) -> Array:
-    """The maximum or minimum of a non-empty array of floats. Ties share the gradient."""
-    plain = functools.partial(_REDUCE[kind], axis=axes)
-    may_be_split = jax.device_count() > 1  # The type of `x` does not show `in_shardings`.
-    if not axes or not (_XLA_SKIPS_NAN or may_be_split):
+def plan(op: str, requested: CpuImplementation, target: Target, x: Array, axes: Axes) -> Plan:
+    """Choose the implementation."""
+    xla_wins = None
+    if not _XLA_SKIPS_NAN:
+        xla_wins = "XLA is as fast from jax 0.12.1 on"
+    elif sharding.can_split(target.mesh):
+        xla_wins = "the kernel would need the whole array on every device"
+    elif not _is_over(x.size, _SMALL_ARRAY):
+        xla_wins = "XLA is as fast on a small array"
+    elif op == "aggregate" and _along_long_rows(x, axes):
+        xla_wins = "XLA reduces long rows without storing them"
+    return cpu.plan(op, requested, target, "extremum", x.shape, xla_wins, dtype=x.dtype)
+
+
+def extreme(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
+    """The maximum or the minimum along these ascending axes. Ties share the gradient."""
+    if axes and x.size != 0 and jnp.issubdtype(x.dtype, jnp.floating):
+        return _of_floats(x, kind, axes, plan)
+    lowest, highest = dtypes.extremes(x.dtype)
+    return x.max(axes, initial=lowest) if kind == "max" else x.min(axes, initial=highest)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _of_floats(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
+    plain = functools.partial(_with_xla, kind=kind, axes=axes)
+    if plan.kernel is None:
         return plain(x)
-    on_cpu = functools.partial(_keeping_nan, kind=kind, axes=axes)
-    elsewhere = functools.partial(_in_two_passes, kind=kind, axes=axes) if may_be_split else plain
-    return lax.platform_dependent(x, cpu=on_cpu, default=elsewhere)
+    from_end = tuple(axis - x.ndim for axis in axes)
+
+    def with_any_batch_axes(reduce: Callable[..., Array]) -> Callable[[Array], Array]:
+        return lambda x: reduce(x, kind, tuple(axis + x.ndim for axis in from_end))
+
+    kernel = functools.partial(_with_kernel, plan.kernel)
+    run = plan.guard(with_any_batch_axes(kernel), with_any_batch_axes(_with_xla))
+    run = sharding.with_whole_results(run)
+    (result,) = call_with_batch_axes(lambda x: (run(x),), (lax.stop_gradient(x),), (0,), (0,))
+    return differentiate_as(plain, (x,), value=result)  # In case a scan drops the rule below.
 
 
-@extreme.defjvp
-def _extreme_jvp(
-    kind: Kind, axes: Axes, primals: tuple[Array], tangents: tuple[Array]
+@_of_floats.defjvp
+def _of_floats_jvp(
+    kind: Kind, axes: Axes, plan: Plan, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     (x,), (tangent,) = primals, tangents
-    result = extreme(x, kind, axes)
-    tangent = _widen(tangent)  # bfloat16 cannot count ties past 256.
+    result = _of_floats(x, kind, axes, plan)
+    tangent = tangent.astype(dtypes.accumulator(x.dtype))  # bfloat16 cannot count ties past 256.
     tied = (x == jnp.expand_dims(result, axes)).astype(tangent.dtype)
     return result, ((tangent * tied).sum(axes) / tied.sum(axes)).astype(x.dtype)
 
 
-def _keeping_nan(x: Array, kind: Kind, axes: Axes) -> Array:
-    if jax.export.is_symbolic_dim(x.size) or x.size < _SMALL_ARRAY:
-        return _in_two_passes(x, kind, axes)
-    if x.ndim - 1 in axes and x.shape[-1] > _SHORT_AXIS:
-        return _beside_the_largest_bits(_widen(x), kind, axes).astype(x.dtype)
-    mesh = jax.typeof(x).sharding.mesh
-    if mesh.auto_axes or mesh.explicit_axes:  # To cut a split axis would move data between devices.
-        return _in_two_passes(x, kind, axes)
-    longest = max(axes, key=lambda axis: x.shape[axis])
-    if x.dtype == jnp.bfloat16 and x.shape[longest] > _SHORT_AXIS:  # A fold would copy it first.
-        return _unless_the_sum_is_nan(x, kind, axes)
-    return _in_two_passes(_fold(_widen(x), kind, longest), kind, axes).astype(x.dtype)
+def _with_kernel(kernel: Callable[..., Array], x: Array, kind: Kind, axes: Axes) -> Array:
+    """The kernel takes one run of adjacent axes at a time."""
+    left = list(axes)
+    while left:
+        first = last = left.pop()
+        while left and left[-1] == first - 1:
+            first = left.pop()
+        x = kernel(x, axes=range(first, last + 1), largest=kind == "max")
+    return x
 
 
-def _in_two_passes(x: Array, kind: Kind, axes: Axes) -> Array:
-    return jnp.where(jnp.isnan(x).any(axes), jnp.nan, _REDUCE[kind](x, axes))
+def _with_xla(x: Array, kind: Kind, axes: Axes) -> Array:
+    one_pass = functools.partial(jnp.max if kind == "max" else jnp.min, axis=axes)
+
+    def two_passes(x: Array) -> Array:
+        return jnp.where(jnp.isnan(x).any(axes), jnp.nan, one_pass(x))
+
+    def on_cpu(x: Array) -> Array:
+        if not _along_long_rows(x, axes):
+            return two_passes(x)
+        wide = x.astype(dtypes.accumulator(x.dtype))
+        return _beside_the_largest_bits(wide, kind, axes).astype(x.dtype)
+
+    may_be_split = jax.device_count() > 1  # The type of `x` does not show `in_shardings`.
+    if not (_XLA_SKIPS_NAN or may_be_split):
+        return one_pass(x)
+    return lax.platform_dependent(x, cpu=on_cpu, default=two_passes if may_be_split else one_pass)
 
 
-def _unless_the_sum_is_nan(x: Array, kind: Kind, axes: Axes) -> Array:
-    """A sum finds NaN faster than `isnan` does, but opposite infinities raise a false alarm."""
-    result = _REDUCE[kind](x, axes)
-    suspect = jnp.isnan(x.sum(axes)).any()
-    return lax.cond(suspect, lambda: _in_two_passes(x, kind, axes), lambda: result)
+def _along_long_rows(x: Array, axes: Axes) -> bool:
+    return (
+        x.ndim - 1 in axes and _is_over(x.shape[-1], _SHORT_ROW) and _is_over(x.size, _SMALL_ARRAY)
+    )
 
 
-def _fold(x: Array, kind: Kind, axis: int) -> Array:
-    """Shorten `axis` by combining its pieces elementwise. The last two may overlap."""
-    size = x.shape[axis]
-    length = 1 if size <= _SHORT_AXIS else -(-size // _PIECES)
-    starts = [*range(0, size - length, length), size - length]
-    pieces = (lax.slice_in_dim(x, start, start + length, axis=axis) for start in starts)
-    return functools.reduce(_PAIRWISE[kind], pieces)
+def _is_over(size: int, limit: int) -> bool:
+    return not jax.export.is_symbolic_dim(size) and size > limit
 
 
 def _beside_the_largest_bits(x: Array, kind: Kind, axes: Axes) -> Array:
@@ -95,12 +128,8 @@ def _beside_the_largest_bits(x: Array, kind: Kind, axes: Axes) -> Array:
 
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         largest = lax.max(magnitude(a[1]), magnitude(b[1]))
-        return _PAIRWISE[kind](a[0], b[0]), largest.view(x.dtype)
+        return (lax.max if kind == "max" else lax.min)(a[0], b[0]), largest.view(x.dtype)
 
     identities = np.array([-np.inf if kind == "max" else np.inf, 0], x.dtype)
     result, largest = lax.reduce((x, x), tuple(identities), combine, axes)
     return jnp.where(jnp.isnan(largest), largest, result)
-
-
-def _widen(x: Array) -> Array:
-    return x.astype(dtypes.accumulator(x.dtype))

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.target import find_target
 from jaxops._ops import checks, dtypes, reductions, tensors
 
 
@@ -30,7 +31,7 @@ def apply(fn: Callable[..., Any], *xs: ArrayLike) -> Any:
     ([[3, 1], [4, 2]], [[1, 3], [1, 1]])
     """
     operands, shape = _check_operands(fn, xs)
-    return _map("apply", fn, operands, shape)
+    return _map(fn, [record_no_kernel("apply", operands[0]), *operands[1:]], shape)
 
 
 def aggregate(
@@ -57,8 +58,10 @@ def aggregate(
     checks.one_of("reduce", reduce, ("sum", "max", "min"))
     axes = reductions.checked_axes(axis, shape, "the broadcast of xs")
     keepdims = checks.boolean("keepdims", keepdims)
-    results = _map("aggregate", fn, operands, shape)
-    return jax.tree.map(lambda y: reductions.reduce(y, reduce, axes, keepdims), results)
+    results = _map(fn, operands, shape)
+    return reductions.reduce(
+        results, "aggregate", reduce, axes, keepdims, None, find_target(results)
+    )
 
 
 def _check_operands(fn: Any, xs: Sequence[ArrayLike]) -> tuple[list[Array], checks.Shape]:
@@ -73,9 +76,8 @@ def _check_operands(fn: Any, xs: Sequence[ArrayLike]) -> tuple[list[Array], chec
         raise ValueError(f"xs must broadcast to one shape, got shapes {shapes}") from None
 
 
-def _map(op: str, fn: Callable[..., Any], xs: list[Array], shape: checks.Shape) -> Any:
+def _map(fn: Callable[..., Any], xs: list[Array], shape: checks.Shape) -> Any:
     """No `jit` here: one keyed on `fn` would compile each new lambda, and freeze what it reads."""
-    xs = [record_no_kernel(op, xs[0]), *xs[1:]]
     if any(x.dtype != dtypes.accumulator(x.dtype) for x in xs):
         xs = [_broadcast_in_float32(x, shape) for x in xs]
 

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._dispatch import cpu
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes, extrema
 
 Axis = int | Sequence[int] | None
@@ -42,11 +45,12 @@ def reduce_max(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: Literal["xla"] | None = None,
+    implementation: CpuImplementation = None,
 ) -> Array:
     """The maximum along `axis`, with the arguments of `reduce_sum`.
 
     NaN propagates, ties share the gradient, and an empty axis gives the type's lowest value.
+    `implementation` may also be "simd".
 
     >>> jaxops.reduce_max(jnp.array([[1.0, 5.0], [4.0, 2.0]]), axis=1).tolist()
     [5.0, 4.0]
@@ -61,9 +65,9 @@ def reduce_min(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: Literal["xla"] | None = None,
+    implementation: CpuImplementation = None,
 ) -> Array:
-    """The minimum along `axis`, with the arguments of `reduce_sum`.
+    """The minimum along `axis`, with the arguments of `reduce_max`.
 
     NaN propagates, ties share the gradient, and an empty axis gives the type's highest value.
 
@@ -74,12 +78,14 @@ def reduce_min(
 
 
 def _check_and_reduce(
-    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: str | None
+    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: CpuImplementation
 ) -> Array:
-    checks.one_of("implementation", implementation, (None, "xla"))
+    checks.one_of(
+        "implementation", implementation, (None, "xla") if kind == "sum" else cpu.IMPLEMENTATIONS
+    )
     x = checks.array("x", x)
     axes, keepdims = checked_axes(axis, x.shape, "x"), checks.boolean("keepdims", keepdims)
-    return _record_and_reduce(x, kind, axes, keepdims)
+    return reduce(x, f"reduce_{kind}", kind, axes, keepdims, implementation, find_target(x))
 
 
 def checked_axes(axis: Axis, shape: checks.Shape, owner: str) -> tuple[int, ...]:
@@ -96,21 +102,30 @@ def checked_axes(axis: Axis, shape: checks.Shape, owner: str) -> tuple[int, ...]
     return axes
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _record_and_reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bool) -> Array:
-    return reduce(record_no_kernel(f"reduce_{kind}", x), kind, axes, keepdims)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def reduce(x: Array, kind: Kind, axes: tuple[int, ...], keepdims: bool) -> Array:
-    """A reduction whose arguments are already checked, and which `explain` does not list."""
-    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+@functools.partial(jax.jit, static_argnums=range(1, 7))
+def reduce(
+    pytree: Any,
+    op: str,
+    kind: Kind,
+    axes: tuple[int, ...],
+    keepdims: bool,
+    requested: CpuImplementation,
+    target: Target,
+) -> Any:
+    """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
+    arrays, tree = jax.tree.flatten(pytree)
     if kind == "sum":
-        result = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
-        result = result.astype(x.dtype) if is_float else result
-    elif is_float and x.size != 0:
-        result = extrema.extreme(x, kind, axes)
+        arrays[0] = record_no_kernel(op, arrays[0])
+        arrays = [_sum(x, axes) for x in arrays]
     else:
-        lowest, highest = dtypes.extremes(x.dtype)
-        result = x.max(axes, initial=lowest) if kind == "max" else x.min(axes, initial=highest)
-    return jnp.expand_dims(result, axes) if keepdims else result
+        plans = [extrema.plan(op, requested, target, x, axes) for x in arrays]
+        arrays[0] = plans[0].recorded(arrays[0])
+        arrays = [
+            extrema.extreme(x, kind, axes, plan) for x, plan in zip(arrays, plans, strict=True)
+        ]
+    return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in arrays)
+
+
+def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+    total = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
+    return total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total

@@ -13,10 +13,9 @@ from jax.typing import ArrayLike
 
 from jaxops._dispatch import cpu, sharding
 from jaxops._dispatch.batching import call_with_batch_axes
-from jaxops._dispatch.choice import Choice, record, record_no_kernel
+from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.cpu import CpuImplementation
 from jaxops._dispatch.derivatives import differentiate_as
-from jaxops._dispatch.guard import Guard, guarded
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, ids
 from jaxops._ops.order import flip_negatives, order_keys, widened
@@ -158,19 +157,15 @@ def _with_whole_rows(x: Array) -> Array:
 def _choose_and_select(
     x: Array, *, k: int, largest: bool, implementation: CpuImplementation, target: Target
 ) -> tuple[Array, Array]:
-    decision = cpu.choose(
-        "top_k", implementation, target, kernel="top_k", sizes=(*x.shape, k), dtype=x.dtype
-    )
-    x = record(Choice("top_k", decision.implementation, decision.reason), x)
+    plan = cpu.plan("top_k", implementation, target, "top_k", (*x.shape, k), dtype=x.dtype)
+    x = plan.recorded(x)
     select = plain = functools.partial(_select_with_xla, k=k, largest=largest)
-    if decision.kernel:
-        kernel = functools.partial(decision.kernel, k=k, largest=largest, config=decision.config)
-        guard = Guard("cpu", plain) if implementation is None else None
-        select = functools.partial(guarded, kernel, guard)
+    if plan.kernel:
+        select = plan.guard(functools.partial(plan.kernel, k=k, largest=largest), plain)
 
     mesh = target.mesh
     rows = PartitionSpec(*sharding.split_batch(mesh, x, range(x.ndim - 1)))
-    if decision.kernel and sharding.can_split(mesh):
+    if plan.kernel and sharding.can_split(mesh):
         return sharding.on_each_device(select, mesh, (rows,), (rows, rows))(x)
     return sharding.partitioned_by_xla(select, mesh, (rows, rows))(x)
 

@@ -8,10 +8,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.choice import Choice, record
 from jaxops._dispatch.cpu import CpuImplementation
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.guard import Guard
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes, ids
 
@@ -45,23 +43,14 @@ def sequence_softmax(
 def _choose_and_run(
     x: Array, offsets: Array, requested: CpuImplementation, target: Target
 ) -> Array:
-    op, dtype = "sequence_softmax", jnp.result_type(x, 0.0)
-    x, offsets = (
-        x.astype(dtypes.accumulator(dtype)),
-        ids.reported_offsets("offsets", offsets, x.size),
-    )
-    decision = cpu.choose(
-        op, requested, target, kernel=op, sizes=(x.size, offsets.size), dtype=x.dtype
-    )
-    x = record(Choice(op, decision.implementation, decision.reason), x)
-    softmax = _plain
-    if decision.kernel:
-        kernel = functools.partial(decision.kernel, config=decision.config)
-        softmax = with_reference(
-            kernel, _plain, Guard("cpu", _plain) if requested is None else None
-        )
-    softmax = sharding.partitioned_by_xla(softmax, target.mesh, jax.typeof(x).sharding.spec)
-    return softmax(*sharding.vary_alike((x, offsets), like=(x, offsets))).astype(dtype)
+    dtype = jnp.result_type(x, 0.0)
+    x = x.astype(dtypes.accumulator(dtype))
+    op, sizes = "sequence_softmax", (x.size, offsets.size)
+    plan = cpu.plan(op, requested, target, op, sizes, dtype=x.dtype)
+    run = with_reference(plan.kernel, _plain, plan.fallback(_plain)) if plan.kernel else _plain
+    run = sharding.partitioned_by_xla(run, target.mesh, jax.typeof(x).sharding.spec)
+    args = plan.recorded(x), ids.reported_offsets("offsets", offsets, x.size)
+    return run(*sharding.vary_alike(args, like=args)).astype(dtype)
 
 
 def _plain(x: Array, offsets: Array) -> Array:

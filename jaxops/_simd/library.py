@@ -9,12 +9,15 @@ import importlib.metadata
 import importlib.resources
 import platform
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
-_KERNELS = ("lstm_forward", "lstm_backward", "top_k", "sparse", "sequence_softmax")
+_KERNELS = ("extremum", "lstm_forward", "lstm_backward", "top_k", "sparse", "sequence_softmax")
+_FLOATS = ("float32", "bfloat16", "float16")
 _INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.
 _lock = threading.Lock()
@@ -26,8 +29,11 @@ class Config(NamedTuple):
     width: str  # One of `widths()`.
 
 
-def widest() -> Config | str:
-    """The best library for this processor, or the reason why there is none."""
+def widest(*, floats: Sequence[np.dtype] = ()) -> Config | str:
+    """The best library for this processor and these operands, or the reason why there is none."""
+    for dtype in floats:
+        if dtype.name not in _FLOATS:
+            return f"the SIMD kernel takes {', '.join(_FLOATS)}, not {dtype.name}"
     return unavailable() or Config(widths()[0])
 
 

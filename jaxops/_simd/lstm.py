@@ -18,7 +18,6 @@ Carry = tuple[Array, Array]  # c, h
 Outputs = tuple[Carry, Array, Array | None]  # the final carry, every h, every c
 
 _ACTIVATIONS = ("sigmoid", "relu", "tanh", "linear")  # In the order of src/activations.h.
-_DTYPES = ("float32", "bfloat16", "float16")
 
 # The multiply-adds that pay for waking a thread, and for its meeting a team in every round.
 _WORK_PER_THREAD = 2**20
@@ -55,12 +54,11 @@ def plan(
     time_major: bool = True,
 ) -> Config | str:
     """Return a configuration for these sizes, or the reason why the kernel cannot run them."""
-    if jnp.dtype(dtype).name not in _DTYPES:
-        return f"the SIMD kernel takes {', '.join(_DTYPES)}, not {jnp.dtype(dtype).name}"
     if cell.gate_fn.name not in _ACTIVATIONS or cell.activation_fn.name not in _ACTIVATIONS:
         return f"the SIMD kernel has no custom activations, only {', '.join(_ACTIVATIONS)}"
-    if reason := library.unavailable():
-        return reason
+    best = library.widest(floats=[jnp.dtype(dtype)])
+    if isinstance(best, str):
+        return best
 
     recurrent_size = 4 * hidden * hidden
     weights_size = 4 * hidden * in_features + recurrent_size
@@ -71,7 +69,7 @@ def plan(
     groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUP)
     copies = max(1, _MAX_COPIES_SIZE // weights_size)
     return Config(
-        width=library.widths()[0],
+        width=best.width,
         time_major=time_major,
         max_groups=min(max(groups, 1), 1 + copies, threads),
         max_team=min(max(team, 1), threads),

@@ -12,7 +12,7 @@ from jaxops._simd.call import call
 
 def plan(*, dtype: np.dtype) -> library.Config | str:
     """Return a configuration, or the reason why the kernel cannot run."""
-    return library.widest() if dtype == np.float32 else f"the SIMD kernel does not take {dtype}"
+    return library.widest(floats=[dtype])
 
 
 def sequence_softmax(x: Array, offsets: Array, *, config: library.Config) -> Array:

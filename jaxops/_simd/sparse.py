@@ -11,15 +11,11 @@ from jaxops._simd import library
 from jaxops._simd.call import call
 
 _PARTS = ("values", "outer", "inner")  # In the order of src/sparse/handlers.cc.
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def plan(*, dtypes: Sequence[np.dtype]) -> library.Config | str:
     """Return a configuration for operands of these types, or the reason why there is none."""
-    for dtype in dtypes:
-        if dtype.name not in _DTYPES:
-            return f"the SIMD kernel takes {', '.join(_DTYPES)}, not {dtype.name}"
-    return library.widest()
+    return library.widest(floats=dtypes)
 
 
 def sparse(

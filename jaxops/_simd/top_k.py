@@ -1,7 +1,5 @@
 """Top-k along the last axis. The kernel is in src/top_k/."""
 
-from typing import NamedTuple
-
 import jax
 import numpy as np
 from jax import Array
@@ -10,20 +8,14 @@ from jaxops._simd import library
 from jaxops._simd.call import call
 
 
-class Config(NamedTuple):
-    """The kernel lays out its own work, so all there is to choose is the library."""
-
-    width: str  # One of `library.widths()`.
-
-
-def plan(*, dtype: np.dtype) -> Config | str:
+def plan(*, dtype: np.dtype) -> library.Config | str:
     """Return a configuration, or the reason why the kernel cannot run."""
     if dtype.itemsize not in (2, 4):
         return f"the SIMD kernel takes entries of 16 or 32 bits, not {dtype}"
-    return library.unavailable() or Config(library.widths()[0])
+    return library.widest()
 
 
-def top_k(x: Array, *, k: int, largest: bool, config: Config) -> tuple[Array, Array]:
+def top_k(x: Array, *, k: int, largest: bool, config: library.Config) -> tuple[Array, Array]:
     """The values and their indices, for 1 <= k <= x.shape[-1]. It has no derivative."""
     shape = (*x.shape[:-1], k)
     like = jax.ShapeDtypeStruct(shape, x.dtype), jax.ShapeDtypeStruct(shape, np.int32)

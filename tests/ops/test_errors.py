@@ -71,7 +71,7 @@ VALUE_ERRORS = [
     ("batch_fc", "implementation", "simd", "None, 'xla', got 'simd'"),
     ("reduce_max", "axis", 2, "(2, 3) ... got 2"),
     ("reduce_max", "axis", (1, -1), "at most once, got (1, -1)"),
-    ("reduce_max", "implementation", "pallas", "None, 'xla', got 'pallas'"),
+    ("reduce_max", "implementation", "pallas", "None, 'xla', 'simd', got 'pallas'"),
 ]
 TYPE_ERRORS = [
     ("lstm", "weights", {"kernel": zeros(3, 8)}, "LSTMWeights, got dict"),

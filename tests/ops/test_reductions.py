@@ -1,5 +1,7 @@
 """The reductions, with each way that a maximum takes to keep NaN."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,31 +24,33 @@ REDUCTIONS = {
     "ReduceMin": (jaxops.reduce_min, np.min),
 }
 SHAPE = 67, 5, 71  # Large enough for XLA to skip NaN, with a long axis at each end and a short one.
-AXES = 0, 1, 2, None
+AXES = 0, 1, 2, (0, 2), None
 
 
 def normal(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
-@jax.jit  # With XLA's optimisations, which are what loses the NaN.
-def extremes(x):
-    return [reduce(x, axis) for reduce in (jaxops.reduce_max, jaxops.reduce_min) for axis in AXES]
+@functools.partial(jax.jit, static_argnums=1)  # With the optimisations, which lose the NaN.
+def extremes(x, implementation):
+    both = jaxops.reduce_max, jaxops.reduce_min
+    return [reduce(x, axis, implementation=implementation) for reduce in both for axis in AXES]
 
 
 positions = st.tuples(*(st.integers(0, size - 1) | st.just(-1) for size in SHAPE))
 specials = st.sampled_from([np.nan, -np.nan, np.inf, -np.inf, 9.0, -9.0])
 
 
+@pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
 @settings(max_examples=40)
 @given(planted=st.dictionaries(positions, specials, max_size=6))
-def test_nan_of_either_sign_and_infinities_anywhere(dtype, planted):
+def test_nan_of_either_sign_and_infinities_anywhere(dtype, implementation, planted):
     x = normal(*SHAPE).astype(dtype)
     for position, value in planted.items():
         x[position] = value
     with jax.enable_x64(dtype == "float64"):
-        results = jax.device_get(extremes(x))
+        results = jax.device_get(extremes(x, implementation))
     expected = [reduce(x.astype(float), axis) for reduce in (np.max, np.min) for axis in AXES]
     assert all(result.dtype == dtype for result in results)
     assert_identical([result.astype(float) for result in results], expected)
@@ -57,7 +61,7 @@ def test_nan_is_kept_on_a_machine_with_one_device(monkeypatch):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     x = normal(*SHAPE)
     x[3, 1, 40], x[50, 4, 2] = np.nan, -np.nan
-    run = jax.jit(lambda x: [extrema.extreme(x, "max", (axis,)) for axis in (0, 2)])
+    run = jax.jit(lambda x: [extrema._with_xla(x, "max", (axis,)) for axis in (0, 2)])
     assert_identical(run(x), [x.max(0), x.max(2)])
 
 
@@ -90,9 +94,11 @@ def test_onnx_cases(operator):
         np.testing.assert_allclose(result, *case.outputs, 1e-5, strict=True, err_msg=case.name)
 
 
-def test_transforms():
+def test_transforms(implementation):
     def all_three(which):
-        add, largest, smallest = (pair[which] for pair in REDUCTIONS.values())
+        add, *others = (pair[which] for pair in REDUCTIONS.values())
+        options = {} if which else {"implementation": implementation}
+        largest, smallest = (functools.partial(reduce, **options) for reduce in others)
         return lambda x: add(x, 0, keepdims=True) * largest(x, 1, keepdims=True) + smallest(x)
 
     check_transforms(all_three(0), all_three(1), normal(2, 3))

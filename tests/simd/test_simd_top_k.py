@@ -9,7 +9,7 @@ import pytest
 
 from jaxops._simd import library
 from jaxops._simd.call import call
-from jaxops._simd.top_k import Config, top_k
+from jaxops._simd.top_k import top_k
 from tests.support.programs import quick_jit
 from tests.support.ranking import assert_top_k, awkward_rows
 
@@ -23,7 +23,7 @@ def check_every_width(cases):
 
     def run(xs, width):
         return [
-            top_k(x, k=k, largest=largest, config=Config(width))
+            top_k(x, k=k, largest=largest, config=library.Config(width))
             for x, (_, k, largest) in zip(xs, cases, strict=True)
         ]
 

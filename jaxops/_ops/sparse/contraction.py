@@ -28,9 +28,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.choice import Choice, record
-from jaxops._dispatch.decision import Decision
-from jaxops._dispatch.guard import Guard, guarded
+from jaxops._dispatch.cpu import Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops import checks, dtypes
 from jaxops._ops.sparse import xla
@@ -38,18 +36,6 @@ from jaxops._ops.sparse.structure import Structure, stack
 
 Part = Literal["values", "outer", "inner"]
 PARTS: tuple[Part, ...] = ("values", "outer", "inner")
-
-
-class Plan(NamedTuple):
-    """How one public call runs its products, and those of its derivatives."""
-
-    op: str
-    decision: Decision
-    may_fall_back: bool  # A kernel that was asked for by name is never replaced.
-
-    def recorded(self, x: Array) -> Array:
-        """`x`, marked for `explain`."""
-        return record(Choice(self.op, self.decision.implementation, self.decision.reason), x)
 
 
 def plan(
@@ -62,10 +48,7 @@ def plan(
     """Choose the implementation for operands of these types and sizes."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
-    decision = cpu.choose(
-        op, requested, target, kernel="sparse", sizes=sizes, xla_wins=xla_wins, dtypes=types
-    )
-    return Plan(op, decision, may_fall_back=requested is None)
+    return cpu.plan(op, requested, target, "sparse", sizes, xla_wins, dtypes=types)
 
 
 def gather(
@@ -147,13 +130,12 @@ def _evaluate(
     like = jax.ShapeDtypeStruct(shape, spec.dtype if narrow else dtypes.accumulator(spec.dtype))
     operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
 
-    plain = functools.partial(xla.contract, want=spec.want, like=like)
-    decision = spec.plan.decision
-    if decision.kernel is None or symbolic or 0 in sizes:  # vmap may have changed the sizes.
-        return plain(*operands).astype(spec.dtype)
-    kernel = functools.partial(decision.kernel, want=spec.want, like=like, config=decision.config)
-    guard = Guard("cpu", plain) if spec.plan.may_fall_back else None
-    return guarded(kernel, guard, *operands).astype(spec.dtype)
+    run = plain = functools.partial(xla.contract, want=spec.want, like=like)
+    if (
+        (kernel := spec.plan.kernel) and not symbolic and 0 not in sizes
+    ):  # vmap may have changed the sizes.
+        run = spec.plan.guard(functools.partial(kernel, want=spec.want, like=like), plain)
+    return run(*operands).astype(spec.dtype)
 
 
 def _touches_few(entries: int, spec: _Spec) -> bool:

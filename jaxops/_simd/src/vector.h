@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -26,6 +27,8 @@ constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
+
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // Casts reinterpret.
@@ -109,7 +112,7 @@ JAXOPS_INLINE float reduce_lanes(Vector x, Combine combine) {
   Four y = {x[0], x[1], x[2], x[3]};
   for (int i = 4; i < kLanes; i += 4) y = combine(y, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
   y = combine(y, Four{y[2], y[3], y[2], y[3]});
-  return combine(y[0], y[1]);
+  return combine(y, Four{y[1], y[1], y[3], y[3]})[0];
 }
 
 JAXOPS_INLINE float sum_lanes(Vector x) {

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "array.h"
 #include "team.h"
@@ -51,7 +50,6 @@ struct Values {
   float operator[](Index entry) const { return data ? data[entry] : 1.0f; }
 };
 
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 constexpr Index kTasksPerThread = 8;  // So that a thread that starts late holds nobody up.
 
 // How many threads repay their waking, for so many visits to rows of this width.

@@ -1,0 +1,187 @@
+// The maximum or the minimum along the middle axis of [outer, length, inner]. NaN propagates.
+#include <limits>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "handler.h"
+#include "vector.h"
+
+namespace jaxops::extremum {
+struct Options {
+  std::int64_t length, inner;
+  std::int32_t mantissa_bits;
+  bool largest;
+};
+}  // namespace jaxops::extremum
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::extremum::Options, StructMember<int64_t>("length"),
+                                      StructMember<int64_t>("inner"),
+                                      StructMember<int32_t>("mantissa_bits"),
+                                      StructMember<bool>("largest"));
+
+namespace jaxops::extremum {
+namespace {
+
+constexpr Index kNumbersPerThread = 1 << 17, kTasksPerThread = 4;
+constexpr Index kAhead = 2048;  // Bytes. The processor's own prefetching stops at every page.
+constexpr Index kBlockColumns = 2048;  // Whose running maxima stay in the first cache.
+
+// Floats, read as the signed integers T, and their keys: integers of which the larger always wins.
+// To meet a key twice does no harm, so the loops end by overlapping what they have seen.
+template <class T>
+struct Keys {
+  static constexpr int kCount = std::min(sizeof(Vector), std::size_t{32}) / sizeof(T);
+  typedef T Signed __attribute__((vector_size(kCount * sizeof(T))));
+  typedef std::make_unsigned_t<T> Unsigned __attribute__((vector_size(kCount * sizeof(T))));
+
+  const T* end;  // Of the array.
+  T flip;        // All ones for a minimum.
+  T nans;        // How many bit patterns of each sign are NaN.
+
+  // This puts floats in order, and undoes itself.
+  JAXOPS_INLINE static Signed mirror_negatives(Signed x) {
+    return x ^ Signed(Unsigned(x >> (8 * sizeof(T) - 1)) >> 1);
+  }
+
+  JAXOPS_INLINE static Signed bits(const T* from) {
+    prefetch(from, kAhead / sizeof(T));
+    Signed x;
+    std::memcpy(&x, from, sizeof(x));
+    return x;
+  }
+
+  // The NaNs are at both ends of that order. Those at the bottom wrap round to the top.
+  JAXOPS_INLINE Signed keys(Signed x) const {
+    return Signed(Unsigned(mirror_negatives(x) ^ flip) - Unsigned(Signed{} + nans));
+  }
+
+  JAXOPS_INLINE Signed whole(const T* from) const { return keys(bits(from)); }
+
+  JAXOPS_INLINE Signed floats(Signed x) const {
+    return mirror_negatives(Signed(Unsigned(x) + Unsigned(Signed{} + nans)) ^ flip);
+  }
+
+  // The lanes from `count` on hold anything.
+  JAXOPS_INLINE Signed first(const T* from, Index count) const {
+    if (end - from >= kCount) [[likely]]
+      return whole(from);
+    T padded[kCount] = {};
+    std::copy_n(from, count, padded);
+    return whole(padded);
+  }
+
+  template <int kStep = kCount / 2>
+  JAXOPS_INLINE static Signed largest_in_all_lanes(Signed x) {
+    const auto swapped = [=]<int... lane>(std::integer_sequence<int, lane...>) {
+      return Signed{x[lane ^ kStep]...};
+    };
+    x = larger(x, swapped(std::make_integer_sequence<int, kCount>()));
+    if constexpr (kStep > 1) x = largest_in_all_lanes<kStep / 2>(x);
+    return x;
+  }
+
+  // The best float is one of three that the bits alone give, in half the instructions of a key.
+  JAXOPS_INLINE Signed of_long_row(const T* x, Index size) const {
+    Signed most_positive = bits(x + size - kCount);
+    Unsigned most_negative = Unsigned(most_positive), nearest_zero = most_negative;
+#pragma GCC unroll 4
+    for (Index i = 0; i + kCount < size; i += kCount) {
+      const Unsigned next = Unsigned(bits(x + i));
+      most_positive = larger(most_positive, Signed(next));
+      most_negative = larger(most_negative, next);
+      nearest_zero = next < nearest_zero ? next : nearest_zero;
+    }
+    return larger(keys(most_positive),
+                  larger(keys(Signed(most_negative)), keys(Signed(nearest_zero))));
+  }
+
+  JAXOPS_INLINE Signed of_short_row(const T* x, Index size) const {
+    if (size >= kCount) return larger(whole(x), whole(x + size - kCount));
+    Signed lanes = {};
+    for (int lane = 0; lane < kCount; ++lane) lanes[lane] = lane;
+    return lanes < static_cast<T>(size) ? first(x, size) : Signed{} + std::numeric_limits<T>::min();
+  }
+
+  JAXOPS_INLINE T of_row(const T* x, Index size) const {
+    const Signed best = size > 2 * kCount ? of_long_row(x, size) : of_short_row(x, size);
+    return floats(largest_in_all_lanes(best))[0];
+  }
+
+  void of_columns(View<const T> x, T* out) const {
+    const Keys copy = *this;  // Which the stores cannot be changing.
+    const Index last = ceil_div(x.cols, kCount) - 1;
+    Signed best[kBlockColumns / kCount];
+    std::fill_n(best, last + 1, Signed{} + std::numeric_limits<T>::min());
+    for (Index row = 0; row < x.rows; row += 4) {
+      const auto next = [&](Index i) { return x[std::min(row + i, x.rows - 1)]; };
+      const T *a = next(0), *b = next(1), *c = next(2), *d = next(3);
+      const auto update = [&](Index v, const auto& read) {
+        const Index i = v * kCount;
+        best[v] = larger(
+            best[v], larger(larger(read(a + i), read(b + i)), larger(read(c + i), read(d + i))));
+      };
+      for (Index v = 0; v < last; ++v) update(v, [&](const T* from) { return copy.whole(from); });
+      update(last, [&](const T* from) { return copy.first(from, x.cols - last * kCount); });
+    }
+    for (Index v = 0; v <= last; ++v) best[v] = floats(best[v]);
+    std::memcpy(out, best, x.cols * sizeof(T));
+  }
+};
+
+// Reduces `rows` of each matrix in x. A unit is one block of columns of one matrix.
+template <class T>
+void reduce_units(Keys<T> keys, const T* x, Options shape, Range rows, Range units, T* out) {
+  if (shape.inner == 1) {
+    for (Index unit = units.first; unit < units.last; ++unit) {
+      out[unit] = keys.of_row(x + unit * shape.length + rows.first, rows.size());
+    }
+    return;
+  }
+  const Index blocks = ceil_div(shape.inner, kBlockColumns);
+  for (Index unit = units.first; unit < units.last; ++unit) {
+    const Index outer = unit / blocks, first = unit % blocks * kBlockColumns;
+    const View<const T> matrix = {x + outer * shape.length * shape.inner, shape.length,
+                                  shape.inner};
+    const Range columns = {first, std::min(first + kBlockColumns, shape.inner)};
+    keys.of_columns(matrix.slice(rows).columns(columns), out + outer * shape.inner + first);
+  }
+}
+
+template <class T>
+void reduce(Team& team, const T* x, Index results, Options shape, T* out) {
+  const Index units = results / shape.inner * ceil_div(shape.inner, kBlockColumns);
+  const Index tasks = team.size() * kTasksPerThread;
+  const Keys<T> keys = {x + results * shape.length, T(shape.largest ? 0 : -1),
+                        T((1 << shape.mantissa_bits) - 1)};
+  if (units >= tasks || team.size() == 1 || shape.length <= tasks) {
+    return team.run(tasks, [&](Index task) {
+      reduce_units(keys, x, shape, {0, shape.length}, even_part(units, tasks, task), out);
+    });
+  }
+  // With too few units to go round, each task takes some rows of them all.
+  std::vector<T> partial(tasks * results);
+  team.run(tasks, [&](Index task) {
+    const Range rows = even_part(shape.length, tasks, task);
+    reduce_units(keys, x, shape, rows, {0, units}, &partial[task * results]);
+  });
+  shape.length = tasks;
+  shape.inner = results;
+  reduce(team, partial.data(), results, shape, out);
+}
+
+void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
+  const Array x = arrays.input(), out = arrays.output();
+  Team team(pool, std::clamp<Index>(x.rows * x.cols / kNumbersPerThread, 1, pool.size));
+  const auto run = [&]<class T>(T) {
+    reduce(team, static_cast<const T*>(x.data), out.rows * out.cols, options,
+           static_cast<T*>(out.data));
+  };
+  x.type == kTypeOf<float> ? run(std::int32_t{}) : run(std::int16_t{});
+}
+
+}  // namespace
+
+JAXOPS_HANDLER(jaxops_extremum, Options, handle);
+
+}  // namespace jaxops::extremum
