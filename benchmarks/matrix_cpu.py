@@ -220,21 +220,18 @@ def memory(options: argparse.Namespace) -> None:
 
 def growth(options: argparse.Namespace) -> None:
     def problems(scale: int) -> Iterator[Problem]:
-        skewed = list(sequence_problems(scale * 1_000_000))[1]
+        # Even the smaller size is past the caches, and past the memory that the allocator keeps.
+        skewed = next(itertools.islice(sequence_problems(scale * 9_000_000), 1, None))
         yield skewed._replace(name="sequence_softmax")
-        yield from row_problems((scale * 2000, 2000), np.float32)
-        yield from itertools.islice(patch_problems((scale, 8, 24, 24, 24), 3, 1, 1), 2)
+        yield from row_problems((scale * 4500, 2000), np.float32)
+        yield from itertools.islice(patch_problems((3 * scale, 8, 24, 24, 24), 3, 1, 1), 2)
 
     title = "Time with the gradient at ten times the size, over that at the usual size"
-    race.print_header(title, ["Function", "jaxops", "Peer"])
+    race.print_header(title, ["Function", "Ratio"])
     for small, large in zip(problems(1), problems(10), strict=True):
         if small.name.startswith(tuple(options.only)):
-            runs = {f"{name} 1": run for name, run in contenders(small, True).items()}
-            runs |= {f"{name} 10": run for name, run in contenders(large, True).items()}
-            times = race.race(runs, options.rounds)
-            race.print_row(
-                small.name, *(times.ratio(f"{n} 10", f"{n} 1") for n in ("ours", "theirs"))
-            )
+            runs = {"1": contenders(small, True)["ours"], "10": contenders(large, True)["ours"]}
+            race.print_row(small.name, race.race(runs, options.rounds).ratio("10", "1"))
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ _TURN_SECONDS = 0.025
 
 def jitted(function: Callable[..., Any], *args: Any) -> Contender:
     """A contender that calls a JAX function on arguments that are already on the device."""
-    function, args = jax.jit(function), jax.device_put(args)
+    function, args = jax.jit(function), jax.block_until_ready(jax.device_put(args))
     return lambda: jax.block_until_ready(function(*args))
 
 

@@ -53,8 +53,9 @@ def compare(
     print_row(case, 1e3 * times.seconds("ours"), *ratios)
 
 
-def torch_csr(a: Any) -> torch.Tensor:
-    return torch.sparse_csr_tensor(*map(torch.tensor, (a.indptr, a.indices, a.data)), a.shape)
+def torch_csr(a: Any, index_type: torch.dtype = torch.int32) -> torch.Tensor:
+    structure = (torch.tensor(x, dtype=index_type) for x in (a.indptr, a.indices))
+    return torch.sparse_csr_tensor(*structure, torch.tensor(a.data), a.shape)
 
 
 def product_row(case: Product, *, transposed: bool = False, gradients: bool = False) -> None:
@@ -77,7 +78,10 @@ def product_row(case: Product, *, transposed: bool = False, gradients: bool = Fa
         )
         return (s.to_bcoo().T if transposed else s) @ x
 
-    s, dense = torch_csr(a).requires_grad_(gradients), torch.tensor(x, requires_grad=gradients)
+    # With int32 indices, PyTorch's gradient is wrong once size x size does not fit them.
+    index_type = torch.int64 if gradients and case.size**2 >= 2**31 else torch.int32
+    s = torch_csr(a, index_type).requires_grad_(gradients)
+    dense = torch.tensor(x, requires_grad=gradients)
 
     def pytorch(*reduce: str) -> Any:
         y = torch.sparse.mm(s.t() if transposed else s, dense, *reduce)

@@ -76,7 +76,8 @@ class BatchFC(nnx.Module):
     def __call__(self, inputs: ArrayLike) -> Array:
         """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
         bias = None if self.bias is None else self.bias[...]
-        arrays = checks.array("inputs", inputs), self.kernel[...], bias
+        inputs = _flax_layers.slot_inputs(inputs, self.slot_axis, self.num_slots, self.in_features)
+        arrays = inputs, self.kernel[...], bias
         return batch_fc(
             *promote_dtype(arrays, dtype=self.dtype),  # pyright: ignore[reportArgumentType]
             activation=self.activation,

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ _X64_ADVICE = "; for 64-bit integers, call jax.config.update('jax_enable_x64', T
 def array(name: str, value: Any) -> Array:
     """`value` as a JAX array of booleans, integers or real floats."""
     if not isinstance(value, Array):
-        _check_integers_fit(name, value)
+        integers_fit(name, value)
         try:
             value = jnp.asarray(value)
         except (TypeError, ValueError, OverflowError) as error:
@@ -38,7 +39,7 @@ def array(name: str, value: Any) -> Array:
 
 def host_integers(value: Any) -> np.ndarray | None:
     """`value` with its exact values, if it is integers that JAX has not yet narrowed."""
-    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+    if _holds_jax_array(value):
         return None
     try:
         host = np.asarray(value)
@@ -57,17 +58,28 @@ def first_outside(host: np.ndarray, lowest: int, highest: Any) -> int | None:
     return int(host[(host < lowest) | (host > highest)][0])
 
 
-def _check_integers_fit(name: str, value: Any) -> None:
-    """JAX would silently keep the low 32 bits of a NumPy integer."""
+def integers_fit(name: str, value: Any, dtype: np.dtype | None = None) -> None:
+    """Check host integers against `dtype`, or else the type that JAX will give them.
+
+    JAX would silently keep their low bits.
+    """
     host = host_integers(value)
     if host is None:
+        if isinstance(value, list | tuple) and _holds_jax_array(value):
+            for item in value:
+                integers_fit(name, item, dtype)
         return
-    dtype = jax.dtypes.canonicalize_dtype(host.dtype if hasattr(value, "dtype") else int)
-    if dtype.kind not in "iu":
+    if dtype is None:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(getattr(value, "dtype", int)))
+    if not jnp.issubdtype(dtype, jnp.integer):
         return
-    if (outside := first_outside(host, np.iinfo(dtype).min, np.iinfo(dtype).max)) is not None:
-        advice = _X64_ADVICE if dtype.itemsize < 8 else ""
+    if (outside := first_outside(host, *dtypes.extremes(dtype).tolist())) is not None:
+        advice = _X64_ADVICE if dtype.itemsize == 4 else ""
         raise ValueError(f"{name} holds {outside}, which does not fit {dtype}{advice}")
+
+
+def _holds_jax_array(value: Any) -> bool:
+    return any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
 
 
 def shaped(name: str, value: Any, shape: Shape, meaning: str) -> Array:
@@ -94,6 +106,8 @@ def scalar(name: str, value: Any, dtype: np.dtype) -> Array | np.ndarray:
     if not isinstance(value, int | float):
         return shaped(name, value, (), "a scalar")
     if not jnp.issubdtype(dtype, jnp.integer):
+        if sys.float_info.max < abs(value) < math.inf:
+            raise ValueError(f"{name} must fit {dtype}, got an integer that no float can hold")
         return np.asarray(float(value)).astype(dtype)
     lowest, highest = dtypes.extremes(dtype).tolist()
     is_finite = abs(value) < math.inf

@@ -34,8 +34,8 @@ def plan(op: str, requested: CpuImplementation, target: Target, x: Array, axes: 
         xla_wins = "XLA is as fast from jax 0.12.1 on"
     elif sharding.can_split(target.mesh):
         xla_wins = "the kernel would need the whole array on every device"
-    elif not _is_over(x.size, _SMALL_ARRAY):
-        xla_wins = "XLA is as fast on a small array"
+    elif not axes or not _is_over(x.size, _SHORT_ROW):  # Under vmap, this is one example's size.
+        xla_wins = "there is too little to reduce"
     elif op == "aggregate" and _along_long_rows(x, axes):
         xla_wins = "XLA reduces long rows without storing them"
     return cpu.plan(op, requested, target, "extremum", x.shape, xla_wins, dtype=x.dtype)
@@ -51,18 +51,23 @@ def extreme(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
 def _of_floats(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
-    plain = functools.partial(_with_xla, kind=kind, axes=axes)
-    if plan.kernel is None:
+    plain, kernel = functools.partial(_with_xla, kind=kind, axes=axes), plan.kernel
+    if kernel is None:
         return plain(x)
-    from_end = tuple(axis - x.ndim for axis in axes)
+    from_end = [axis - x.ndim for axis in axes]
 
-    def with_any_batch_axes(reduce: Callable[..., Array]) -> Callable[[Array], Array]:
-        return lambda x: reduce(x, kind, tuple(axis + x.ndim for axis in from_end))
+    def run(x: Array) -> tuple[Array]:
+        """`x` may have gained axes in front, from a vmap."""
+        static = {"kind": kind, "axes": tuple(axis + x.ndim for axis in from_end)}
+        reduce = plan.guard(
+            functools.partial(_with_kernel, kernel, **static),
+            functools.partial(_with_xla, **static),
+        )
+        layout = jax.typeof(x).sharding
+        kept = [names for axis, names in enumerate(layout.spec, -x.ndim) if axis not in from_end]
+        return (sharding.partitioned_by_xla(reduce, layout.mesh, jax.P(*kept))(x),)
 
-    kernel = functools.partial(_with_kernel, plan.kernel)
-    run = plan.guard(with_any_batch_axes(kernel), with_any_batch_axes(_with_xla))
-    run = sharding.with_whole_results(run)
-    (result,) = call_with_batch_axes(lambda x: (run(x),), (lax.stop_gradient(x),), (0,), (0,))
+    (result,) = call_with_batch_axes(run, (lax.stop_gradient(x),), (0,), (0,))
     return differentiate_as(plain, (x,), value=result)  # In case a scan drops the rule below.
 
 

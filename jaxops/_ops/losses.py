@@ -65,6 +65,7 @@ def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -
     """
     probs = checks.ranked("probs", probs, ("*batch", "C"))
     if not isinstance(labels, CSR | CSC):
+        labels = checks.array("labels", labels)
         return _multi_label(probs, checks.flags("labels", labels, probs.shape, "that of probs"))
     if labels.shape != probs.shape:
         raise ValueError(f"labels must have the shape of probs, {probs.shape}, got {labels.shape}")
@@ -126,7 +127,10 @@ def _from_logits(logits: Array, labels: Array) -> Array:
 @_from_logits.defjvp
 def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     logits, labels = primals
-    args = logits, labels, *_shift_and_total(logits)
+    shift, total = _shift_and_total(logits)
+    if logits.dtype == shift.dtype:  # Summed from one array, which the gradient then overwrites.
+        total = rowwise.total(jnp.positive, jnp.exp(logits - shift))
+    args = logits, labels, shift, total
     return _loss(*args), _slope(*args, tangents[0])
 
 
@@ -141,7 +145,7 @@ def _slope(logits: Array, labels: Array, shift: Array, total: Array, tangent: Ar
     scale = jnp.where((labels >= 0) & (labels < classes), 1 / total, 0)
     probs = jnp.where(weights < np.inf, weights, 0) * scale
     chosen = labels == lax.broadcast_to_rank(jnp.arange(classes, dtype=jnp.int32), labels.ndim)
-    return jnp.sum(jnp.where(chosen, probs - 1, probs) * tangent.astype(shift.dtype), -1)
+    return jnp.sum((probs - chosen.astype(probs.dtype)) * tangent.astype(shift.dtype), -1)
 
 
 @jax.jit
@@ -150,6 +154,7 @@ def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
         positive = dataclasses.replace(positive, data=None).todense() != 0
     dtype = jnp.result_type(probs, float)
     probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
+    positive = positive | jnp.zeros_like(probs, bool)  # On an explicit mesh, split like `probs`.
     return _from_flags(probs, positive).astype(dtype)
 
 

@@ -79,7 +79,7 @@ def _leaky(x: Array, slope: Array) -> Array:
 def _leaky_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     """JAX's own rule would multiply a positive x by zero, which is NaN if it is infinite."""
     (x, slope), (dx, dslope) = primals, tangents
-    return _leaky(x, slope), jnp.where(x > 0, dx, slope * dx) + jnp.minimum(x, 0) * dslope
+    return _leaky(x, slope), jnp.where(x > 0, dx, slope * dx) + jnp.where(x > 0, 0, x) * dslope
 
 
 @jax.jit

@@ -88,10 +88,15 @@ def _inverse_norm(squares: Array) -> Array:
     return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
 
 
+def _in_range(cosine: Array) -> Array:
+    """Rounding can carry it past 1, where `arccos` is NaN. The derivative stays as it is."""
+    return cosine + lax.stop_gradient(jnp.clip(cosine, -1, 1) - cosine)
+
+
 @jax.custom_jvp
 def _cosine(a: Array, b: Array) -> Array:
     sums = _sums(a, b)
-    return (sums.ab * _inverse_norm(sums.aa) * _inverse_norm(sums.bb))[..., 0]
+    return _in_range(sums.ab * _inverse_norm(sums.aa) * _inverse_norm(sums.bb))[..., 0]
 
 
 @_cosine.defjvp
@@ -108,4 +113,4 @@ def _cosine_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     turn = (dot(da, b) + dot(a, db)) * (over_a * over_b)
     growth = dot(da, a) * over_a**2 + dot(db, b) * over_b**2
-    return cosine[..., 0], (turn - cosine * growth)[..., 0]
+    return _in_range(cosine)[..., 0], (turn - cosine * growth)[..., 0]

@@ -52,7 +52,7 @@ def add_n(xs: Sequence[ArrayLike]) -> Array:
     >>> jaxops.add_n([jnp.array([1, 2]), jnp.array([10, 20]), jnp.array([100, 200])]).tolist()
     [111, 222]
     """
-    arrays = checked_arrays(xs)
+    arrays = _promotable(xs)
     for i, x in enumerate(arrays):
         checks.shaped(f"xs[{i}]", x, arrays[0].shape, "that of xs[0]")
     return _add_n(arrays)
@@ -69,7 +69,7 @@ def concat(xs: Sequence[ArrayLike], axis: int = 0) -> Array:
     >>> jaxops.concat([jnp.array([[1], [2]]), jnp.array([[3, 4], [5, 6]])], axis=-1).tolist()
     [[1, 3, 4], [2, 5, 6]]
     """
-    arrays = checked_arrays(xs)
+    arrays = _promotable(xs)
     axis, first = checks.axis("axis", axis, arrays[0]), arrays[0].shape
     for i, shape in enumerate(x.shape for x in arrays):
         if len(shape) != len(first) or _without(shape, axis) != _without(first, axis):
@@ -87,6 +87,16 @@ def checked_arrays(xs: Any) -> list[Array]:
     if not xs:
         raise ValueError("xs must hold at least one array, got none")
     return [checks.array(f"xs[{i}]", x) for i, x in enumerate(xs)]
+
+
+def _promotable(xs: Any) -> list[Array]:
+    """`checked_arrays`, where every host integer also fits the type that they share."""
+    arrays = checked_arrays(xs)
+    dtype = jnp.result_type(*arrays)
+    for i, x in enumerate(xs):
+        if arrays[i].dtype != dtype:
+            checks.integers_fit(f"xs[{i}]", x, dtype)
+    return arrays
 
 
 def _without(shape: checks.Shape, axis: int) -> checks.Shape:

@@ -156,7 +156,7 @@ def test_prelu_learns_a_slope_for_each_block(api):
     [
         ("BatchFC", (2, 4, 5), {"implementation": "simd"}, "implementation must be one of"),
         ("BatchFC", (2, 4, 5), {"slot_axis": 3}, "slot_axis must be one of"),
-        ("BatchFC", (2, 4, -1), {}, "features must be at least 0"),
+        ("BatchFC", (2, 4, -1), {}, "features must be at least 1"),
         ("PReLU", (), {"num_slopes": 0}, "num_slopes must be at least 1"),
         ("PReLU", (), {"num_slopes": 3}, "K divides the last axis"),
     ],
@@ -165,3 +165,11 @@ def test_errors(api, name, sizes, options, message):
     layer = api(getattr(api.ours, name), *sizes, **options)
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda x: layer.apply(layer.init(x), x), X)
+
+
+def test_errors_name_what_the_caller_passed():
+    layer = jaxops.nnx.BatchFC(2, 3, 4, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"inputs must have shape \(2, 5, 3\)"):
+        layer(np.ones((2, 5, 4)))
+    with pytest.raises(TypeError, match="negative_slope_init must be a number"):
+        jaxops.nnx.PReLU(nnx.initializers.ones)

@@ -97,3 +97,9 @@ def test_rows_with_no_features():
     functions = jaxops.prelu, jaxops.add_shared_bias, jaxops.cosine_similarity
     results = quick_jit(lambda x: [function(x, x[0]) for function in functions])(x)
     assert [result.tolist() for result in results] == [[[], []], [[], []], [0, 0]]
+
+
+def test_a_cosine_never_rounds_past_one():
+    x = normal(1000, 50)
+    found = quick_jit(jaxops.cosine_similarity)(np.stack([x, -x]), x)
+    assert np.abs(found).max() == 1

@@ -114,3 +114,24 @@ def test_sparse_labels_count_each_stored_position_once(transposed):
     losses, grad, _ = multi_label(cotangent, probs, labels)
     assert_close(losses, oracles.multi_label_cross_entropy(probs, dense))
     assert_close(grad, cotangent[:, None] / (1 - probs - dense))
+
+
+def test_labels_need_not_be_split_like_the_scores():
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=explicit)
+    probs, flags = np.full((4, 20), 0.25, np.float32), np.eye(4, 20, dtype=bool)
+
+    def total(x):
+        multi = [jaxops.multi_label_cross_entropy(x, y) for y in (flags, sparse)]
+        return (jaxops.cross_entropy_with_logits(x, np.arange(4)) + sum(multi)).sum()
+
+    sparse = jax.device_get(jaxops.CSR.fromdense(flags))
+    program = quick_jit(jax.grad(total))
+    expected = program(probs)
+    with jax.set_mesh(mesh):
+        assert_close(program(jax.device_put(probs, jax.P("a"))), expected)
+
+
+def test_labels_are_not_optional():
+    with pytest.raises(TypeError, match="labels must be an array"):
+        jaxops.multi_label_cross_entropy(np.ones(2), None)

@@ -174,3 +174,16 @@ def test_a_host_integer_that_does_not_fit_names_the_flag(big):
 def test_errors(function, args, error, message):
     with pytest.raises(error, match=message):
         function(*args)
+
+
+@pytest.mark.parametrize("function", [jaxops.add_n, jaxops.concat])
+def test_a_host_integer_must_fit_the_promoted_type(function):
+    with pytest.raises(ValueError, match=r"xs\[0\] holds 2147483653.*jax_enable_x64"):
+        function([np.uint32([2**31 + 5]), np.int32([1])])
+    with pytest.raises(ValueError, match=r"xs\[1\] holds 1099511627776.*jax_enable_x64"):
+        function([[1, 2], [jnp.array(1), np.int64(2**40)]])
+
+
+def test_an_integer_too_large_for_any_float():
+    with pytest.raises(ValueError, match="value must fit float32"):
+        jaxops.fill_any_like(np.zeros(1, np.float32), 10**400)

@@ -57,3 +57,12 @@ def test_a_vmap_is_one_call_and_a_gradient_keeps_the_kernel():
     text = jax.jit(jax.grad(total)).lower(np.ones((2, 3, 4), np.float32)).as_text()
     assert "jaxops_extremum" in text
     assert "stablehlo.while" not in text
+
+
+def test_a_gradient_on_an_explicit_mesh():
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=explicit)
+    grad = jax.grad(lambda x: jaxops.reduce_max(x, 1, implementation="simd").sum())
+    with jax.set_mesh(mesh):
+        found = quick_jit(grad)(jax.device_put(np.eye(4, dtype=np.float32), jax.P("a")))
+    np.testing.assert_array_equal(found, np.eye(4))
