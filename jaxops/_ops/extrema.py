@@ -1,7 +1,7 @@
 """Maxima and minima that keep NaN.
 
 Before JAX 0.12.1, XLA's larger max and min reductions skip NaN on a CPU, and in every version so
-can a reduction across devices. In plain JAX, finding it doubles the time. In the kernel it is free.
+can a reduction across devices. In plain JAX, finding it doubles the time, hence the kernel.
 """
 
 import functools

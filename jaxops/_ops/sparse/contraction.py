@@ -131,9 +131,8 @@ def _evaluate(
     operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
 
     run = plain = functools.partial(xla.contract, want=spec.want, like=like)
-    if (
-        (kernel := spec.plan.kernel) and not symbolic and 0 not in sizes
-    ):  # vmap may have changed the sizes.
+    kernel = spec.plan.kernel
+    if kernel and not symbolic and 0 not in sizes:  # vmap may have changed the sizes.
         run = spec.plan.guard(functools.partial(kernel, want=spec.want, like=like), plain)
     return run(*operands).astype(spec.dtype)
 
