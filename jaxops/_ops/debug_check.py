@@ -12,7 +12,7 @@ import jax
 from jax import Array
 from jax.experimental import checkify
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 
 def debug_checked(x: Array, is_valid: Callable[..., Array], message: str, *others: Array) -> Array:
@@ -44,4 +44,9 @@ _check_p = _CheckPrimitive("jaxops_debug_check")
 _check_p.def_impl(lambda x, *others, **_: [x])
 _check_p.def_abstract_eval(lambda x, *others, **_: [x])
 mlir.register_lowering(_check_p, lambda context, x, *others, **_: [x])
+# Integers have no derivative, but JAX may still carry a tangent of type float0 beside them.
+ad.primitive_jvps[_check_p] = lambda xs, tangents, **params: (
+    _check_p.bind(*xs, **params),
+    tangents[:1],
+)
 batching.primitive_batchers[_check_p] = lambda xs, axes, again, **_: ([again(xs, axes)], axes[:1])

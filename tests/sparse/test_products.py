@@ -69,7 +69,8 @@ def test_many_chunks_and_threads(implementation):
 def test_real_matrices_against_scipy(name, implementation):
     """The matrices are from PyAMG's gallery (MIT). The first is not symmetric."""
     path = f"pyamg/gallery/example_data/{name}.mat"
-    a = scipy.io.loadmat(importlib.metadata.distribution("pyamg").locate_file(path))["A"]
+    file = importlib.metadata.distribution("pyamg").locate_file(path)
+    a = scipy.io.loadmat(file, spmatrix=False)["A"]
     a = scipy.sparse.csr_array(a / abs(a).max())
     left, right = normal(0, (a.shape[0], 5), (a.shape[1], 5))
     sampled = (left @ right.T)[a.tocoo().coords]

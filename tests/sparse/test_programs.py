@@ -42,7 +42,11 @@ def with_gradients(floats, *args, function=everything, **options):
 def example():
     case = make_case(0, (6, 6), junk=0)
     table, x, weights = normal(0, (6, 2), (4, 6), (4, 3))
-    return (table, x, case.data, weights), case.csr(), np.arange(12).reshape(4, 3) % 7 - 1
+    return (
+        (table, x, case.data, weights),
+        case.csr(),
+        np.arange(12, dtype=np.int32).reshape(4, 3) % 7 - 1,
+    )
 
 
 @pytest.fixture(scope="module")
