@@ -85,7 +85,7 @@ def _tune(folder: Path, rehearse: bool) -> bool:
     grid = Grid(("bfloat16",), (8,), ((3, 2),), interpret=True) if rehearse else Grid()
     entries = tune(grid, workers=default_workers(), seconds=_CHILD_SECONDS)
     kind = jax.devices()[0].device_kind
-    table.write(table.user_path(kind), kind, entries)
+    table.update(table.user_path(kind), kind, {"lstm": entries})
     return all(entry.config for entry in entries)
 
 

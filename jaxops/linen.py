@@ -12,8 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import LSTMWeights, _flax_layers, _flax_rnn, batch_fc, embedding_bag, embedding_lookup
-from jaxops._dispatch.choice import Implementation
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.choice import GpuImplementation, Implementation
 from jaxops._ops import checks
 from jaxops._ops.activations import ActivationLike
 
@@ -43,7 +42,7 @@ class BatchFC(nn.Module):
     precision: checks.PrecisionLike = None
     kernel_init: Initializer = _flax_layers.PER_SLOT_LECUN_NORMAL
     bias_init: Initializer = nn.initializers.zeros
-    implementation: Literal["xla"] | None = None
+    implementation: GpuImplementation | None = None
 
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
@@ -80,7 +79,7 @@ class Embed(nn.Embed):
         implementation: of `bag`, as in `jaxops.embedding_bag`.
     """
 
-    implementation: CpuImplementation = None
+    implementation: Implementation | None = None
 
     def __call__(self, inputs: ArrayLike) -> Array:
         """The row of each id in `inputs`."""

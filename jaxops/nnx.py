@@ -13,8 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops import LSTMWeights, _flax_layers, _flax_rnn, batch_fc, embedding_bag, embedding_lookup
-from jaxops._dispatch.choice import Implementation
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.choice import GpuImplementation, Implementation
 from jaxops._ops import checks
 from jaxops._ops.activations import ActivationLike
 
@@ -49,7 +48,7 @@ class BatchFC(nnx.Module):
         precision: checks.PrecisionLike = None,
         kernel_init: Initializer = _flax_layers.PER_SLOT_LECUN_NORMAL,
         bias_init: Initializer = nnx.initializers.zeros,
-        implementation: Literal["xla"] | None = None,
+        implementation: GpuImplementation | None = None,
         rngs: nnx.Rngs,
         kernel_metadata: Mapping[str, Any] | None = None,
         bias_metadata: Mapping[str, Any] | None = None,
@@ -71,7 +70,7 @@ class BatchFC(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.precision = precision
-        self.implementation: Literal["xla"] | None = implementation
+        self.implementation: GpuImplementation | None = implementation
 
     def __call__(self, inputs: ArrayLike) -> Array:
         """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
@@ -110,11 +109,11 @@ class Embed(nnx.Embed):
         num_embeddings: int,
         features: int,
         *,
-        implementation: CpuImplementation = None,
+        implementation: Implementation | None = None,
         **flax_options: Any,
     ) -> None:
         super().__init__(num_embeddings, features, **flax_options)
-        self.implementation: CpuImplementation = implementation
+        self.implementation: Implementation | None = implementation
 
     def __call__(self, inputs: ArrayLike, out_sharding: Any = None) -> Array:
         """The row of each id in `inputs`."""

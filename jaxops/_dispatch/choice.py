@@ -12,6 +12,8 @@ from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
 Implementation = Literal["xla", "simd", "pallas", "interpret"]
+CpuImplementation = Literal["xla", "simd"]  # Of an operation whose only kernel is for CPUs,
+GpuImplementation = Literal["xla", "pallas", "interpret"]  # or for GPUs.
 
 
 class Choice(NamedTuple):

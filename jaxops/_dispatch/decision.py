@@ -1,12 +1,14 @@
 """What every choice between a kernel and XLA has in common."""
 
-from collections.abc import Callable, Hashable, Sequence
+import importlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.guard import Function, Guard
 from jaxops._dispatch.target import Target
 
 
@@ -17,6 +19,11 @@ class Decision(NamedTuple):
     reason: str
     kernel: Callable[..., Any] | None = None
     config: Hashable = None
+
+    def fallback(self, requested: Implementation | None, plain: Function) -> Guard | None:
+        """Where `plain` replaces the kernel. One that was asked for by name is never replaced."""
+        platform = "cpu" if self.implementation == "simd" else "cuda"
+        return Guard(platform, plain) if requested is None else None
 
 
 def decide(
@@ -48,6 +55,31 @@ def decide(
         f"implementation={requested!r} cannot run {what}: {decision}. "
         "Use implementation=None to get the best one that can."
     )
+
+
+def load(
+    implementation: Implementation, reason: str, kernel: str, problem: Mapping[str, Any]
+) -> Decision | str:
+    """Import a kernel, now that it is wanted, and put the problem to its `plan`."""
+    if implementation != "simd" and (too_old := too_old_for_pallas()):
+        return too_old
+    name = f"jaxops._simd.{kernel}" if implementation == "simd" else f"pallas_kernels.{kernel}"
+    try:
+        module = importlib.import_module(name)
+    except (ImportError, AttributeError) as error:  # Mosaic GPU's names change between releases.
+        return f"{name} does not load with jax {jax.__version__}: {error}"
+    options = {"interpret": True} if implementation == "interpret" else {}
+    config = module.plan(**problem, **options)
+    if isinstance(config, str):
+        return config
+    return Decision(implementation, reason, getattr(module, kernel), config)
+
+
+def too_old_for_pallas() -> str | None:
+    """The reason against any Pallas kernel with this jax, if there is one."""
+    if jax.__version_info__ >= (0, 11, 2):
+        return None
+    return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"
 
 
 def wrong_platform(requested: Implementation | None, target: Target) -> str:

@@ -1,14 +1,12 @@
-"""Choose the LSTM's implementation. A kernel package is imported only once it is wanted."""
+"""Choose the LSTM's implementation."""
 
-import importlib
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxops._dispatch import table
 from jaxops._dispatch.choice import Implementation
-from jaxops._dispatch.decision import Decision, decide, wrong_platform
+from jaxops._dispatch.decision import Decision, decide, load, too_old_for_pallas, wrong_platform
 from jaxops._dispatch.target import Target
 
 
@@ -49,7 +47,7 @@ def _try_kernel(
         case None | "pallas", "gpu":
             return _try_pallas(problem, target.device_kind, forced=requested is not None)
         case "interpret", _:
-            return _plan("interpret", "requested", problem, interpret=True)
+            return _plan("interpret", "requested", problem)
         case _:
             return wrong_platform(requested, target)
 
@@ -69,7 +67,7 @@ def _try_simd(problem: Problem, *, forced: bool, time_major: bool) -> Decision |
 
 def _try_pallas(problem: Problem, device_kind: str, *, forced: bool) -> Decision | str:
     """The GPU kernel, wherever it was measured to be right and faster on this kind of GPU."""
-    if reason := _jax_is_too_old_for_pallas():
+    if reason := too_old_for_pallas():
         return reason
     measured = table.lookup_lstm(
         device_kind,
@@ -85,18 +83,4 @@ def _try_pallas(problem: Problem, device_kind: str, *, forced: bool) -> Decision
 
 
 def _plan(name: Implementation, reason: str, problem: Problem, **options: Any) -> Decision | str:
-    if name != "simd" and (too_old := _jax_is_too_old_for_pallas()):
-        return too_old
-    module = "jaxops._simd.lstm" if name == "simd" else "pallas_kernels.lstm"
-    try:
-        kernel = importlib.import_module(module)
-    except (ImportError, AttributeError) as error:  # Mosaic GPU's names change between releases.
-        return f"{module} does not load with jax {jax.__version__}: {error}"
-    config = kernel.plan(**problem._asdict(), **options)
-    return config if isinstance(config, str) else Decision(name, reason, kernel.lstm, config)
-
-
-def _jax_is_too_old_for_pallas() -> str | None:
-    if jax.__version_info__ >= (0, 11, 2):
-        return None
-    return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"
+    return load(name, reason, "lstm", problem._asdict() | options)

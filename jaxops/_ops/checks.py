@@ -5,7 +5,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -192,6 +192,11 @@ def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {_describe(value)}")
     return bool(value)
+
+
+def implementation(value: Any, accepted: Any) -> None:
+    """None, or a name in the `Literal` type that the operation's signature has."""
+    one_of("implementation", value, (None, *get_args(accepted)))
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:

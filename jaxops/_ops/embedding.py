@@ -15,9 +15,9 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
+from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops import ids as id_rules
@@ -95,7 +95,7 @@ def embedding_bag(
     *,
     weights: ArrayLike | None = None,
     combiner: Literal["sum", "mean"] = "sum",
-    implementation: CpuImplementation = None,
+    implementation: CpuImplementation | None = None,
 ) -> Array:
     """The sum over the last axis of `ids` of `weights * table[ids]`, without the rows in between.
 
@@ -114,7 +114,7 @@ def embedding_bag(
     [[2.0, 3.0], [3.0, 4.0], [0.0, 0.0]]
     """
     checks.one_of("combiner", combiner, ("sum", "mean"))
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     table = _checked_table(table)
     ids = checks.ranked("ids", _checked_ids(ids, table.shape[0]), ("*batch", "L"))
     if weights is not None:
@@ -128,7 +128,7 @@ def _bag(
     ids: Array,
     weights: Array | None,
     combiner: str,
-    requested: CpuImplementation,
+    requested: CpuImplementation | None,
     target: Target,
 ) -> Array:
     dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
@@ -154,7 +154,11 @@ def _bag(
 
 
 def embedding_scatter_add(
-    table: ArrayLike, ids: ArrayLike, rows: ArrayLike, *, implementation: CpuImplementation = None
+    table: ArrayLike,
+    ids: ArrayLike,
+    rows: ArrayLike,
+    *,
+    implementation: CpuImplementation | None = None,
 ) -> Array:
     """`table` with each of `rows` added to the row that its id names. Repeated ids add up.
 
@@ -171,7 +175,7 @@ def embedding_scatter_add(
     >>> jaxops.embedding_scatter_add(jnp.zeros((2, 1)), [1, -1, 1], rows).tolist()
     [[0.0], [5.0]]
     """
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     table = _checked_table(table)
     ids = _checked_ids(ids, table.shape[0])
     rows = checks.shaped("rows", rows, (*ids.shape, *table.shape[1:]), "a row of table for each id")
@@ -180,7 +184,7 @@ def embedding_scatter_add(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _scatter_add(
-    table: Array, ids: Array, rows: Array, requested: CpuImplementation, target: Target
+    table: Array, ids: Array, rows: Array, requested: CpuImplementation | None, target: Target
 ) -> Array:
     dtype = jnp.result_type(table, rows, 0)
     ids = id_rules.reported("ids", ids, table.shape[0])
@@ -210,8 +214,8 @@ def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
 
 
 def _plan_for_single_rows(
-    op: str, requested: CpuImplementation, target: Target, *operands: Array
-) -> cpu.Plan:
+    op: str, requested: CpuImplementation | None, target: Target, *operands: Array
+) -> Plan:
     xla_wins = None
     if all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
         xla_wins = "XLA's own scatter is as fast, except for 16-bit types"

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
-from jaxops._dispatch.cpu import CpuImplementation, Plan
+from jaxops._dispatch.choice import CpuImplementation
 from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops import dtypes
 
@@ -27,7 +29,9 @@ _XLA_SKIPS_NAN = jax.__version_info__ < (0, 12, 1)
 _SMALL_ARRAY, _SHORT_ROW = 4096, 32
 
 
-def plan(op: str, requested: CpuImplementation, target: Target, x: Array, axes: Axes) -> Plan:
+def plan(
+    op: str, requested: CpuImplementation | None, target: Target, x: Array, axes: Axes
+) -> Plan:
     """Choose the implementation."""
     xla_wins = None
     if not _XLA_SKIPS_NAN:
@@ -38,7 +42,8 @@ def plan(op: str, requested: CpuImplementation, target: Target, x: Array, axes: 
         xla_wins = "there is too little to reduce"
     elif op == "aggregate" and _along_long_rows(x, axes):
         xla_wins = "XLA reduces long rows without storing them"
-    return cpu.plan(op, requested, target, "extremum", x.shape, xla_wins, dtype=x.dtype)
+    cpu = Offer("extremum", {"dtype": x.dtype}, xla_wins)
+    return planning.plan(op, requested, target, x.shape, cpu=cpu)
 
 
 def extreme(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import cpu
-from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes, extrema
 
@@ -45,7 +43,7 @@ def reduce_max(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: CpuImplementation = None,
+    implementation: CpuImplementation | None = None,
 ) -> Array:
     """The maximum along `axis`, with the arguments of `reduce_sum`.
 
@@ -65,7 +63,7 @@ def reduce_min(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: CpuImplementation = None,
+    implementation: CpuImplementation | None = None,
 ) -> Array:
     """The minimum along `axis`, with the arguments of `reduce_max`.
 
@@ -78,11 +76,9 @@ def reduce_min(
 
 
 def _check_and_reduce(
-    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: CpuImplementation
+    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: CpuImplementation | None
 ) -> Array:
-    checks.one_of(
-        "implementation", implementation, (None, "xla") if kind == "sum" else cpu.IMPLEMENTATIONS
-    )
+    checks.implementation(implementation, Literal["xla"] if kind == "sum" else CpuImplementation)
     x = checks.array("x", x)
     axes, keepdims = checked_axes(axis, x.shape, "x"), checks.boolean("keepdims", keepdims)
     return reduce(x, f"reduce_{kind}", kind, axes, keepdims, implementation, find_target(x))
@@ -109,7 +105,7 @@ def reduce(
     kind: Kind,
     axes: tuple[int, ...],
     keepdims: bool,
-    requested: CpuImplementation,
+    requested: CpuImplementation | None,
     target: Target,
 ) -> Any:
     """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""

@@ -11,11 +11,12 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import cpu, sharding
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
-from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
 from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, ids
 from jaxops._ops.order import flip_negatives, order_keys, widened
@@ -31,7 +32,7 @@ def top_k(
     *,
     axis: int = -1,
     largest: bool = True,
-    implementation: CpuImplementation = None,
+    implementation: CpuImplementation | None = None,
 ) -> tuple[Array, Array]:
     """The `k` largest entries along `axis`, largest first, and their indices.
 
@@ -52,7 +53,7 @@ def top_k(
     >>> values.tolist(), indices.tolist()
     ([7.0, 7.0, 3.0], [1, 3, 2])
     """
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     x = checks.array("x", x)
     axis = checks.axis("axis", axis, x)
     return _top_k(
@@ -133,7 +134,13 @@ def _place(scores: Array, labels: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
 def _top_k(
-    x: Array, *, k: int, axis: int, largest: bool, implementation: CpuImplementation, target: Target
+    x: Array,
+    *,
+    k: int,
+    axis: int,
+    largest: bool,
+    implementation: CpuImplementation | None,
+    target: Target,
 ) -> tuple[Array, Array]:
     x = _with_whole_rows(jnp.moveaxis(x, axis, -1))
     select = functools.partial(
@@ -155,9 +162,10 @@ def _with_whole_rows(x: Array) -> Array:
 
 
 def _choose_and_select(
-    x: Array, *, k: int, largest: bool, implementation: CpuImplementation, target: Target
+    x: Array, *, k: int, largest: bool, implementation: CpuImplementation | None, target: Target
 ) -> tuple[Array, Array]:
-    plan = cpu.plan("top_k", implementation, target, "top_k", (*x.shape, k), dtype=x.dtype)
+    cpu = Offer("top_k", {"dtype": x.dtype})
+    plan = planning.plan("top_k", implementation, target, (*x.shape, k), cpu=cpu)
     x = plan.recorded(x)
     select = plain = functools.partial(_select_with_xla, k=k, largest=largest)
     if plan.kernel:

@@ -7,15 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import CpuImplementation
 from jaxops._dispatch.derivatives import with_reference
+from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes, ids
 
 
 def sequence_softmax(
-    x: ArrayLike, offsets: ArrayLike, *, implementation: CpuImplementation = None
+    x: ArrayLike, offsets: ArrayLike, *, implementation: CpuImplementation | None = None
 ) -> Array:
     """The softmax of each sequence `x[offsets[s] : offsets[s + 1]]`.
 
@@ -32,7 +34,7 @@ def sequence_softmax(
     >>> jaxops.sequence_softmax(jnp.zeros(4), [0, 1, 1, 3]).tolist()
     [1.0, 0.5, 0.5, 0.0]
     """
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     x = checks.ranked("x", x, ("N",))
     checks.within_int32("the length of x", x.size)
     offsets = ids.offsets("offsets", offsets, x.size)
@@ -41,12 +43,12 @@ def sequence_softmax(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _choose_and_run(
-    x: Array, offsets: Array, requested: CpuImplementation, target: Target
+    x: Array, offsets: Array, requested: CpuImplementation | None, target: Target
 ) -> Array:
     dtype = jnp.result_type(x, 0.0)
     x = x.astype(dtypes.accumulator(dtype))
     op, sizes = "sequence_softmax", (x.size, offsets.size)
-    plan = cpu.plan(op, requested, target, op, sizes, dtype=x.dtype)
+    plan = planning.plan(op, requested, target, sizes, cpu=Offer(op, {"dtype": x.dtype}))
     run = with_reference(plan.kernel, _plain, plan.fallback(_plain)) if plan.kernel else _plain
     run = sharding.partitioned_by_xla(run, target.mesh, jax.typeof(x).sharding.spec)
     args = plan.recorded(x), ids.reported_offsets("offsets", offsets, x.size)

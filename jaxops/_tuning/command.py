@@ -49,11 +49,11 @@ def _run(arguments: argparse.Namespace) -> int:
         entries = tune(Grid(), workers=arguments.workers, seconds=arguments.time_limit)
         if not any(entry.config for entry in entries):
             sys.exit(f"No configuration works on {kind}. Nothing was written.")
-        table.write(path, kind, entries)
+        table.update(path, kind, {"lstm": entries})
     except OSError as error:
         sys.exit(f"Nothing was written: {error}. XDG_CACHE_HOME chooses the folder.")
     except KeyboardInterrupt:
         sys.exit("Interrupted. Nothing was written.")
-    wins = sum(entry.kernel_wins for entry in entries)
+    wins = sum(map(table.kernel_wins, entries))
     print(f"The kernel beats XLA at {wins} of {len(entries)} sizes. Wrote {path}")
     return 0

@@ -46,6 +46,7 @@ class Kernel(NamedTuple):
 class Report(NamedTuple):
     kernels: list[Kernel]
     text: str  # The optimized program.
+    temporaries: int  # The bytes that it needs beyond its arguments and results.
 
     def count(self, operation):
         """How often an XLA operation, such as "while" or "all-gather", appears."""
@@ -73,8 +74,8 @@ def compile_in_child(build, *args, gpus=1):
             cwd=pathlib.Path(__file__).parents[2],
             check=True,
         )
-        text = pathlib.Path(folder, "program.txt").read_text()
-        return Report(_read_kernels(child.stdout.decode()), text)
+        program = pickle.loads(pathlib.Path(folder, "program").read_bytes())
+        return Report(_read_kernels(child.stdout.decode()), *program)
 
 
 def _read_kernels(dump):
@@ -105,10 +106,11 @@ def _compile(build, args, gpus):
         )
 
     with jax.set_mesh(mesh):
-        return jax.jit(function).lower(*map(place, specs, arguments)).compile().as_text()
+        compiled = jax.jit(function).lower(*map(place, specs, arguments)).compile()
+    return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
 
 
 if __name__ == "__main__":
     gc.disable()  # The process is too short-lived for collecting to pay.
-    text = _compile(*pickle.load(sys.stdin.buffer))
-    pathlib.Path(sys.argv[1], "program.txt").write_text(text)
+    program = _compile(*pickle.load(sys.stdin.buffer))
+    pathlib.Path(sys.argv[1], "program").write_bytes(pickle.dumps(program))

@@ -105,7 +105,7 @@ def test_training_keeps_the_kernels(wrap, options, launches, loops):
 
 def step_on_a_tuned_card():
     entry = table.Entry("bfloat16", 128, 8, 8, {"chunk": 4, "weight_registers": 160}, 1.0, 2.0)
-    table.write(table.user_path(h100.KIND), h100.KIND, [entry])
+    table.update(table.user_path(h100.KIND), h100.KIND, {"lstm": [entry]})
     return public_step(None, None, {})
 
 

@@ -58,7 +58,7 @@ def tuned_card(tmp_path, monkeypatch):
         table.Entry("float32", 128, 32, 8, config, 1.0, 2.0),
         table.Entry("float32", 256, 32, 8, config, 2.0, 1.0),
     ]
-    table.write(table.user_path(kind), kind, entries)
+    table.update(table.user_path(kind), kind, {"lstm": entries})
     device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=None, platform="gpu")
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
     return lambda: jax.sharding.use_abstract_mesh(mesh)
@@ -93,7 +93,7 @@ def test_the_gpu_report_rehearses(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_report", tmp_path, "--rehearse"]
     subprocess.run(command, check=True, env={**os.environ, "JAX_PLATFORMS": "cpu"})
     assert "1 passed" in (tmp_path / "tests.log").read_text()
-    (entry,) = table.read(tmp_path / "jaxops" / "cpu.json")
+    (entry,) = table.read(tmp_path / "jaxops" / "cpu.json")["lstm"]
     assert entry.kernel_ms > 0
     ours, flax, xla = (tmp_path / "race.md").read_text().splitlines()[-1].split("|")[3:6]
     assert min(map(float, (ours, flax, xla))) > 0

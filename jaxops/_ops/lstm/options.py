@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +36,7 @@ def check_cell(
 
 def check_implementation(implementation: Any) -> Implementation | None:
     """The name of an implementation, or None for the best one."""
-    checks.one_of("implementation", implementation, (None, *typing.get_args(Implementation)))
+    checks.implementation(implementation, Implementation)
     return implementation
 
 

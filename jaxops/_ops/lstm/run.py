@@ -15,7 +15,6 @@ from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import Choice, Implementation, record
 from jaxops._dispatch.decision import Decision
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.guard import Guard
 from jaxops._dispatch.lstm import Problem, choose
 from jaxops._dispatch.target import Target
 from jaxops._ops import dtypes
@@ -145,9 +144,7 @@ def _build_loop(decision: Decision, problem: Problem, options: Options) -> Loop:
         return with_reference(tuned, plain)
 
     kernel = functools.partial(decision.kernel, config=decision.config, **static)
-    platform = "cpu" if decision.implementation == "simd" else "cuda"
-    # A kernel that was asked for by name is never replaced.
-    guard = Guard(platform, tuned) if options.implementation is None else None
+    guard = decision.fallback(options.implementation, tuned)
     return with_reference(lambda *args: sharding.vary_alike(kernel(*args), like=args), plain, guard)
 
 

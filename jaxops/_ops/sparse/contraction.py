@@ -27,8 +27,10 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.cpu import Plan
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops import checks, dtypes
 from jaxops._ops.sparse import xla
@@ -40,7 +42,7 @@ PARTS: tuple[Part, ...] = ("values", "outer", "inner")
 
 def plan(
     op: str,
-    requested: cpu.CpuImplementation,
+    requested: CpuImplementation | None,
     target: Target,
     *operands: Array | None,
     xla_wins: str | None = None,
@@ -48,7 +50,8 @@ def plan(
     """Choose the implementation for operands of these types and sizes."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
-    return cpu.plan(op, requested, target, "sparse", sizes, xla_wins, dtypes=types)
+    cpu = Offer("sparse", {"dtypes": types}, xla_wins)
+    return planning.plan(op, requested, target, sizes, cpu=cpu)
 
 
 def gather(

@@ -11,8 +11,8 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import cpu, sharding
-from jaxops._dispatch.cpu import CpuImplementation
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import CpuImplementation
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops.sparse import contraction, matrix
@@ -24,7 +24,7 @@ def sparse_matmul(
     a: ArrayLike | Compressed,
     b: ArrayLike | Compressed,
     *,
-    implementation: CpuImplementation = None,
+    implementation: CpuImplementation | None = None,
 ) -> Array:
     """The dense product `a @ b`, where one side is a `CSR` or a `CSC`.
 
@@ -42,7 +42,7 @@ def sparse_matmul(
     >>> jaxops.sparse_matmul(jnp.array([[1.0, 10.0]]), s).tolist()
     [[30.0, 0.0, 2.0]]
     """
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     if isinstance(a, Compressed) == isinstance(b, Compressed):
         raise TypeError(
             "one of a and b must be a jaxops.CSR or CSC and the other dense, "
@@ -63,7 +63,7 @@ def sparse_matmul(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _multiply(
-    sparse: CSR | CSC, dense: Array, axis: int, requested: CpuImplementation, target: Target
+    sparse: CSR | CSC, dense: Array, axis: int, requested: CpuImplementation | None, target: Target
 ) -> Array:
     """`sparse` applied along one axis of `dense`."""
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
@@ -91,7 +91,11 @@ def _multiply(
 
 
 def sampled_matmul(
-    a: ArrayLike, b: ArrayLike, pattern: CSR | CSC, *, implementation: CpuImplementation = None
+    a: ArrayLike,
+    b: ArrayLike,
+    pattern: CSR | CSC,
+    *,
+    implementation: CpuImplementation | None = None,
 ) -> CSR | CSC:
     """The product `a @ b`, computed only where `pattern` has entries.
 
@@ -110,7 +114,7 @@ def sampled_matmul(
     >>> jaxops.sampled_matmul(a, a.T, diagonal).todense().tolist()
     [[5.0, 0.0], [0.0, 25.0]]
     """
-    checks.one_of("implementation", implementation, cpu.IMPLEMENTATIONS)
+    checks.implementation(implementation, CpuImplementation)
     pattern = matrix.checked("pattern", pattern)
     rows, cols = pattern.shape
     a = checks.ranked("a", a, ("M", "K"))
@@ -122,7 +126,7 @@ def sampled_matmul(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _sample(
-    a: Array, b: Array, pattern: CSR | CSC, requested: CpuImplementation, target: Target
+    a: Array, b: Array, pattern: CSR | CSC, requested: CpuImplementation | None, target: Target
 ) -> Array:
     dtype = _product_type(a, b)
     a, b = _as_operand(a, dtype), _as_operand(b, dtype)
