@@ -24,12 +24,17 @@ class Offer(NamedTuple):
         xla_wins: Why the kernel should run only if it is requested, if that is so.
         streamed: The sizes that only add more of the same traffic to a GPU's memory, so that a
             measurement also speaks for any larger one.
+        options: Further arguments of `plan`, which have no bearing on the table.
     """
 
     kernel: str
     problem: Mapping[str, Any]
     xla_wins: str | None = None
     streamed: Collection[str] = ()
+    options: Mapping[str, Any] = {}
+
+    def load(self, implementation: Implementation, reason: str) -> Decision | str:
+        return load(implementation, reason, self.kernel, {**self.problem, **self.options})
 
 
 class Plan(NamedTuple):
@@ -86,12 +91,11 @@ def plan(
     def try_kernel() -> Decision | str:
         match requested, target.platform:
             case "simd", "cpu" if cpu:
-                return load("simd", "requested", cpu.kernel, cpu.problem)
+                return cpu.load("simd", "requested")
             case ("pallas", "gpu") | ("interpret", _) if gpu and requested:
-                return load(requested, "requested", gpu.kernel, gpu.problem)
+                return gpu.load(requested, "requested")
             case None, "cpu" if cpu:
-                reason = "the CPU kernel is faster"
-                return cpu.xla_wins or load("simd", reason, cpu.kernel, cpu.problem)
+                return cpu.xla_wins or cpu.load("simd", "the CPU kernel is faster")
             case None, "gpu" if gpu:
                 return gpu.xla_wins or _if_measured_faster(gpu, target.device_kind)
             case _:
@@ -104,5 +108,5 @@ def _if_measured_faster(offer: Offer, device_kind: str) -> Decision | str:
     return (
         too_old_for_pallas()
         or table.reason_against(device_kind, offer.kernel, offer.problem, offer.streamed)
-        or load("pallas", f"measured faster on {device_kind}", offer.kernel, offer.problem)
+        or offer.load("pallas", f"measured faster on {device_kind}")
     )

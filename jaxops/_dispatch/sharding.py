@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jaxops._dispatch.target import find_target
 MeshAxes = tuple[Hashable, ...]
 
 
-def split_batch(mesh: AbstractMesh, x: Array, batch_axes: range) -> tuple[MeshAxes, ...]:
+def split_batch(mesh: AbstractMesh, x: Array, batch_axes: Sequence[int]) -> tuple[MeshAxes, ...]:
     """For each batch axis of `x`, the mesh axes to split it over.
 
     The type of `x` shows how explicit mesh axes split it, but hides the automatic ones. Each of
