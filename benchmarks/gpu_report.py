@@ -1,6 +1,6 @@
 """Test, tune and race the GPU kernels, and save the results as they come.
 
-    python -m benchmarks.gpu_report FOLDER [--stages test tune race]
+    python -m benchmarks.gpu_report FOLDER [--stages test tune race] [--kernels lstm top_k ...]
 
 Run it from the root of a clone. It needs no install, no network and no built C++. FOLDER receives
 tests.log, jaxops/<card>.json (the table to ship) and race.md (the figures for docs/gpu.md).
@@ -8,8 +8,9 @@ tests.log, jaxops/<card>.json (the table to ship) and race.md (the figures for d
 
 import argparse
 import contextlib
+import functools
+import importlib
 import importlib.metadata
-import itertools
 import os
 import signal
 import subprocess
@@ -17,31 +18,23 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks import gpu_race
-from benchmarks.gpu_race import Heat
-from benchmarks.lstm_problem import Shape
-from benchmarks.race import Times, print_header, print_row
-from jaxops._dispatch import table
-from jaxops._tuning.children import Failure, default_workers, measure_each
-from jaxops._tuning.tune import Grid, tune
+from benchmarks import gpu_lstm, gpu_race, lineup
+from jaxops._tuning.children import Failure, Job, default_workers, measure_each, share_the_card
+from jaxops._tuning.command import add_kernels_option
+from jaxops._tuning.tune import trials_of, tune
 
-_TOTAL_SECONDS = 475
-_CHILD_SECONDS = 150  # So that one hang leaves time for the rest.
+_CHILD_SECONDS = 100  # So that one hang leaves time for the rest.
+_TEST_SECONDS = 150
 
-_TARGET_SHAPES = [
-    Shape(steps, batch, hidden, hidden)
-    for hidden, batch, steps in itertools.product((128, 256, 512), (16, 64), (256, 1024))
-]
-_HEATS = [
-    *(Heat(dtype, shape) for dtype in ("float16", "bfloat16") for shape in _TARGET_SHAPES),
-    *(Heat("float16", Shape(*s)) for s in [(100, 5, 40, 100), (35, 256, 300, 300)]),
-    *(Heat("float16", Shape(*s)) for s in [(128, 512, 256, 256), (128, 256, 512, 512)]),
-    *(Heat("float32", Shape(256, 64, hidden, hidden)) for hidden in (64, 128, 256, 384)),
-]
-_COLUMNS = ["Flax", "XLA", "cuDNN", "cuDNN, ragged", "jax.experimental.rnn"]
+
+class Run(NamedTuple):
+    folder: Path
+    kernels: Sequence[str]
+    rehearse: bool
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,73 +42,83 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--stages", nargs="+", choices=list(stages), default=list(stages))
+    add_kernels_option(parser)
+    parser.add_argument("--seconds", type=int, default=475, help="stop after so many")
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes, in the interpreter")
     arguments = parser.parse_args(argv)
-    folder = arguments.folder.resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    # The race follows the new table, and every process leaves room on the card for the others.
-    os.environ.update(XDG_CACHE_HOME=str(folder), XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    if arguments.rehearse:
+    run = Run(arguments.folder.resolve(), arguments.kernels, arguments.rehearse)
+    run.folder.mkdir(parents=True, exist_ok=True)
+    os.environ["XDG_CACHE_HOME"] = str(run.folder)
+    share_the_card()
+    if run.rehearse:
         os.environ.setdefault("PJRT_NPROC", "32")  # Threads for the interpreter.
     elif jax.default_backend() != "gpu":
         parser.error("JAX finds no GPU; try --rehearse")
 
     signal.signal(signal.SIGALRM, lambda *_: sys.exit("Out of time. What was finished is saved."))
-    signal.alarm(_TOTAL_SECONDS)
+    signal.alarm(arguments.seconds)
     failed = False
     for name in arguments.stages:
         start = time.monotonic()
-        passed = stages[name](folder, arguments.rehearse)
-        print(f"{name}: {'passed' if passed else 'FAILED'} in {time.monotonic() - start:.0f} s")
+        passed = stages[name](run)
+        verdict = "passed" if passed else "FAILED"
+        print(f"{name}: {verdict} in {time.monotonic() - start:.0f} s", flush=True)
         failed |= not passed
     return int(failed)
 
 
-def _test(folder: Path, rehearse: bool) -> bool:
-    choice = ["-k", "defaults"] if rehearse else ["-n", str(default_workers())]
+def _test(run: Run) -> bool:
     # The hook that checks annotated shapes in the rest of the suite needs more to be installed.
     command = [sys.executable, "-m", "pytest", "--confcutdir=tests/gpu", "-q", "--tb=short"]
-    with (folder / "tests.log").open("w") as log, contextlib.suppress(subprocess.TimeoutExpired):
-        tests = [*command, *choice, "tests/gpu/test_kernel_values.py"]
-        return subprocess.run(tests, stdout=log, stderr=log, timeout=_CHILD_SECONDS).returncode == 0
-    return False
+    command += ["--collect-only"] if run.rehearse else ["-n", str(default_workers())]
+    for kernel in run.kernels:
+        command.append(f"tests/gpu/test_{'kernel_values' if kernel == 'lstm' else kernel}.py")
+    with (
+        (run.folder / "tests.log").open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as tests,
+    ):
+        try:
+            return tests.wait(_TEST_SECONDS) == 0
+        except subprocess.TimeoutExpired:
+            return False
+        finally:  # A worker left in a hung kernel would spoil every timing that follows.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(tests.pid, signal.SIGKILL)
 
 
-def _tune(folder: Path, rehearse: bool) -> bool:
-    grid = Grid(("bfloat16",), (8,), ((3, 2),), interpret=True) if rehearse else Grid()
-    entries = tune(grid, workers=default_workers(), seconds=_CHILD_SECONDS)
-    kind = jax.devices()[0].device_kind
-    table.update(table.user_path(kind), kind, {"lstm": entries})
-    return all(entry.config for entry in entries)
+def _tune(run: Run) -> bool:
+    trials = trials_of(run.kernels, rehearse=run.rehearse)
+    lists = tune(trials, workers=default_workers(), seconds=_CHILD_SECONDS)
+    return all(entry.kernel_ms for entries in lists.values() for entry in entries)
 
 
-def _race(folder: Path, rehearse: bool) -> bool:
-    heats = [Heat("bfloat16", Shape(3, 2, 4, 8), rehearsal=True)] if rehearse else _HEATS
-    results = measure_each(
-        gpu_race.prepare, heats, workers=default_workers(), seconds=_CHILD_SECONDS
-    )
+def _race(run: Run) -> bool:
+    heats = {kernel: _heats(kernel, run.rehearse) for kernel in run.kernels}
+    jobs = [job for own in heats.values() for _, job in own]
+    outcomes = measure_each(jobs, workers=default_workers(), seconds=_CHILD_SECONDS)
     passed = True
-    with (folder / "race.md").open("w") as file, contextlib.redirect_stdout(file):
-        title = f"{jax.devices()[0].device_kind}; {_versions()}. Peers' times are over ours."
-        print_header(title, ["Type", "T, B, I, H", "Ours, ms", *_COLUMNS, "Resets"])
-        for heat, times in results:
-            if isinstance(times, Failure):
-                print_row(heat.dtype, heat.shape, times.reason)
-                passed = False
-            else:
-                print_row(heat.dtype, heat.shape, *_figures(times))
+    with contextlib.closing(outcomes), (run.folder / "race.md").open("a") as file:
+        card = jax.devices()[0].device_kind
+        print(f"\n# {card}; {_versions()}. Peers' times are over ours.", file=file, flush=True)
+        for kernel, own in heats.items():
+            results = [(heat, next(outcomes)) for heat, _ in own]
+            passed &= not any(isinstance(outcome, Failure) for _, outcome in results)
+            with contextlib.redirect_stdout(file):
+                if kernel == "lstm":
+                    gpu_lstm.print_table(results)
+                else:
+                    lineup.print_table(kernel, results)
     return passed
 
 
-def _figures(times: Times) -> list[float | str]:
-    def ratio(column: str) -> float | str:
-        """A peer with several settings counts at its best one."""
-        base = "kernel, ragged" if "ragged" in column else "kernel"
-        names = [name for name in times.turns if name.partition(":")[0] == column]
-        return min((times.ratio(name, base) for name in names), default="")
-
-    resets = times.ratio("kernel, resets", "kernel") - 1
-    return [1000 * times.seconds("kernel"), *map(ratio, _COLUMNS), f"{resets:+.1%}"]
+def _heats(kernel: str, rehearse: bool) -> list[tuple[Any, Job]]:
+    module = importlib.import_module(f"benchmarks.gpu_{kernel}")
+    if kernel == "lstm":
+        prepare = gpu_race.prepare
+    else:
+        prepare = functools.partial(lineup.prepare, module.lineup, rehearse=rehearse)
+    heats = [module.REHEARSAL] if rehearse else module.HEATS
+    return [(heat, functools.partial(prepare, heat)) for heat in heats]
 
 
 def _versions() -> str:

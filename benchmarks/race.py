@@ -2,74 +2,52 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-Contender = Callable[[], Any]  # Returns a pytree of arrays, once they are computed.
+from jaxops._tuning import agreement, clock
+from jaxops._tuning.clock import Contender as Contender
+from jaxops._tuning.clock import Times as Times
+from jaxops._tuning.clock import jitted as jitted
 
 _SETTLE_SECONDS = 0.005  # For the last contender's threads to stop spinning.
 _TURN_SECONDS = 0.025
 
 
-def jitted(function: Callable[..., Any], *args: Any) -> Contender:
-    """A contender that calls a JAX function on arguments that are already on the device."""
-    function, args = jax.jit(function), jax.block_until_ready(jax.device_put(args))
-    return lambda: jax.block_until_ready(function(*args))
-
-
 def check_agreement(results: Mapping[str, Any], tolerance: float = 1e-4) -> None:
     """Raise unless every array matches the first result's, relative to its largest value."""
     first, *others = results
+    arrays = jax.tree.map(lambda x: x if isinstance(x, jax.Array) else np.asarray(x), dict(results))
     for name in others:
-        pairs = zip(jax.tree.leaves(results[name]), jax.tree.leaves(results[first]), strict=True)
-        for pair in pairs:
-            actual, expected = (np.asarray(array, np.float32) for array in pair)
-            np.testing.assert_allclose(
-                actual,
-                expected,
-                rtol=0,
-                atol=tolerance * np.abs(expected).max(),
-                equal_nan=False,
-                err_msg=f"{name} disagrees with {first}",
-            )
-
-
-class Times(NamedTuple):
-    turns: Mapping[str, Sequence[float]]  # Each contender's seconds per call, round by round.
-
-    def seconds(self, name: str) -> float:
-        return statistics.median(self.turns[name])
-
-    def ratio(self, name: str, base: str) -> float:
-        """The median of the rounds' own ratios, which a drift in the machine's speed spares."""
-        pairs = zip(self.turns[name], self.turns[base], strict=True)
-        return statistics.median(a / b for a, b in pairs)
+        try:
+            agreement.check(arrays[name], arrays[first], tolerance, norm=np.inf)
+        except ArithmeticError as error:
+            raise ArithmeticError(f"{name} disagrees with {first}: {error}") from None
 
 
 def race(contenders: Mapping[str, Contender], rounds: int, seconds: float = 0) -> Times:
-    """The contenders take turns, so that noise hits them alike, for at least this long."""
+    """`clock.race`, after a call of each contender that is not timed."""
     for contender in contenders.values():
         contender()
-    turns: dict[str, list[float]] = {name: [] for name in contenders}
-    end = time.perf_counter() + seconds
-    while min(map(len, turns.values())) < rounds or time.perf_counter() < end:
-        for name, contender in contenders.items():
-            time.sleep(_SETTLE_SECONDS)
-            turns[name].append(_take_turn(contender))
-    return Times(turns)
+    return clock.race(contenders, rounds, seconds, _take_turn)
 
 
 def _take_turn(contender: Contender) -> float:
     """Short calls repeat, so that waking the threads and filling the caches do not count."""
+    time.sleep(_SETTLE_SECONDS)
     seconds: list[float] = []
     while sum(seconds) < _TURN_SECONDS:
-        start = time.perf_counter()
-        contender()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock.one_call(contender))
     return statistics.median(seconds)
+
+
+def best_ratio(times: Times, peer: str, base: str) -> float | str:
+    """A peer with several settings, "peer: this" and "peer: that", counts at its best one."""
+    names = [name for name in times.turns if name.partition(":")[0] == peer]
+    return min((times.ratio(name, base) for name in names), default="")
 
 
 def print_header(title: str, columns: Sequence[str]) -> None:

@@ -132,6 +132,12 @@ def test_the_users_table_replaces_the_shipped_one(path):
     assert look_up() == SHORT
 
 
+def test_each_shipped_table_opens_and_is_named_for_its_card():
+    for shipped in pathlib.Path(table.__file__).with_name("tables").glob("*.json"):
+        assert all(table.read(shipped).values())
+        assert table.user_path(json.loads(shipped.read_text())["device"]).name == shipped.name
+
+
 def test_a_table_saved_by_a_windows_editor_opens(path):
     table.update(path, KIND, {"lstm": ENTRIES})
     path.write_text(path.read_text().replace("\n", "\r\n"), encoding="utf-8-sig")

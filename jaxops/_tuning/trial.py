@@ -1,91 +1,78 @@
-"""Check one configuration of the LSTM kernel against XLA, and time the two."""
+"""Check one problem of a kernel in `kernels/` against XLA, and time the two."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxops._ops.lstm import xla
-from jaxops._ops.lstm.options import check_cell
-from pallas_kernels import lstm as kernel
+from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.table import Measurement, Problem
+from jaxops._tuning import agreement, gpu_clock
+from jaxops._tuning.children import Failure
+from jaxops._tuning.clock import Times
+from jaxops._tuning.gpu_clock import Contender
 
-Shape = tuple[int, int]  # Steps and batch.
-
-# The error allowed in each array, relative to its norm: a few roundings of the type, or of TF32.
-_TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 3e-3}
-_ROUNDS = 9
+Function = Callable[..., Any]  # Of an implementation and the arguments.
 
 
 class Trial(NamedTuple):
-    dtype: str
-    hidden: int
-    config: kernel.Config
-    shapes: tuple[Shape, ...]
+    kernel: str
+    problem: Problem
+    implementation: Implementation
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} = {value}" for name, value in self.problem.items())
+
+    def prepare(self) -> Callable[[], Times]:
+        """Compile and check, and return the function that times."""
+        function, args = materialize(_module(self.kernel).trial, self.problem)
+        pair, _ = checked_pair(function, args, self.implementation, str(self.problem["dtype"]))
+        return lambda: gpu_clock.race(pair)
 
 
-class Timing(NamedTuple):
-    kernel_ms: float
-    xla_ms: float
+def trials(kernel: str, rehearse: bool) -> list[Trial]:
+    if rehearse:
+        return [Trial(kernel, _module(kernel).REHEARSAL, "interpret")]
+    return [Trial(kernel, problem, "pallas") for problem in _module(kernel).PROBLEMS]
 
 
-def prepare(trial: Trial) -> Callable[[], list[Timing]]:
-    """Compile and check every shape, and return the function that times them."""
-    ours, theirs = _training(kernel.lstm, config=trial.config), _training(xla.lstm)
-    problems = [_problem(shape, trial.hidden, trial.dtype) for shape in trial.shapes]
-    for problem in problems:
-        check(ours(*problem), theirs(*problem), _TOLERANCES[trial.dtype])
-    return lambda: [Timing(*_race([ours, theirs], problem)) for problem in problems]
+def entries(results: Sequence[tuple[Trial, Times | Failure]]) -> list[Measurement]:
+    return [
+        Measurement(trial.problem, None, None)
+        if isinstance(times, Failure)
+        else Measurement(trial.problem, times.milliseconds("kernel"), times.milliseconds("xla"))
+        for trial, times in results
+    ]
 
 
-def check(actual: Any, expected: Any, tolerance: float) -> None:
-    """Raise unless every array is within `tolerance` of the one expected."""
-    for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        got, wanted = (np.asarray(array, np.float32) for array in pair)
-        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
-        if not error <= tolerance:  # Nor is NaN.
-            raise ArithmeticError(f"a result of shape {got.shape} is off by {error:.2g}")
+def materialize(trial: Callable[[Any], tuple[Function, Any]], problem: Any) -> tuple[Function, Any]:
+    """`trial(problem)`, with all its arrays made by one program."""
+    functions = []
+
+    def make() -> Any:
+        function, args = trial(problem)
+        functions.append(function)
+        return args
+
+    args = jax.jit(make)()
+    return functions[0], args
 
 
-def _training(implementation: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    lstm = functools.partial(
-        implementation, cell=check_cell(0.0, None), reverse=False, return_cells=False, **options
-    )
-
-    @jax.jit
-    def values_and_gradients(arguments: Any, cotangents: Any) -> Any:
-        values, pullback = jax.vjp(lambda *floats: lstm(*floats, None, None), *arguments)
-        return values, pullback(cotangents)
-
-    return values_and_gradients
-
-
-def _problem(shape: Shape, hidden: int, dtype: str) -> Any:
-    rng = np.random.default_rng(0)
-
-    def normal(*dims: int, scale: float = 1.0, dtype: str = dtype) -> np.ndarray:
-        return (scale * rng.standard_normal(dims, np.float32)).astype(jnp.dtype(dtype))
-
-    def carry() -> tuple[np.ndarray, np.ndarray]:
-        return normal(shape[1], hidden, dtype="float32"), normal(shape[1], hidden)
-
-    kernels = normal(2, hidden, 4 * hidden, scale=hidden**-0.5)
-    weights = *kernels, normal(4 * hidden, scale=0.1), None
-    x, d_outputs = normal(2, *shape, hidden)
-    return jax.device_put(((weights, carry(), x), (carry(), d_outputs, None)))
+def checked_pair(
+    function: Function, args: Sequence[Any], implementation: Implementation, dtype: str
+) -> tuple[dict[str, Contender], Any]:
+    """The contenders "kernel" and "xla", and the result on which they agree."""
+    pair = {
+        name: gpu_clock.jitted(functools.partial(function, how), *args)
+        for name, how in (("kernel", implementation), ("xla", "xla"))
+    }
+    ours, theirs = (contender(gpu_clock.warm_up()) for contender in pair.values())
+    agreement.check(ours, theirs, agreement.TOLERANCES[dtype])
+    return pair, ours
 
 
-def _race(functions: list[Callable[..., Any]], problem: Any) -> list[float]:
-    """Median milliseconds of each function. They take turns, so that noise hits them alike."""
-
-    def milliseconds(function: Callable[..., Any]) -> float:
-        start = time.perf_counter()
-        jax.block_until_ready(function(*problem))
-        return 1000 * (time.perf_counter() - start)
-
-    rounds = [[milliseconds(function) for function in functions] for _ in range(_ROUNDS)]
-    return [round(statistics.median(times), 3) for times in zip(*rounds, strict=True)]
+def _module(kernel: str) -> ModuleType:
+    return importlib.import_module(f"jaxops._tuning.kernels.{kernel}")

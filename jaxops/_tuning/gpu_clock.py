@@ -1,0 +1,115 @@
+"""Time contenders that take less time than Python needs to launch them, by the GPU's own clock.
+
+Before each turn the GPU is held up with a long read, which also empties its cache. The contender
+is queued meanwhile, so it never waits for the host. Its time is that from the start of its first
+kernel or copy to the end of its last, in the profiler's trace.
+"""
+
+import functools
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._tuning import clock
+from jaxops._tuning.clock import Times
+
+# Queues its work behind the array that it is given, and returns once that work is done.
+Contender = Callable[[Array], Any]
+
+_BALLAST_BYTES = 2**27  # Well over the size of the cache.
+_READS = 16  # About a millisecond.
+_COPIES = 8
+_ROUNDS = 11
+
+
+class NoTraceError(Exception):
+    """The profiler does not see the GPU."""
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Contender:
+    """A JAX function as a contender. JAX runs programs in the order in which they are called."""
+    call = clock.jitted(function, *args)
+    return lambda after: call()
+
+
+def copying() -> tuple[Contender, int]:
+    """A contender that only copies, and the bytes that it reads and writes."""
+    return jitted(_copy, _ballast()), 2 * _COPIES * _ballast().nbytes
+
+
+@functools.cache
+def warm_up() -> Array:
+    """Compile, and start the profiler once. Returns an array for a contender that is not timed."""
+    if jax.default_backend() == "gpu":
+        copy, _ = copying()
+        copy(_hold_up(_ballast()))
+        race({"copy": copy}, rounds=1)
+    return _hold_up(_ballast())
+
+
+def race(contenders: Mapping[str, Contender], rounds: int = _ROUNDS) -> Times:
+    """The contenders, which must have run before, take turns. With no GPU, they run once."""
+    if jax.default_backend() != "gpu":
+        return clock.race({n: functools.partial(c, warm_up()) for n, c in contenders.items()}, 1)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = options.host_tracer_level = 0
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for _, contender in itertools.product(range(rounds), contenders.values()):
+                contender(_hold_up(_ballast()))
+        (path,) = Path(folder).rglob("*.xplane.pb")
+        turns = list(_turns(jax.profiler.ProfileData.from_file(str(path))))
+    count = len(contenders)
+    if len(turns) != rounds * count:
+        raise NoTraceError(
+            f"JAX's profiler saw {len(turns)} of {rounds * count} calls on the GPU; "
+            "it needs CUPTI, and no other profiler may be attached"
+        )
+    return Times({name: turns[n::count] for n, name in enumerate(contenders)})
+
+
+def _turns(profile: Any) -> Iterator[float]:
+    """The seconds that each stretch of work between hold-ups took."""
+    events = [
+        event
+        for plane in profile.planes
+        if plane.name.startswith("/device:GPU")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    ]
+    events.sort(key=lambda event: event.start_ns)
+    for holding, stretch in itertools.groupby(events, _is_hold_up):
+        if not holding:
+            starts, ends = zip(*((event.start_ns, event.end_ns) for event in stretch), strict=True)
+            yield 1e-9 * (max(ends) - min(starts))
+
+
+def _is_hold_up(event: Any) -> bool:
+    return ("hlo_module", "jit__hold_up") in event.stats
+
+
+@functools.cache
+def _ballast() -> Array:
+    return jnp.zeros(_BALLAST_BYTES // 4 if jax.default_backend() == "gpu" else 1, jnp.float32)
+
+
+@jax.jit
+def _hold_up(ballast: Array) -> Array:
+    total = jnp.zeros((), ballast.dtype)
+    for _ in range(_READS):
+        total = jnp.maximum(ballast, total).sum()
+    return total
+
+
+def _copy(x: Array) -> Array:
+    for _ in range(_COPIES):
+        x = lax.optimization_barrier(x + 1)
+    return x
