@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels import lanes
+from pallas_kernels.launch import Ref
 from pallas_kernels.lstm import cluster, flags, product, tiles
 from pallas_kernels.lstm.cell import GATES, Cell, advance, retreat, slopes
 from pallas_kernels.lstm.config import PEEPHOLE_REGISTERS, UNITS, Config
-from pallas_kernels.lstm.tiles import Ref
 
 
 class Inputs(NamedTuple):
@@ -66,15 +67,9 @@ def run(inputs: Inputs, *, cell: Cell, reverse: bool, config: Config) -> Gradien
         bias=per_row(GATES),
         peephole=None if inputs.peephole is None else per_row(3),
     )
+    kernel = functools.partial(_kernel, cell=cell, reverse=reverse, config=config)
     return cluster.launch(
-        functools.partial(_kernel, cell=cell, reverse=reverse, config=config),
-        inputs,
-        out_type,
-        batch=batch,
-        blocks=hidden // UNITS,
-        dtype=dtype,
-        config=config,
-        name="lstm_backward",
+        kernel, inputs, out_type, like=inputs.dh, config=config, name="lstm_backward"
     )
 
 
@@ -109,8 +104,8 @@ def _kernel(
         new, dc_prev = retreat(cell, old, slope, dc, dh + dy)
         new = [now.if_live(gate) for gate in new]
         tiles.store(dgates, new)
-        product.await_warps(config)
-        cluster.send(mailbox, done + 1, product.multiply(weights, [g.T for g in dgates], config))
+        lanes.sync()
+        cluster.send(mailbox, done + 1, product.multiply(weights, [g.T for g in dgates]))
 
         di, df, _, do = new
         seen = [di * old.c_prev, df * old.c_prev, do * old.c] if peephole else []

@@ -6,14 +6,9 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.options import Activation
+
 GATES = 4  # In the order i, f, g, o.
-
-
-class Activation(Protocol):
-    @property
-    def name(self) -> str | None: ...
-    def forward(self, x: Array, /) -> Array: ...
-    def backward(self, grad: Array, y: Array, /) -> Array: ...
 
 
 class Cell(Protocol):

@@ -20,29 +20,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir.dialects import arith
-from jax.typing import DTypeLike
 
-from pallas_kernels.lstm import ptx, tiles
+from pallas_kernels import ptx
+from pallas_kernels.launch import PyTree, Ref, interpreted
+from pallas_kernels.launch import launch as _launch
+from pallas_kernels.lstm import tiles
 from pallas_kernels.lstm.config import ROWS, UNITS, Config
-from pallas_kernels.lstm.tiles import PyTree, Ref
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-# Copies that share one of the interpreter's clocks look ordered, which would hide a race.
-_INTERPRET_PARAMS = plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=251)
-_COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True,
-    # We name every layout. Having them inferred gives the same code and compiles four times slower.
-    lowering_semantics=plgpu.LoweringSemantics.Lane,
-    # A thread reads back only its own stores, except after `commit_smem` or `await_warps`.
-    unsafe_no_auto_barriers=True,
-    reduction_scratch_bytes=0,
-)
 
 
 class Mailbox(NamedTuple):
-    slots: Ref  # [2, sender, UNITS, ROWS]; when simulated, one of those for each block.
+    slots: Ref  # [2, sender, UNITS, ROWS]; when interpreted, one of those for each block.
     arrivals: Ref  # A barrier for each slot.
-    simulated: bool
 
 
 def launch(
@@ -50,48 +40,38 @@ def launch(
     inputs: PyTree,
     out_type: PyTree,
     *,
-    batch: int,
-    blocks: int,
-    dtype: DTypeLike,
+    like: Array,
     config: Config,
     name: str,
 ) -> PyTree:
-    """Run `kernel(inputs, outputs, mailbox)` on one cluster for every `ROWS` sequences."""
-    clusters, slots = pl.cdiv(batch, ROWS), (2, blocks, UNITS, ROWS)
-    operands, input_tree = jax.tree.flatten(inputs)
-    out_types, output_tree = jax.tree.flatten(out_type)
-    count = len(out_types)
+    """Run `kernel(inputs, outputs, mailbox)` with a block for each tile of `like`, a `[B, H]`."""
+    clusters, blocks = pl.cdiv(len(like), ROWS), like.shape[1] // UNITS
+    slots = 2, blocks, UNITS, ROWS
     if config.interpret:
-        out_types.append(jax.ShapeDtypeStruct((clusters, blocks, *slots), dtype))
-        scratch = [plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=2)]
+        post = jax.ShapeDtypeStruct((clusters, blocks, *slots), like.dtype)
+        scratch = None, plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=2)
     else:
-        scratch = [plgpu.SMEM(slots, dtype), plgpu.SMEM((2, 2), jnp.int32)]
+        post, scratch = None, (plgpu.SMEM(slots, like.dtype), plgpu.SMEM((2, 2), jnp.int32))
 
-    def body(*refs: Ref) -> None:
-        *arrays, slots, arrivals = refs
-        if config.interpret:
-            slots = slots.at[lax.axis_index("cluster")]
+    def body(inputs: PyTree, written: tuple[PyTree, Ref], slots: Ref, arrivals: Ref) -> None:
+        outputs, post = written
+        if interpreted():
+            slots = post.at[lax.axis_index("cluster")]
         else:
             _open(arrivals)
-        split = len(operands)
-        ins, outs = input_tree.unflatten(arrays[:split]), output_tree.unflatten(arrays[split:])
-        kernel(ins, outs, Mailbox(slots, arrivals, config.interpret))
+        kernel(inputs, outputs, Mailbox(slots, arrivals))
 
-    results = plgpu.kernel(
+    return _launch(
         body,
-        out_type=out_types,
-        scratch_types=scratch,
-        grid=(clusters,),
-        grid_names=("cluster",),
-        cluster=(blocks,),
-        cluster_names=("block",),
-        kernel_name=name,
-        interpret=_INTERPRET_PARAMS if config.interpret else None,
-        compiler_params=_COMPILER_PARAMS,
-    )(*operands)
-    # Under `shard_map`, a kernel's results are typed as equal on all devices, which they are not.
-    varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
-    return output_tree.unflatten(lax.pcast(results[:count], tuple(varying), to="varying"))
+        [inputs],
+        (out_type, post),
+        grid={"cluster": clusters},
+        cluster={"block": blocks},
+        scratch=scratch,
+        name=name,
+        interpret=config.interpret,
+        approx_math=True,
+    )[0]
 
 
 def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:
@@ -101,7 +81,7 @@ def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> No
     """
     slot, me = round_ & 1, lax.axis_index("block")
     outgoing = [tile.astype(mailbox.slots.dtype) for tile in outgoing]
-    if mailbox.simulated:
+    if interpreted():
         mailbox.slots[:, slot, me] = jnp.stack(outgoing).mT
         plgpu.barrier_arrive(mailbox.arrivals.at[slot])
     else:
@@ -114,7 +94,7 @@ def receive(mailbox: Mailbox, round_: Array | int, meanwhile: Sequence[Array] = 
     The tiles in `meanwhile` are computed before the wait, while the mail is on its way.
     """
     slot = round_ & 1
-    if mailbox.simulated:
+    if interpreted():
         plgpu.barrier_wait(mailbox.arrivals.at[slot])
         inbox = mailbox.slots.at[lax.axis_index("block"), slot]
     else:

@@ -5,12 +5,11 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.lstm.cell import GATES, Cell
+from pallas_kernels.options import allows_tf32
 
 ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
 UNITS = 32  # Hidden units per block: 8 for each of its four warps.
@@ -51,7 +50,7 @@ def plan(
         return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"
     if cell.gate_fn.name is None or cell.activation_fn.name is None:
         return "the GPU kernel takes only the activations in jaxops.ACTIVATIONS"
-    if dtype == jnp.float32 and not _allows_tf32(cell.precision):
+    if dtype == jnp.float32 and not allows_tf32(cell.precision):
         return "the GPU kernel multiplies float32 as TF32, and a higher precision was asked for"
     configs = candidates(hidden, dtype)
     if not configs:
@@ -61,7 +60,8 @@ def plan(
             f"interpreting {hidden} hidden units takes {needed} threads: "
             f"set PJRT_NPROC={needed} or more in the environment before importing JAX"
         )
-    config = Config(preferred["chunk"], preferred["weight_registers"]) if preferred else configs[0]
+    measured = preferred or {}
+    config = Config(measured.get("chunk", 0), measured.get("weight_registers", 0))
     return (config if _fits(config, hidden, dtype) else configs[0])._replace(interpret=interpret)
 
 
@@ -105,12 +105,6 @@ def _shared_bytes(config: Config, blocks: int, dtype: DTypeLike) -> int:
     # Gates in and out, three more tiles of this type and two of float32, in each of two slots.
     streams = 2 * config.chunk * tile * ((2 * GATES + 3) * itemsize + 2 * 4)
     return weights + mailbox + streams + 6 * 1024  # Barriers, and padding for alignment.
-
-
-def _allows_tf32(precision: lax.Precision | None) -> bool:
-    if precision is None:
-        return jax.config.jax_default_matmul_precision not in ("highest", "float32", "F32_F32_F32")
-    return precision != lax.Precision.HIGHEST
 
 
 def _interpreter_threads() -> int:

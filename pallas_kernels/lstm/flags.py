@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from pallas_kernels.launch import Ref
 from pallas_kernels.lstm import tiles
 from pallas_kernels.lstm.config import UNITS
-from pallas_kernels.lstm.tiles import Ref
 
 _PADDED, _LIVE, _CLEARED = 0.0, 1.0, 2.0
 

@@ -69,17 +69,11 @@ def run(
         cs=cs if return_cells else None,
         saved=Saved(ys.update(shape=inputs.projected.shape), cs, ys) if save else None,
     )
+    kernel = functools.partial(
+        _kernel, cell=cell, reverse=reverse, real_units=real_units, config=config
+    )
     return cluster.launch(
-        functools.partial(
-            _kernel, cell=cell, reverse=reverse, real_units=real_units, config=config
-        ),
-        inputs,
-        out_type,
-        batch=batch,
-        blocks=hidden // UNITS,
-        dtype=dtype,
-        config=config,
-        name="lstm_forward",
+        kernel, inputs, out_type, like=inputs.h, config=config, name="lstm_forward"
     )
 
 
@@ -111,7 +105,7 @@ def _kernel(
         c_prev = now.unless_cleared(c)
 
         # From here to `send`, the whole cluster waits on us. All else overlaps the next round.
-        products = product.multiply(weights, cluster.receive(mailbox, done, meanwhile=xs), config)
+        products = product.multiply(weights, cluster.receive(mailbox, done, meanwhile=xs))
         gates = [x + now.unless_cleared(p) for x, p in zip(xs, products, strict=True)]
         if cell.cell_clip is not None:
             # The backward kernel starts from the rounded gates, and must clip the same cells.

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.lstm import ptx, tiles
-from pallas_kernels.lstm.config import ROWS, UNITS, Config, panels_within
-from pallas_kernels.lstm.tiles import Ref
+from pallas_kernels import ptx
+from pallas_kernels.launch import Ref, interpreted
+from pallas_kernels.lstm import tiles
+from pallas_kernels.lstm.config import ROWS, UNITS, panels_within
 
 Pair = tuple[Array, Array]  # One instruction yields a part of two tiles.
 Result = TypeVar("Result")
@@ -68,10 +68,10 @@ def with_weights(
     return pl.run_scoped(scoped, shared, plgpu.Barrier())
 
 
-def multiply(weights: Weights, inputs: Sequence[Ref], config: Config) -> list[Array]:
+def multiply(weights: Weights, inputs: Sequence[Ref]) -> list[Array]:
     """The output tiles, in float32, for inputs that are `[UNITS, ROWS]` in shared memory."""
     dtype = inputs[0].dtype
-    accumulate = _simulated_mma if config.interpret else _mma
+    accumulate = _simulated_mma if interpreted() else _mma
     pairs = (len(weights.held) + len(weights.shared)) // len(inputs)
     ways = pl.cdiv(_CHAINS, pairs)
     sums = [[(tiles.zeros(), tiles.zeros())] * ways for _ in range(pairs)]
@@ -87,12 +87,6 @@ def total(terms: Sequence[Array]) -> Array:
     """A pairwise sum, which has the shortest chain of additions."""
     half = len(terms) // 2
     return total(terms[:half]) + total(terms[half:]) if half else terms[0]
-
-
-def await_warps(config: Config) -> None:
-    """Let every warp see the others' stores to shared memory."""
-    if not config.interpret:  # The interpreter runs a block as one thread.
-        ptx.inline()(mgpu.warpgroup_barrier)()
 
 
 def _panel(weights: Weights, n: int) -> Array:

@@ -14,10 +14,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from pallas_kernels.launch import PyTree, Ref
 from pallas_kernels.lstm.config import ROWS, UNITS
 
-PyTree = Any
-Ref = Any  # A ref or a view of one, for which Pallas has no public type.
 State = TypeVar("State")
 
 # Warp w owns units 8w to 8w + 7, and its lane 4g + t holds rows 2t and 2t + 1 of unit 8w + g.

@@ -37,6 +37,12 @@ def test_a_preferred_configuration_is_used_only_if_it_fits():
     for chunk, registers in (0, 160), (8, 999), (8, 0):
         preferred = {"chunk": chunk, "weight_registers": registers}
         assert plan_for(384, "float32", preferred=preferred) == candidates(384, "float32")[0]
+    assert plan_for(preferred={"unknown": 4}) == plan_for()
+
+
+def test_float32_is_declined_for_an_algorithm_that_is_finer_than_tf32():
+    with jax.default_matmul_precision("TF32_TF32_F32_X3"):
+        assert "TF32" in plan_for(dtype="float32")
 
 
 def test_the_interpreter_asks_for_threads_rather_than_hang(monkeypatch):

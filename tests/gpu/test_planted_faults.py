@@ -1,6 +1,6 @@
 """The race detector is worth trusting only if it catches the faults that we plant."""
 
-import dataclasses
+import functools
 
 import jax
 import pytest
@@ -45,8 +45,8 @@ def is_caught(races, monkeypatch):
     def run(plant):
         plant(monkeypatch)
         if hasattr(plgpu.InterpretGPUParams, "on_race"):  # Raising would strand the other blocks.
-            params = dataclasses.replace(cluster._INTERPRET_PARAMS, on_race="warn")
-            monkeypatch.setattr(cluster, "_INTERPRET_PARAMS", params)
+            warning = functools.partial(plgpu.InterpretGPUParams, on_race="warn")
+            monkeypatch.setattr(plgpu, "InterpretGPUParams", warning)
         with jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(make_case(steps=17, batch=1).run("interpret"))
         return races()
