@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse
 
 from benchmarks.race import Contender, jitted
 
@@ -49,15 +48,20 @@ class Product(NamedTuple):
     def __str__(self) -> str:
         return f"{self.size}, {self.per_row}, {self.width}, {self.kind}"
 
-    def matrix(self) -> scipy.sparse.csr_array:
+    def matrix(self) -> Any:
         """Its columns are sorted and unique, as PyTorch requires, which drops some entries."""
+        import scipy.sparse  # The GPU's race does without it.
+
+        rows, cols = self.coordinates()
+        return scipy.sparse.csr_array((normal(len(rows)), (rows, cols)), (self.size, self.size))
+
+    def coordinates(self) -> tuple[np.ndarray, np.ndarray]:
         count = self.size * self.per_row
         rows = np.repeat(np.arange(self.size, dtype=np.int32), self.per_row)
         if self.kind == "skewed":
             rows = draw_ids("Zipf", count, self.size)
         cols = draw_ids("Zipf" if self.kind == "hot" else "uniform", count, self.size)
-        cols = np.random.default_rng(1).permutation(cols)
-        return scipy.sparse.csr_array((normal(count), (rows, cols)), (self.size, self.size))
+        return rows, np.random.default_rng(1).permutation(cols)
 
 
 class Bags(NamedTuple):

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import sharding
-from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
+from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
@@ -83,7 +83,7 @@ def _take_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     rows = _take(*primals)
     if not jnp.issubdtype(table.dtype, jnp.floating):
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
-    plan = _plan_for_single_rows("embedding_lookup", None, find_target(primals), table)
+    plan = _plan_scatter(None, find_target(primals), ids, table)
     structure = _one_id_a_row(ids, table)
     d_rows = contraction.gather(plan, structure, None, _as_matrix(d_table), table.dtype)
     return rows, d_rows.reshape(rows.shape)
@@ -95,7 +95,7 @@ def embedding_bag(
     *,
     weights: ArrayLike | None = None,
     combiner: Literal["sum", "mean"] = "sum",
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """The sum over the last axis of `ids` of `weights * table[ids]`, without the rows in between.
 
@@ -107,14 +107,14 @@ def embedding_bag(
         ids: Integers [..., L].
         weights: Shaped like `ids`, or None for ones. Those of the padding are ignored.
         combiner: "sum", or "mean" to divide by the number of real ids in the bag.
-        implementation: "xla", "simd", or None for the best.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
     >>> jaxops.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
     [[2.0, 3.0], [3.0, 4.0], [0.0, 0.0]]
     """
     checks.one_of("combiner", combiner, ("sum", "mean"))
-    checks.implementation(implementation, CpuImplementation)
+    checks.implementation(implementation, Implementation)
     table = _checked_table(table)
     ids = checks.ranked("ids", _checked_ids(ids, table.shape[0]), ("*batch", "L"))
     if weights is not None:
@@ -128,7 +128,7 @@ def _bag(
     ids: Array,
     weights: Array | None,
     combiner: str,
-    requested: CpuImplementation | None,
+    requested: Implementation | None,
     target: Target,
 ) -> Array:
     dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
@@ -136,7 +136,11 @@ def _bag(
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
     weights = None if weights is None else weights.astype(wide)
-    plan = contraction.plan("embedding_bag", requested, target, weights, table)
+    split = sharding.split_batch(target.mesh, ids, range(ids.ndim - 1))
+    entries, width = ids.size // sharding.count_shards(target.mesh, *split), _width(table)
+    plan = contraction.plan(
+        "embedding_bag", requested, target, table, weights, entries=entries, width=width
+    )
 
     sum_type = wide if combiner == "mean" else dtype
 
@@ -148,7 +152,7 @@ def _bag(
             sums /= jnp.maximum(jnp.sum(bags >= 0, 1, keepdims=True), 1).astype(wide)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
 
-    batch = PartitionSpec(*sharding.split_batch(target.mesh, ids, range(ids.ndim - 1)))
+    batch = PartitionSpec(*split)
     pool = sharding.over_devices(pool, target.mesh, (PartitionSpec(), batch, batch), batch)
     return pool(plan.recorded(table), ids, weights)
 
@@ -158,7 +162,7 @@ def embedding_scatter_add(
     ids: ArrayLike,
     rows: ArrayLike,
     *,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """`table` with each of `rows` added to the row that its id names. Repeated ids add up.
 
@@ -169,13 +173,13 @@ def embedding_scatter_add(
         table: [V, ...].
         ids: Integers of any shape.
         rows: One row of the table for each id.
-        implementation: "xla", "simd", or None for the best.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     >>> rows = jnp.array([[1.0], [2.0], [4.0]])
     >>> jaxops.embedding_scatter_add(jnp.zeros((2, 1)), [1, -1, 1], rows).tolist()
     [[0.0], [5.0]]
     """
-    checks.implementation(implementation, CpuImplementation)
+    checks.implementation(implementation, Implementation)
     table = _checked_table(table)
     ids = _checked_ids(ids, table.shape[0])
     rows = checks.shaped("rows", rows, (*ids.shape, *table.shape[1:]), "a row of table for each id")
@@ -184,12 +188,12 @@ def embedding_scatter_add(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _scatter_add(
-    table: Array, ids: Array, rows: Array, requested: CpuImplementation | None, target: Target
+    table: Array, ids: Array, rows: Array, requested: Implementation | None, target: Target
 ) -> Array:
     dtype = jnp.result_type(table, rows, 0)
     ids = id_rules.reported("ids", ids, table.shape[0])
     table = table.astype(dtype)
-    plan = _plan_for_single_rows("embedding_scatter_add", requested, target, table, rows)
+    plan = _plan_scatter(requested, target, ids, table, rows)
 
     def add(table: Array, ids: Array, rows: Array) -> Array:
         flat = _as_matrix(table)
@@ -213,15 +217,17 @@ def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
     return ids
 
 
-def _plan_for_single_rows(
-    op: str, requested: CpuImplementation | None, target: Target, *operands: Array
+def _plan_scatter(
+    requested: Implementation | None, target: Target, ids: Array, *operands: Array
 ) -> Plan:
+    """For a scatter-add into the first operand, which is also what a look-up's gradient is."""
     xla_wins = None
-    if all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
+    if target.platform == "cpu" and all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
         xla_wins = "XLA's own scatter is as fast, except for 16-bit types"
     elif sharding.can_split(target.mesh):
         xla_wins = "the kernel would need the whole table on every device"
-    return contraction.plan(op, requested, target, *operands, xla_wins=xla_wins)
+    work = {"entries": ids.size, "width": _width(operands[0]), "xla_wins": xla_wins}
+    return contraction.plan("embedding_scatter_add", requested, target, *operands, **work)
 
 
 def _one_id_a_row(ids: Array, table: Array) -> Structure:
@@ -230,4 +236,8 @@ def _one_id_a_row(ids: Array, table: Array) -> Structure:
 
 
 def _as_matrix(table: Array) -> Array:
-    return table.reshape(table.shape[0], math.prod(table.shape[1:]))
+    return table.reshape(table.shape[0], _width(table))
+
+
+def _width(table: Array) -> int:
+    return math.prod(table.shape[1:])

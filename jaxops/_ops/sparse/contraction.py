@@ -24,12 +24,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
-from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops import checks, dtypes
@@ -42,16 +43,23 @@ PARTS: tuple[Part, ...] = ("values", "outer", "inner")
 
 def plan(
     op: str,
-    requested: CpuImplementation | None,
+    requested: Implementation | None,
     target: Target,
     *operands: Array | None,
+    entries: int,
+    width: int,
     xla_wins: str | None = None,
 ) -> Plan:
-    """Choose the implementation for operands of these types and sizes."""
+    """Choose the implementation, given the operands, a dense one first, and one device's work."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
     cpu = Offer("sparse", {"dtypes": types}, xla_wins)
-    return planning.plan(op, requested, target, sizes, cpu=cpu)
+    # A type that the kernel declines has to be shown to it.
+    dtype = next((t for t in types if t not in (jnp.float32, jnp.bfloat16, jnp.float16)), types[0])
+    problem = {"dtype": dtype, "op": op, "entries": entries, "width": width}
+    unknown = "the shapes are symbolic" if jax.export.is_symbolic_dim(entries) else None
+    gpu = Offer("sparse", problem, xla_wins or unknown, streamed=("entries", "width"))
+    return planning.plan(op, requested, target, sizes, cpu=cpu, gpu=gpu)
 
 
 def gather(
@@ -119,7 +127,14 @@ def _abstract_eval(
 ) -> Any:
     shape = spec.shape(indices, offsets, second)
     whole = second.sharding.update(spec=jax.P(*[None] * len(shape)))
-    return second.update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=whole)
+    result = second.update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=whole)
+    interpreted = spec.plan.decision.implementation == "interpret"
+    return result, _effects_of_interpreting() if interpreted else frozenset()
+
+
+def _effects_of_interpreting() -> Any:
+    """The interpreter works through ordered callbacks, an effect with no public name."""
+    return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
 
 
 def _evaluate(
@@ -128,8 +143,10 @@ def _evaluate(
     shape = spec.shape(indices, offsets, second)
     sizes = (*shape, *indices.shape, *second.shape, Structure(indices, offsets).outer_size)
     symbolic = any(map(jax.export.is_symbolic_dim, sizes))
-    # Scattering into a wide copy of a narrow result is faster, unless few rows are touched.
-    narrow = spec.want == "outer" or (spec.want == "inner" and _touches_few(indices.size, spec))
+    # Scattering into a wide copy of a narrow result is faster, unless few rows are touched, or the
+    # entries are sorted anyway.
+    direct = spec.plan.is_pallas or _touches_few(indices.size, spec)
+    narrow = spec.want == "outer" or (spec.want == "inner" and direct)
     like = jax.ShapeDtypeStruct(shape, spec.dtype if narrow else dtypes.accumulator(spec.dtype))
     operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
 
@@ -218,7 +235,7 @@ def _one_of(batch: Array) -> jax.ShapeDtypeStruct:
 
 _contract_p = Primitive("jaxops_contraction")
 _contract_p.def_impl(_evaluate)
-_contract_p.def_abstract_eval(_abstract_eval)
+_contract_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_contract_p, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[_contract_p] = _differentiate
 ad.primitive_transposes[_contract_p] = _transpose

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import sharding
-from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops.sparse import contraction, matrix
@@ -24,7 +24,7 @@ def sparse_matmul(
     a: ArrayLike | Compressed,
     b: ArrayLike | Compressed,
     *,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """The dense product `a @ b`, where one side is a `CSR` or a `CSC`.
 
@@ -34,7 +34,7 @@ def sparse_matmul(
     Args:
         a: A sparse matrix [M, K], or a dense [..., K].
         b: A dense [K] or [..., K, N], or a sparse matrix [K, N].
-        implementation: "xla", "simd", or None for the best.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     >>> s = jaxops.CSR.from_coo([2.0, 3.0], rows=[0, 1], cols=[2, 0], shape=(2, 3))
     >>> jaxops.sparse_matmul(s, jnp.array([1.0, 10.0, 100.0])).tolist()
@@ -42,7 +42,7 @@ def sparse_matmul(
     >>> jaxops.sparse_matmul(jnp.array([[1.0, 10.0]]), s).tolist()
     [[30.0, 0.0, 2.0]]
     """
-    checks.implementation(implementation, CpuImplementation)
+    checks.implementation(implementation, Implementation)
     if isinstance(a, Compressed) == isinstance(b, Compressed):
         raise TypeError(
             "one of a and b must be a jaxops.CSR or CSC and the other dense, "
@@ -63,14 +63,19 @@ def sparse_matmul(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _multiply(
-    sparse: CSR | CSC, dense: Array, axis: int, requested: CpuImplementation | None, target: Target
+    sparse: CSR | CSC, dense: Array, axis: int, requested: Implementation | None, target: Target
 ) -> Array:
     """`sparse` applied along one axis of `dense`."""
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
     values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
     dense = _as_operand(dense, dtype)
     structure = matrix.structure_of(sparse)
-    plan = contraction.plan("sparse_matmul", requested, target, dense, values)
+    split = sharding.split_batch(target.mesh, dense, range(axis))
+    width = math.prod(dense.shape[:axis] + dense.shape[axis + 1 :])
+    width //= sharding.count_shards(target.mesh, *split)
+    plan = contraction.plan(
+        "sparse_matmul", requested, target, dense, values, entries=sparse.capacity, width=width
+    )
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
@@ -81,10 +86,7 @@ def _multiply(
             sums = contraction.scatter(plan, structure, values, flat, sparse.shape[0], dtype)
         return jnp.moveaxis(sums.reshape(sparse.shape[0], *dense.shape[1:]), 0, axis)
 
-    whole, batch = (
-        PartitionSpec(),
-        PartitionSpec(*sharding.split_batch(target.mesh, dense, range(axis))),
-    )
+    whole, batch = PartitionSpec(), PartitionSpec(*split)
     return sharding.over_devices(multiply, target.mesh, (whole, whole, batch), batch)(
         structure, values, plan.recorded(dense)
     )
@@ -95,7 +97,7 @@ def sampled_matmul(
     b: ArrayLike,
     pattern: CSR | CSC,
     *,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> CSR | CSC:
     """The product `a @ b`, computed only where `pattern` has entries.
 
@@ -103,7 +105,7 @@ def sampled_matmul(
         a: [M, K].
         b: [K, N].
         pattern: A sparse matrix [M, N], whose values are ignored.
-        implementation: "xla", "simd", or None for the best.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     Returns:
         A matrix with the structure of `pattern`. Every entry holds the product at its position,
@@ -114,7 +116,7 @@ def sampled_matmul(
     >>> jaxops.sampled_matmul(a, a.T, diagonal).todense().tolist()
     [[5.0, 0.0], [0.0, 25.0]]
     """
-    checks.implementation(implementation, CpuImplementation)
+    checks.implementation(implementation, Implementation)
     pattern = matrix.checked("pattern", pattern)
     rows, cols = pattern.shape
     a = checks.ranked("a", a, ("M", "K"))
@@ -126,12 +128,14 @@ def sampled_matmul(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _sample(
-    a: Array, b: Array, pattern: CSR | CSC, requested: CpuImplementation | None, target: Target
+    a: Array, b: Array, pattern: CSR | CSC, requested: Implementation | None, target: Target
 ) -> Array:
     dtype = _product_type(a, b)
     a, b = _as_operand(a, dtype), _as_operand(b, dtype)
     structure = matrix.structure_of(pattern)
-    plan = contraction.plan("sampled_matmul", requested, target, a, b)
+    plan = contraction.plan(
+        "sampled_matmul", requested, target, a, b, entries=pattern.capacity, width=a.shape[1]
+    )
 
     def sample(structure: Structure, a: Array, b: Array) -> Array:
         outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
