@@ -27,8 +27,7 @@ from jaxops._tuning.children import Failure, Job, default_workers, measure_each,
 from jaxops._tuning.command import add_kernels_option
 from jaxops._tuning.tune import trials_of, tune
 
-_CHILD_SECONDS = 100  # So that one hang leaves time for the rest.
-_TEST_SECONDS = 150
+_CHILD_SECONDS = 150  # So that one hang leaves time for the rest.
 
 
 class Run(NamedTuple):
@@ -78,7 +77,7 @@ def _test(run: Run) -> bool:
         subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as tests,
     ):
         try:
-            return tests.wait(_TEST_SECONDS) == 0
+            return tests.wait(_CHILD_SECONDS) == 0
         except subprocess.TimeoutExpired:
             return False
         finally:  # A worker left in a hung kernel would spoil every timing that follows.

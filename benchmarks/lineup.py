@@ -19,7 +19,7 @@ from jaxops._tuning.children import Failure
 from jaxops._tuning.gpu_clock import Contender
 from jaxops._tuning.trial import checked_pair
 
-_TORCH_SLACK = 4  # Some of its kernels keep their sums in the 16-bit type.
+_SLACK = 4  # On the tolerance, for peers: some keep their sums in the 16-bit type.
 
 
 class Lineup(NamedTuple):
@@ -56,8 +56,9 @@ def prepare(lineup: Callable[[Any], Lineup], heat: Any, rehearse: bool) -> Calla
     kernel = "interpret" if rehearse else "pallas"
     contenders, result = checked_pair(entrants.function, args, kernel, dtype)
     contenders["XLA"] = contenders.pop("xla")
+    tolerance = _SLACK * agreement.TOLERANCES[dtype]
 
-    def enter(name: str, build: Callable[[], Contender], tolerance: float) -> None:
+    def enter(name: str, build: Callable[[], Contender]) -> None:
         """A peer that fails or disagrees loses its own figure, and the others keep theirs."""
         try:
             contender = build()
@@ -68,11 +69,10 @@ def prepare(lineup: Callable[[Any], Lineup], heat: Any, rehearse: bool) -> Calla
         else:
             contenders[name] = contender
 
-    tolerance = agreement.TOLERANCES[dtype]
     for name, function in entrants.jax_peers.items():
-        enter(name, functools.partial(gpu_clock.jitted, function, *args), tolerance)
+        enter(name, functools.partial(gpu_clock.jitted, function, *args))
     for name, set_up in {} if rehearse else entrants.torch_peers.items():
-        enter(name, functools.partial(_in_torch, set_up, args), _TORCH_SLACK * tolerance)
+        enter(name, functools.partial(_in_torch, set_up, args))
     copy, copied_bytes = gpu_clock.copying()
     bytes_moved = entrants.bytes_moved
 

@@ -152,7 +152,10 @@ def update(path: Path, device_kind: str, lists: Table) -> None:
 
 def read(path: Path) -> Table:
     """The lists that a table has. Raises `ValueError` if it is damaged."""
-    table = json.loads(path.read_bytes())
+    try:
+        table = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"it is not JSON ({error})") from None
     if not isinstance(table, dict) or "version" not in table:
         raise ValueError("it has no version")
     if (version := table["version"]) != VERSION:

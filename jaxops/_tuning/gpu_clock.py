@@ -8,6 +8,7 @@ kernel or copy to the end of its last, in the profiler's trace.
 import functools
 import itertools
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ Contender = Callable[[Array], Any]
 _BALLAST_BYTES = 2**27  # Well over the size of the cache.
 _READS = 16  # About a millisecond.
 _COPIES = 8
-_ROUNDS = 11
+_ROUNDS, _SECONDS = 11, 0.1  # Whichever comes first: a slow contender needs few rounds.
 
 
 class NoTraceError(Exception):
@@ -49,27 +50,30 @@ def warm_up() -> Array:
     if jax.default_backend() == "gpu":
         copy, _ = copying()
         copy(_hold_up(_ballast()))
-        race({"copy": copy}, rounds=1)
+        race({"copy": copy})
     return _hold_up(_ballast())
 
 
-def race(contenders: Mapping[str, Contender], rounds: int = _ROUNDS) -> Times:
+def race(contenders: Mapping[str, Contender]) -> Times:
     """The contenders, which must have run before, take turns. With no GPU, they run once."""
     if jax.default_backend() != "gpu":
         return clock.race({n: functools.partial(c, warm_up()) for n, c in contenders.items()}, 1)
+    count = len(contenders)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            for _, contender in itertools.product(range(rounds), contenders.values()):
-                contender(_hold_up(_ballast()))
+            calls, end = 0, time.perf_counter() + _SECONDS * count
+            while calls < _ROUNDS * count and time.perf_counter() < end:
+                for contender in contenders.values():
+                    contender(_hold_up(_ballast()))
+                calls += count
         (path,) = Path(folder).rglob("*.xplane.pb")
         turns = list(_turns(jax.profiler.ProfileData.from_file(str(path))))
-    count = len(contenders)
-    if len(turns) != rounds * count:
+    if len(turns) != calls:
         raise NoTraceError(
-            f"JAX's profiler saw {len(turns)} of {rounds * count} calls on the GPU; "
+            f"JAX's profiler saw {len(turns)} of {calls} calls on the GPU; "
             "it needs CUPTI, and no other profiler may be attached"
         )
     return Times({name: turns[n::count] for n, name in enumerate(contenders)})

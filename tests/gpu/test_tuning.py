@@ -119,9 +119,13 @@ def tuned_card(tmp_path, monkeypatch):
         table.Entry("float32", 256, 32, 8, config, 2.0, 1.0),
     ]
     table.update(table.user_path(KIND), KIND, {"lstm": entries})
-    device = jax.sharding.AbstractDevice(device_kind=KIND, num_cores=None, platform="gpu")
-    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
-    return lambda: jax.sharding.use_abstract_mesh(mesh)
+
+    def trace_for(kind=KIND):
+        device = jax.sharding.AbstractDevice(device_kind=kind, num_cores=None, platform="gpu")
+        mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+        return jax.sharding.use_abstract_mesh(mesh)
+
+    return trace_for
 
 
 @pytest.mark.parametrize(
@@ -172,14 +176,14 @@ def test_each_tuned_problem_is_the_one_that_its_operation_looks_up(tuned_card, m
 def test_each_operation_follows_the_table(tuned_card, name, kernel_ms, implementation):
     module = importlib.import_module(f"jaxops._tuning.kernels.{name}")
     problem = module.PROBLEMS[0]
-    table.update(table.user_path(KIND), KIND, {name: [table.Measurement(problem, kernel_ms, 2)]})
+    kind = f"{KIND} {kernel_ms}"  # A choice is kept with its trace.
+    table.update(table.user_path(kind), kind, {name: [table.Measurement(problem, kernel_ms, 2)]})
 
     def run():
         function, args = module.trial(problem)
         return function(None, *args)
 
-    jax.clear_caches()  # A choice is kept with its trace.
-    with tuned_card():
+    with tuned_card(kind):
         assert {choice.implementation for choice in jaxops.explain(run)} == {implementation}
 
 

@@ -85,6 +85,15 @@ def test_a_tpu_gets_xla():
         assert_falls_back_unless_forced(CASE, "simd", "platform 'tpu'")
 
 
+def test_an_operation_with_no_kernel_for_the_platform_says_so(cpu):
+    x = jnp.ones((2, 2, 2))
+    (on_cpu,) = jaxops.explain(jaxops.batch_fc, x, x)
+    with traced_for("cuda", "Any"):
+        (on_gpu,) = jaxops.explain(jaxops.sequence_softmax, x[0, 0], [0, 2])
+    assert on_cpu[1:] == ("xla", "there is no kernel for the platform 'cpu'")
+    assert on_gpu[1:] == ("xla", "there is no kernel for the platform 'gpu'")
+
+
 def test_pallas_cannot_be_forced_on_a_cpu(cpu):
     with pytest.raises(ValueError, match="needs a GPU"):
         CASE.run("pallas")

@@ -26,6 +26,8 @@ VALID = {
     "lstm_block_time_loop": {"x": zeros(6, 4, 3), "c0": STATE, "y0": STATE, **BLOCK},
     "batch_fc": {"x": zeros(2, 3, 4), "w": zeros(2, 4, 5)},
     "reduce_max": {"x": zeros(2, 3)},
+    "reduce_sum": {"x": zeros(2, 3)},
+    "sequence_softmax": {"x": zeros(2), "offsets": [0, 2]},
     "relu": {"x": zeros(2)},
 }
 
@@ -68,10 +70,12 @@ VALUE_ERRORS = [
     ("batch_fc", "w", zeros(1, 4, 5), "(2, 4, 5) ... (1, 4, 5)"),
     ("batch_fc", "b", zeros(5), "(2, 5) ... (5,)"),
     ("batch_fc", "slot_axis", 2, "0, 1, got 2"),
-    ("batch_fc", "implementation", "simd", "None, 'xla', got 'simd'"),
+    ("batch_fc", "implementation", "simd", "None, 'xla', 'pallas', 'interpret', got 'simd'"),
     ("reduce_max", "axis", 2, "(2, 3) ... got 2"),
     ("reduce_max", "axis", (1, -1), "at most once, got (1, -1)"),
-    ("reduce_max", "implementation", "pallas", "None, 'xla', 'simd', got 'pallas'"),
+    ("reduce_max", "implementation", "cuda", "'xla', 'simd', 'pallas', 'interpret', got 'cuda'"),
+    ("reduce_sum", "implementation", "simd", "None, 'xla', 'pallas', 'interpret', got 'simd'"),
+    ("sequence_softmax", "implementation", "pallas", "None, 'xla', 'simd', got 'pallas'"),
 ]
 TYPE_ERRORS = [
     ("lstm", "weights", {"kernel": zeros(3, 8)}, "LSTMWeights, got dict"),
