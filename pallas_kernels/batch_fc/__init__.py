@@ -1,0 +1,5 @@
+"""A fully connected layer for each slot, for Hopper GPUs. `docs/gpu.md` explains the design."""
+
+from pallas_kernels.batch_fc.op import Config, batch_fc, plan
+
+__all__ = ["Config", "batch_fc", "plan"]
