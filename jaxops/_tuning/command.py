@@ -51,19 +51,16 @@ def _run(arguments: argparse.Namespace) -> int:
         sys.exit("There is nothing to tune: JAX finds no GPU.")
     if too_old := too_old_for_pallas():
         sys.exit(f"There is nothing to tune: {too_old}.")
-    from jaxops._tuning import gpu_clock
+    from jaxops._tuning.gpu_clock import NoTraceError
     from jaxops._tuning.tune import trials_of, tune
 
     kind = jax.devices()[0].device_kind
     path = table.user_path(kind)
     try:
-        # Fail now, not after minutes of work, and not by blaming the kernels.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if set(arguments.kernels) != {"lstm"}:
-            gpu_clock.warm_up()
+        path.parent.mkdir(parents=True, exist_ok=True)  # Fail now, not after minutes of work.
         trials = trials_of(arguments.kernels)
         lists = tune(trials, workers=arguments.workers, seconds=arguments.time_limit)
-    except gpu_clock.NoTraceError as error:
+    except NoTraceError as error:
         sys.exit(f"Nothing was written: {error}. `--kernels lstm` does without it.")
     except OSError as error:
         sys.exit(f"The table cannot be written: {error}. XDG_CACHE_HOME chooses the folder.")

@@ -24,7 +24,7 @@ from jaxops._tuning.clock import Times
 Contender = Callable[[Array], Any]
 
 _BALLAST_BYTES = 2**27  # Well over the size of the cache.
-_READS = 16  # About a millisecond.
+_READS = 32  # Over a millisecond.
 _COPIES = 8
 _ROUNDS, _SECONDS = 11, 0.1  # Whichever comes first: a slow contender needs few rounds.
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import track
 
 from jaxops._dispatch import table
-from jaxops._tuning import lstm, trial
+from jaxops._tuning import gpu_clock, lstm, trial
 from jaxops._tuning.children import Failure, measure_each
 
 Trials = Mapping[str, Sequence[Any]]  # For each kernel, its `Trial` records.
@@ -26,6 +26,8 @@ def trials_of(kernels: Sequence[str], *, rehearse: bool = False) -> Trials:
 
 def tune(trials: Trials, *, workers: int, seconds: float) -> table.Table:
     """Update the user's table, and print each trial that fails. Returns the new lists."""
+    if trials.keys() - {"lstm"}:
+        gpu_clock.warm_up()  # If the clock does not work, no kernel should get the blame.
     kind, console = jax.devices()[0].device_kind, Console()
     jobs = [tried.prepare for kernel in trials for tried in trials[kernel]]
     lists = {}
