@@ -1,0 +1,62 @@
+"""What the kernels take, and the launches of a reduction."""
+
+import math
+from typing import Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.reduce import kernels, tiling
+from pallas_kernels.reduce.kernels import Monoid
+
+_MOST = 2**30  # Positions are int32, with room to overshoot. Their products have 64 bits.
+_MONOIDS = {
+    "sum": Monoid(lax.add, 0.0),
+    "max": Monoid(lax.max, -math.inf),
+    "min": Monoid(lax.min, math.inf),
+}
+
+
+class Config(NamedTuple):
+    interpret: bool = False
+
+
+def plan(
+    *, dtype: DTypeLike, outer: int, length: int, inner: int, interpret: bool = False
+) -> Config | str:
+    """A configuration for the middle axis of `[outer, length, inner]`, or why there is none."""
+    if (name := np.dtype(dtype).name) not in ("float32", "bfloat16", "float16"):
+        return f"the GPU kernel takes float32, bfloat16 and float16, not {name}"
+    if max(length, inner) > _MOST:
+        return "the GPU kernel takes at most 2**30 elements along the reduced axes, and after them"
+    return Config(interpret)
+
+
+def reduce(
+    x: Array, *, axes: range, kind: Literal["sum", "max", "min"], dtype: DTypeLike, config: Config
+) -> Array:
+    """Reduce adjacent axes of a non-empty array in float32, and round the result to `dtype`."""
+    before, after = x.shape[: axes.start], x.shape[axes.stop :]
+    x = x.reshape(math.prod(before), -1, math.prod(after))
+    at_once, results = _MOST // x.shape[2], []
+    for first in range(0, len(x), at_once):
+        parts = x[first : first + at_once]
+        while parts.shape[1] > 1:
+            parts = _to_parts(parts, _MONOIDS[kind], dtype, config.interpret)
+        results.append(parts)
+    return jnp.concatenate(results).reshape(*before, *after).astype(dtype)
+
+
+def _to_parts(x: Array, monoid: Monoid, dtype: DTypeLike, interpret: bool) -> Array:
+    """One launch, which shortens the middle axis. Until it is 1, the result is float32."""
+    (outer, length, inner), itemsize = x.shape, x.dtype.itemsize
+    if inner == 1:
+        kernel, x = kernels.rows, x.reshape(outer, length)
+        tiles = tiling.for_rows(outer, length, itemsize)
+    else:
+        kernel, tiles = kernels.columns, tiling.for_columns(outer, length, inner, itemsize)
+    last = tiles.parts == tiles.joined == 1
+    parts = kernel(x, monoid, dtype if last else jnp.float32, tiles, interpret)
+    return parts.reshape(outer, -1, inner)
