@@ -16,11 +16,11 @@ from jax import Array, lax
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
-from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
-from jaxops._ops import dtypes
+from jaxops._ops import dtypes, reduce_gpu
 
 Kind = Literal["max", "min"]
 Axes = tuple[int, ...]
@@ -29,9 +29,7 @@ _XLA_SKIPS_NAN = jax.__version_info__ < (0, 12, 1)
 _SMALL_ARRAY, _SHORT_ROW = 4096, 32
 
 
-def plan(
-    op: str, requested: CpuImplementation | None, target: Target, x: Array, axes: Axes
-) -> Plan:
+def plan(op: str, requested: Implementation | None, target: Target, x: Array, axes: Axes) -> Plan:
     """Choose the implementation."""
     xla_wins = None
     if not _XLA_SKIPS_NAN:
@@ -43,7 +41,8 @@ def plan(
     elif op == "aggregate" and _along_long_rows(x, axes):
         xla_wins = "XLA reduces long rows without storing them"
     cpu = Offer("extremum", {"dtype": x.dtype}, xla_wins)
-    return planning.plan(op, requested, target, x.shape, cpu=cpu)
+    gpu = reduce_gpu.offer(op, target, x, axes)
+    return planning.plan(op, requested, target, x.shape, cpu=cpu, gpu=gpu)
 
 
 def extreme(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
@@ -59,20 +58,10 @@ def _of_floats(x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
     plain, kernel = functools.partial(_with_xla, kind=kind, axes=axes), plan.kernel
     if kernel is None:
         return plain(x)
-    from_end = [axis - x.ndim for axis in axes]
-
-    def run(x: Array) -> tuple[Array]:
-        """`x` may have gained axes in front, from a vmap."""
-        static = {"kind": kind, "axes": tuple(axis + x.ndim for axis in from_end)}
-        reduce = plan.guard(
-            functools.partial(_with_kernel, kernel, **static),
-            functools.partial(_with_xla, **static),
-        )
-        layout = jax.typeof(x).sharding
-        kept = [names for axis, names in enumerate(layout.spec, -x.ndim) if axis not in from_end]
-        return (sharding.partitioned_by_xla(reduce, layout.mesh, jax.P(*kept))(x),)
-
-    (result,) = call_with_batch_axes(run, (lax.stop_gradient(x),), (0,), (0,))
+    if plan.is_pallas:
+        result = reduce_gpu.reduce(x, kind, axes, plan, functools.partial(_with_xla, kind=kind))
+    else:
+        result = _on_cpu(kernel, x, kind, axes, plan)
     return differentiate_as(plain, (x,), value=result)  # In case a scan drops the rule below.
 
 
@@ -87,14 +76,26 @@ def _of_floats_jvp(
     return result, ((tangent * tied).sum(axes) / tied.sum(axes)).astype(x.dtype)
 
 
+def _on_cpu(kernel: Callable[..., Array], x: Array, kind: Kind, axes: Axes, plan: Plan) -> Array:
+    from_end = [axis - x.ndim for axis in axes]
+
+    def run(x: Array) -> tuple[Array]:
+        """`x` may have gained axes in front, from a vmap."""
+        static = {"kind": kind, "axes": tuple(axis + x.ndim for axis in from_end)}
+        reduce = plan.guard(
+            functools.partial(_with_kernel, kernel, **static),
+            functools.partial(_with_xla, **static),
+        )
+        layout = jax.typeof(x).sharding
+        kept = [names for axis, names in enumerate(layout.spec, -x.ndim) if axis not in from_end]
+        return (sharding.partitioned_by_xla(reduce, layout.mesh, jax.P(*kept))(x),)
+
+    return call_with_batch_axes(run, (lax.stop_gradient(x),), (0,), (0,))[0]
+
+
 def _with_kernel(kernel: Callable[..., Array], x: Array, kind: Kind, axes: Axes) -> Array:
-    """The kernel takes one run of adjacent axes at a time."""
-    left = list(axes)
-    while left:
-        first = last = left.pop()
-        while left and left[-1] == first - 1:
-            first = left.pop()
-        x = kernel(x, axes=range(first, last + 1), largest=kind == "max")
+    for run in reversed(reduce_gpu.adjacent_runs(axes)):
+        x = kernel(x, axes=run, largest=kind == "max")
     return x
 
 

@@ -9,11 +9,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch.choice import GpuImplementation, Implementation
+from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, dtypes, extrema
+from jaxops._ops import checks, dtypes, extrema, reduce_gpu
 
 Axis = int | Sequence[int] | None
+Axes = tuple[int, ...]
 Kind = Literal["sum", "max", "min"]
 
 
@@ -22,7 +26,7 @@ def reduce_sum(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: Literal["xla"] | None = None,
+    implementation: GpuImplementation | None = None,
 ) -> Array:
     """The sum along `axis`, accumulated in at least float32. An empty sum is 0.
 
@@ -30,7 +34,8 @@ def reduce_sum(
         x: Booleans, integers or floats. Booleans and narrow integers widen as in `jnp.sum`.
         axis: One axis, several, or None for all. `()` reduces nothing.
         keepdims: Keep the reduced axes, with size 1.
-        implementation: None or "xla", which are the same.
+        implementation: "xla", "pallas", "interpret", or None for the fastest. On a GPU, XLA can
+            fuse a reduction with what computes `x`, and a kernel cannot: see `aggregate`.
 
     >>> float(jaxops.reduce_sum(jnp.ones(1000, jnp.bfloat16)))
     1000.0
@@ -43,7 +48,7 @@ def reduce_max(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """The maximum along `axis`, with the arguments of `reduce_sum`.
 
@@ -63,7 +68,7 @@ def reduce_min(
     axis: Axis = None,
     *,
     keepdims: bool = False,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> Array:
     """The minimum along `axis`, with the arguments of `reduce_max`.
 
@@ -76,19 +81,24 @@ def reduce_min(
 
 
 def _check_and_reduce(
-    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: CpuImplementation | None
+    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: Implementation | None
 ) -> Array:
-    checks.implementation(implementation, Literal["xla"] if kind == "sum" else CpuImplementation)
+    if implementation is not None:  # An eager call on a small array is mostly these checks.
+        checks.implementation(
+            implementation, GpuImplementation if kind == "sum" else Implementation
+        )
     x = checks.array("x", x)
     axes, keepdims = checked_axes(axis, x.shape, "x"), checks.boolean("keepdims", keepdims)
     return reduce(x, f"reduce_{kind}", kind, axes, keepdims, implementation, find_target(x))
 
 
-def checked_axes(axis: Axis, shape: checks.Shape, owner: str) -> tuple[int, ...]:
+def checked_axes(axis: Axis, shape: checks.Shape, owner: str) -> Axes:
     """The axes that `axis` names in the `shape` of `owner`, counted from the first."""
     rank = len(shape)
     if axis is None:
         return tuple(range(rank))
+    if type(axis) is int and -rank <= axis < rank:
+        return (axis % rank,)
     given = [checks.integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis])]
     if not all(-rank <= a < rank for a in given):
         raise ValueError(f"axis must name axes of {owner}, which has shape {shape}, got {axis}")
@@ -103,25 +113,46 @@ def reduce(
     pytree: Any,
     op: str,
     kind: Kind,
-    axes: tuple[int, ...],
+    axes: Axes,
     keepdims: bool,
-    requested: CpuImplementation | None,
+    requested: Implementation | None,
     target: Target,
 ) -> Any:
     """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
     arrays, tree = jax.tree.flatten(pytree)
-    if kind == "sum":
-        arrays[0] = record_no_kernel(op, arrays[0])
-        arrays = [_sum(x, axes) for x in arrays]
-    else:
-        plans = [extrema.plan(op, requested, target, x, axes) for x in arrays]
-        arrays[0] = plans[0].recorded(arrays[0])
-        arrays = [
-            extrema.extreme(x, kind, axes, plan) for x, plan in zip(arrays, plans, strict=True)
-        ]
-    return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in arrays)
+    choose = _plan_sum if kind == "sum" else extrema.plan
+    plans = [choose(op, requested, target, x, axes) for x in arrays]
+    arrays[0] = plans[0].recorded(arrays[0])
+
+    def run(x: Array, plan: Plan) -> Array:
+        if kind != "sum":
+            return extrema.extreme(x, kind, axes, plan)
+        return _sum_with_kernel(x, axes, plan) if plan.kernel and axes else _sum(x, axes)
+
+    results = map(run, arrays, plans)
+    return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in results)
 
 
-def _sum(x: Array, axes: tuple[int, ...]) -> Array:
+def _plan_sum(
+    op: str, requested: Implementation | None, target: Target, x: Array, axes: Axes
+) -> Plan:
+    return planning.plan(op, requested, target, x.shape, gpu=reduce_gpu.offer(op, target, x, axes))
+
+
+def _sum(x: Array, axes: Axes) -> Array:
     total = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
     return total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _sum_with_kernel(x: Array, axes: Axes, plan: Plan) -> Array:
+    total = reduce_gpu.reduce(x, "sum", axes, plan, _sum)
+    # In case a scan drops the rule below.
+    return differentiate_as(functools.partial(_sum, axes=axes), (x,), value=total)
+
+
+@_sum_with_kernel.defjvp
+def _sum_jvp(
+    axes: Axes, plan: Plan, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    return _sum_with_kernel(*primals, axes, plan), _sum(*tangents, axes)

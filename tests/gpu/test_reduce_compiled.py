@@ -1,0 +1,97 @@
+"""The row and column kernels as compiled for an H100."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops._dispatch import table
+from tests.gpu import h100
+
+# The type, the shape, the axis and the launches.
+EXTREMES = [
+    ("float32", (8192, 8192), 1, 1),
+    ("bfloat16", (65_537, 65_537), 1, 1),
+    ("float16", (2**24, 3), 1, 1),
+    ("float32", (3, 2**24 + 1), 1, 2),
+    ("bfloat16", (16, 2**22), 0, 1),
+    ("float16", (2**24, 3), 0, 2),
+    ("bfloat16", (8191, 8191), 0, 2),
+]
+
+
+def extremes():
+    ops = jaxops.reduce_sum, jaxops.reduce_max, jaxops.reduce_min
+
+    def run(xs):
+        axes = [axis for _, _, axis, _ in EXTREMES]
+        return [ops[n % 3](x, axes[n], implementation="pallas") for n, x in enumerate(xs)]
+
+    xs = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for dtype, shape, *_ in EXTREMES]
+    return run, [xs], [jax.P()]
+
+
+def test_one_read_with_no_spills_atomics_or_padded_copies():
+    report = h100.compile_in_child(extremes)
+    assert report.launches == len(report.kernels) == sum(launches for *_, launches in EXTREMES)
+    assert report.count("fusion") == report.count("copy") == 0
+    assert report.temporaries < 2**21
+    for kernel in report.kernels:
+        assert kernel.spill_bytes == 0
+        assert not any(name.startswith(("ATOM", "RED")) for name in kernel.opcodes)
+
+
+def sharded():
+    def loss(x):
+        rows = jax.checkpoint(lambda x: jaxops.reduce_max(x, 1, implementation="pallas"))(x)
+        return rows.sum() + (jaxops.reduce_sum(x, 0, implementation="pallas") ** 2).sum()
+
+    def step(x):
+        own = jax.shard_map(
+            lambda x: jaxops.reduce_min(x, 1, implementation="pallas"),
+            in_specs=jax.P("data"),
+            out_specs=jax.P("data"),
+        )
+        return jax.value_and_grad(loss)(x), own(x)
+
+    return step, [jax.ShapeDtypeStruct((64, 512), jnp.bfloat16)], [jax.P("data")]
+
+
+def test_a_sharded_batch_is_not_gathered():
+    report = h100.compile_in_child(sharded, gpus=2)
+    assert report.launches >= 3
+    assert report.count("all-gather") == report.count("all-to-all") == 0
+
+
+@pytest.fixture
+def on_a_card_where_it_wins(monkeypatch):
+    monkeypatch.setattr(table, "reason_against", lambda *_: None)
+    card = jax.sharding.AbstractDevice(h100.KIND, None, "gpu")
+
+    def use(devices, axis_type):
+        mesh = jax.sharding.AbstractMesh((devices,), ("data",), (axis_type,), abstract_device=card)
+        return jax.sharding.use_abstract_mesh(mesh)
+
+    return use
+
+
+def test_xla_keeps_what_it_can_fuse_or_alone_can_split(on_a_card_where_it_wins):
+    def calls(x):
+        small, fused = jaxops.reduce_sum(x[:8]), jaxops.aggregate(jnp.square, x, axis=1)
+        return jaxops.reduce_sum(x, 1), jaxops.reduce_max(x, 0), small, fused
+
+    def chosen(*mesh):
+        with on_a_card_where_it_wins(*mesh):
+            choices = jaxops.explain(calls, jax.ShapeDtypeStruct((4096, 4096), jnp.float32))
+        return [choice.implementation for choice in choices]
+
+    assert chosen(2, jax.sharding.AxisType.Explicit) == ["xla", "xla", "pallas", "pallas"]
+    assert chosen(2, jax.sharding.AxisType.Auto) == ["xla"] * 4
+
+
+def test_an_export_has_no_kernel(on_a_card_where_it_wins):
+    x = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+    with on_a_card_where_it_wins(1, jax.sharding.AxisType.Auto):
+        assert jaxops.explain(jaxops.reduce_sum, x)[0].implementation == "pallas"
+        exported = jax.export.export(jax.jit(jaxops.reduce_sum), platforms=["cuda"])(x)
+    assert "mosaic" not in exported.mlir_module()
