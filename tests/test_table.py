@@ -91,6 +91,12 @@ def test_the_nearest_measurement_decides_within_reach(path, changes, expected):
     assert expected in found if expected else found is None
 
 
+def test_a_kernel_that_prevents_a_fusion_must_win_by_a_margin(path):
+    table.update(path, KIND, {"top_k": [table.Measurement(PROBLEM, 1.0, 2.0)]})
+    assert table.reason_against(KIND, "top_k", PROBLEM, margin=1.9) is None
+    assert "nearly as fast" in table.reason_against(KIND, "top_k", PROBLEM, margin=2.1)
+
+
 def test_a_list_that_the_user_lacks_is_the_shipped_one(path):
     table.update(path, KIND, {"lstm": ENTRIES[1:]})
     assert "run `python -m jaxops tune`" in reason_against()

@@ -24,6 +24,8 @@ class Offer(NamedTuple):
         xla_wins: Why the kernel should run only if it is requested, if that is so.
         streamed: The sizes that only add more of the same traffic to a GPU's memory, so that a
             measurement also speaks for any larger one.
+        margin: How many times as fast as XLA a GPU kernel must have been, to make up for a fusion
+            that it would prevent.
         options: Further arguments of `plan`, which have no bearing on the table.
     """
 
@@ -31,6 +33,7 @@ class Offer(NamedTuple):
     problem: Mapping[str, Any]
     xla_wins: str | None = None
     streamed: Collection[str] = ()
+    margin: float = 1
     options: Mapping[str, Any] = {}
 
     def load(self, implementation: Implementation, reason: str) -> Decision | str:
@@ -107,6 +110,8 @@ def plan(
 def _if_measured_faster(offer: Offer, device_kind: str) -> Decision | str:
     return (
         too_old_for_pallas()
-        or table.reason_against(device_kind, offer.kernel, offer.problem, offer.streamed)
+        or table.reason_against(
+            device_kind, offer.kernel, offer.problem, offer.streamed, offer.margin
+        )
         or offer.load("pallas", f"measured faster on {device_kind}")
     )

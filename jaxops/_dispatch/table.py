@@ -53,8 +53,8 @@ class Measurement(NamedTuple):
 Table = Mapping[str, Sequence[Any]]  # For each kernel, its `Entry` or `Measurement` records.
 
 
-def kernel_wins(entry: Entry | Measurement) -> bool:
-    return entry.kernel_ms is not None and entry.kernel_ms < (entry.xla_ms or 0)
+def kernel_wins(entry: Entry | Measurement, margin: float = 1) -> bool:
+    return entry.kernel_ms is not None and margin * entry.kernel_ms < (entry.xla_ms or 0)
 
 
 def lookup_lstm(
@@ -80,13 +80,17 @@ def lookup_lstm(
 
 
 def reason_against(
-    device_kind: str, kernel: str, problem: Mapping[str, Any], streamed: Collection[str] = ()
+    device_kind: str,
+    kernel: str,
+    problem: Mapping[str, Any],
+    streamed: Collection[str] = (),
+    margin: float = 1,
 ) -> str | None:
     """Why XLA should run instead of this kernel, or None if the kernel should.
 
     Of the entries with the same type and variants, the one with the nearest sizes on a log scale
     decides. They do not speak for a size far outside all of theirs, unless it is larger and
-    `streamed`.
+    `streamed`. The kernel must have been `margin` times as fast as XLA.
     """
     sizes, variants = _split({**problem, "dtype": np.dtype(problem["dtype"]).name})
     alike = [
@@ -106,7 +110,7 @@ def reason_against(
 
     if not alike or not all(map(within_reach, sizes)):
         return _not_measured(device_kind, kernel)
-    return _objection(device_kind, min(alike, key=distance))
+    return _objection(device_kind, min(alike, key=distance), margin)
 
 
 def _split(problem: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str | bool]]:
@@ -121,11 +125,15 @@ def _not_measured(device_kind: str, kernel: str) -> str:
     return f"the GPU kernel has not been measured on {device_kind}: run {_TUNE}"
 
 
-def _objection(device_kind: str, nearest: Entry | Measurement) -> str | None:
+def _objection(device_kind: str, nearest: Entry | Measurement, margin: float = 1) -> str | None:
     if nearest.kernel_ms is None or (isinstance(nearest, Entry) and nearest.config is None):
         return f"the GPU kernel failed its checks at these sizes on {device_kind}"
     if not kernel_wins(nearest):
         return f"XLA was measured to be faster at these sizes on {device_kind}"
+    if not kernel_wins(nearest, margin):
+        return (
+            f"XLA was measured to be nearly as fast at these sizes on {device_kind}, and can fuse"
+        )
     return None
 
 

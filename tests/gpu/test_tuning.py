@@ -154,7 +154,7 @@ def test_the_flax_module_follows_the_table(tuned_card):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_each_tuned_problem_is_the_one_that_its_operation_looks_up(tuned_card, monkeypatch, name):
-    def stop(device_kind, kernel, problem, streamed):
+    def stop(device_kind, kernel, problem, *_):
         raise LookupError(kernel, {**problem, "dtype": np.dtype(problem["dtype"]).name})
 
     def run(problem):
