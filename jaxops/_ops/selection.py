@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
-from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
+from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import Target, find_target
@@ -32,7 +32,7 @@ def top_k(
     *,
     axis: int = -1,
     largest: bool = True,
-    implementation: CpuImplementation | None = None,
+    implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
     """The `k` largest entries along `axis`, largest first, and their indices.
 
@@ -44,7 +44,7 @@ def top_k(
         k: From 0 to the length of `axis`.
         axis: The axis to select along.
         largest: False gives the smallest entries, smallest first. Ties still go to the lower index.
-        implementation: "xla", "simd", or None for the faster.
+        implementation: "xla", "simd" (CPU), "pallas" (GPU), "interpret", or None for the fastest.
 
     Returns:
         The values and their int32 indices, both shaped like `x` with `k` along `axis`.
@@ -53,7 +53,7 @@ def top_k(
     >>> values.tolist(), indices.tolist()
     ([7.0, 7.0, 3.0], [1, 3, 2])
     """
-    checks.implementation(implementation, CpuImplementation)
+    checks.implementation(implementation, Implementation)
     x = checks.array("x", x)
     axis = checks.axis("axis", axis, x)
     return _top_k(
@@ -139,7 +139,7 @@ def _top_k(
     k: int,
     axis: int,
     largest: bool,
-    implementation: CpuImplementation | None,
+    implementation: Implementation | None,
     target: Target,
 ) -> tuple[Array, Array]:
     x = _with_whole_rows(jnp.moveaxis(x, axis, -1))
@@ -162,17 +162,21 @@ def _with_whole_rows(x: Array) -> Array:
 
 
 def _choose_and_select(
-    x: Array, *, k: int, largest: bool, implementation: CpuImplementation | None, target: Target
+    x: Array, *, k: int, largest: bool, implementation: Implementation | None, target: Target
 ) -> tuple[Array, Array]:
+    mesh = target.mesh
+    split = sharding.split_batch(mesh, x, range(x.ndim - 1))
+    height = math.prod(x.shape[:-1]) // sharding.count_shards(mesh, *split)
+    problem = {"dtype": x.dtype, "rows": height, "width": x.shape[-1], "k": k}
     cpu = Offer("top_k", {"dtype": x.dtype})
-    plan = planning.plan("top_k", implementation, target, (*x.shape, k), cpu=cpu)
+    gpu = Offer("top_k", problem, streamed=("rows", "width"))
+    plan = planning.plan("top_k", implementation, target, (*x.shape, k), cpu=cpu, gpu=gpu)
     x = plan.recorded(x)
     select = plain = functools.partial(_select_with_xla, k=k, largest=largest)
     if plan.kernel:
         select = plan.guard(functools.partial(plan.kernel, k=k, largest=largest), plain)
 
-    mesh = target.mesh
-    rows = PartitionSpec(*sharding.split_batch(mesh, x, range(x.ndim - 1)))
+    rows = PartitionSpec(*split)
     if plan.kernel and sharding.can_split(mesh):
         return sharding.on_each_device(select, mesh, (rows,), (rows, rows))(x)
     return sharding.partitioned_by_xla(select, mesh, (rows, rows))(x)

@@ -291,7 +291,7 @@ def too_wide(function, *args):
         (lambda: jaxops.top_k(1.0, 1), ValueError, "axis must name an axis"),
         (lambda: jaxops.top_k(X, 1, largest=1), TypeError, "largest must be True or False"),
         (lambda: jaxops.top_k(X * 1j, 1), TypeError, "x must hold real numbers"),
-        (lambda: jaxops.top_k(X, 1, implementation="pallas"), ValueError, "implementation must"),
+        (lambda: jaxops.top_k(X, 1, implementation="cuda"), ValueError, "implementation must"),
         (lambda: too_wide(jaxops.top_k, 1), ValueError, "at most 2147483647"),
         (lambda: too_wide(jaxops.classification_error, 0), ValueError, "at most 2147483647"),
         (lambda: jaxops.classification_error(X, [0] * 4, 71), ValueError, "k must be at most 70"),
