@@ -107,6 +107,8 @@ def _choose_and_run(x: Array, w: Array, b: Array | None, options: _Options) -> A
         "batch": on_one_device(math.prod(x.shape[axis] for axis in batch_axes), *rows),
         "in_features": w.shape[1],
         "out_features": w.shape[2],
+        # Other rows have to be padded first, which may well change the winner.
+        "aligned": all(size * dtype.itemsize % 16 == 0 for size in w.shape[1:]),
     }
     static = {"activation": options.activation, "precision": options.precision}
     offer = planning.Offer(

@@ -39,17 +39,14 @@ def run(
     slots, in_features, out_features = w.shape
     depth, rows, dtype = tiles.padded(out_features, x.dtype), tiling.rows, x.dtype
     sum_type = dtype if tiling.splits == 1 else jnp.float32
-    transposes = [] if product.reads_transposed(dtype) else [product.height(tiling.columns), depth]
+    # float32 needs copies of `x` and `dz` that have the batch as their last axis.
+    transposes = [] if product.reads_directly(dtype) else [product.height(tiling.columns), depth]
+    dw = jax.ShapeDtypeStruct((tiling.splits, *w.shape), sum_type)
+    db = jax.ShapeDtypeStruct((tiling.splits, slots, out_features), sum_type) if has_bias else None
     dx, *sums = launch(
         functools.partial(_kernel, activation=activation, slot_axis=slot_axis, tiling=tiling),
         (x, w, y, dy),
-        (
-            jax.ShapeDtypeStruct(x.shape, dtype),
-            jax.ShapeDtypeStruct((tiling.splits, *w.shape), sum_type),
-            jax.ShapeDtypeStruct((tiling.splits, slots, out_features), sum_type)
-            if has_bias
-            else None,
-        ),
+        (jax.ShapeDtypeStruct(x.shape, dtype), dw, db),
         grid=stream.grid(tiling, slots, in_features),
         scratch=(
             tiles.allocate(tiling.columns, depth, dtype=dtype),
@@ -83,6 +80,8 @@ def _kernel(
 
     def start() -> Sums:
         plgpu.barrier_wait(ready)
+        if transposes:
+            tiles.round_in_place(weights)
         panels, _, width = weights.shape
         zeros = plgpu.layout_cast(jnp.zeros((_STRIP, width), jnp.float32), tiles.layout(x.dtype))
         return product.zeros(columns, depth), [] if db is None else [zeros] * panels
@@ -92,14 +91,16 @@ def _kernel(
             value = tiles.load(dz.at[n])  # It arrives holding the gradient of `y`.
             if y is not None:
                 value = activation.backward(value, tiles.load(y.at[n]))
-                dz[n] = value.astype(dz.dtype)
+            operand = tiles.rounded(value, dz.dtype)
+            if y is not None or transposes:
+                dz[n] = operand
             if transposes:
-                tiles.store_transposed(transposes[1], n, value)
+                tiles.store_transposed(transposes[1], n, operand)
             return db and [*db[1:], db[0] + _fold(value)]  # Registers cannot be indexed, so rotate.
 
         dw, db = sums[0], tiles.over_panels(dz, through_activation, sums[1])
         if transposes:
-            tiles.transpose(x, transposes[0])
+            tiles.round_and_transpose(x, transposes[0])
         plgpu.commit_smem()
         operands = map(Operand, transposes) if transposes else (Operand(x, True), Operand(dz, True))
         dw = product.accumulate(dw, *operands)
@@ -110,20 +111,21 @@ def _kernel(
         return Band(stream.of_slot(array, block, slot_axis), first, columns)
 
     tiles.fetch(tiles.Window(w.at[block.slot], row=block.column), weights, ready)
-    inputs = [
-        band(x, block.column, columns),
-        *(band(a, 0, depth) for a in (dy, y) if a is not None),
-    ]
+    inputs = [band(x, block.column, columns)]
+    inputs += [band(array, 0, depth) for array in (dy, y) if array is not None]
     sums = stream.scan(step, start, inputs, band(dx, block.column, columns), block, tiling)
     _deliver(sums, dw, db, block, columns)
 
 
 def _fold(value: Array) -> Array:
+    """The sum of a panel's strips."""
     half = len(value) // 2
     return value if len(value) == _STRIP else _fold(value[:half] + value[half:])
 
 
 def _deliver(sums: Sums, dw: Ref, db: Ref | None, block: Block, rows: int) -> None:
+    """Write out this block's sums, through the memory that the stream has given back."""
+
     def scoped(tile: Ref, vector: Ref) -> None:
         tiles.store(tile, sums[0])
         for n, part in enumerate(sums[1]):

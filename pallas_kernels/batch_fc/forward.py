@@ -1,7 +1,6 @@
 """The forward kernel: `y = activation(x @ w + b)`. A block keeps some columns of one slot's `w`."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import ptx
 from pallas_kernels.batch_fc import product, stream, tiles
 from pallas_kernels.batch_fc.product import Operand
 from pallas_kernels.batch_fc.stream import Band, Tiling
@@ -29,7 +27,7 @@ def run(
 ) -> Array:
     slots, in_features, out_features = w.shape
     depth, columns, dtype = tiles.padded(in_features, x.dtype), tiling.columns, x.dtype
-    direct = product.reads_transposed(dtype)
+    direct = product.reads_directly(dtype)
     return launch(
         functools.partial(_kernel, activation=activation, slot_axis=slot_axis, tiling=tiling),
         (x, w, b),
@@ -61,14 +59,14 @@ def _kernel(
 ) -> None:
     slots, in_features, out_features = w.shape
     depth, columns = tiles.padded(in_features, x.dtype), tiling.columns
-    direct = product.reads_transposed(x.dtype)
+    direct = product.reads_directly(x.dtype)
     block = stream.this_block(tiling, slots, out_features)
     own_weights = tiles.Window(w.at[block.slot], column=block.column)
 
     def fetch_transposed(staging: Ref) -> None:
         tiles.fetch(own_weights, staging, ready)
         plgpu.barrier_wait(ready)
-        tiles.transpose(staging, weights)
+        tiles.round_and_transpose(staging, weights)
         plgpu.commit_smem()
 
     def start() -> None:
@@ -76,6 +74,9 @@ def _kernel(
             plgpu.barrier_wait(ready)
 
     def step(_: None, x: Ref) -> tuple[None, Array]:
+        if not direct:
+            tiles.round_in_place(x)
+            plgpu.commit_smem()
         sums = product.zeros(tiling.rows, columns)
         if b is not None:
             sums = _for_each_row(bias.at[:columns], sums.shape)
@@ -101,11 +102,5 @@ def _for_each_row(vector: Ref, shape: tuple[int, ...]) -> Array:
 def _activate(activation: Activation, sums: Array) -> Array:
     if activation.name != "sigmoid" or interpreted():
         return activation.forward(sums)
-
     # An exact division is slow, and going by way of tanh would lose small probabilities.
-    @ptx.inline((product.LAYOUT,), plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, product.LAYOUT))
-    def reciprocal(x: Any) -> Any:
-        code = "rcp.approx.ftz.f32 $0, $1;"
-        return ptx.with_scalars(x, [ptx.compute(code, v, like=[v])[0] for v in ptx.scalars(x)])
-
-    return reciprocal(1 + jnp.exp(-sums))
+    return tiles.elementwise("rcp.approx.ftz.f32", 1 + jnp.exp(-sums), product.LAYOUT)

@@ -30,12 +30,13 @@ def plan(
     batch: int,
     in_features: int,
     out_features: int,
+    aligned: bool,
     activation: Activation,
     precision: lax.Precision | None,
     interpret: bool = False,
 ) -> Config | str:
     """Return a configuration for this problem, or the reason why there is none."""
-    del slots, batch  # Any will do.
+    del slots, batch, aligned  # Any will do.
     dtype = jnp.dtype(dtype)
     if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
         return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"

@@ -43,8 +43,8 @@ class Operand(NamedTuple):
     transposed: bool = False
 
 
-def reads_transposed(dtype: DTypeLike) -> bool:
-    """Whether the tensor cores can transpose a tile of this type as they read it."""
+def reads_directly(dtype: DTypeLike) -> bool:
+    """The tensor cores can neither transpose nor round float32, so we must do both for them."""
     return jnp.dtype(dtype).itemsize == 2
 
 
@@ -86,6 +86,8 @@ def accumulate(sums: Array, left: Operand, right: Operand) -> Array:
 
 def _matrix(operand: Operand) -> Array:
     matrix = jnp.concatenate(list(operand.tile[...]), axis=1)
+    if matrix.dtype == jnp.float32:  # The tensor cores ignore the last 13 bits.
+        matrix = (matrix.view(jnp.uint32) >> 13 << 13).view(jnp.float32)
     return matrix.T if operand.transposed else matrix
 
 
@@ -96,7 +98,7 @@ def _assembly(shape: tuple[int, ...], left: Operand, right: Operand) -> str:
     count = blocks * each
     panels, rows, width = right.tile.shape
     depth = rows if right.transposed else panels * width
-    flags = f", {left.transposed:d}, {right.transposed:d}" if reads_transposed(dtype) else ""
+    flags = f", {left.transposed:d}, {right.transposed:d}" if reads_directly(dtype) else ""
 
     lines = [".reg .b32 left, right, low; .reg .b64 a, b;"]
     lines += [f"bfe.u32 left, ${2 * count}, 4, 14; bfe.u32 right, ${2 * count + 1}, 4, 14;"]

@@ -17,11 +17,11 @@ State = TypeVar("State")
 class Tiling(NamedTuple):
     """How to launch a kernel. Every tiling computes the same thing."""
 
-    rows: int  # Of one tile: 16, 32, or a multiple of 64 up to 256.
+    rows: int  # Of one tile: a power of two up to 256, and at least 64 bytes of this type.
     columns: int  # Of the result, for one block. A block with other columns reads the same inputs.
     stages: int  # Tiles of each input in shared memory.
-    splits: int  # Blocks that take turns at the tiles of one slot.
-    sinks: int = 2
+    splits: int = 1  # Blocks that take turns at the tiles of one slot.
+    sinks: int = 2  # Tiles of the result in shared memory.
 
 
 class Block(NamedTuple):

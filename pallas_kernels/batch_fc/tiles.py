@@ -14,7 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.launch import PyTree, Ref
+from pallas_kernels import ptx
+from pallas_kernels.launch import PyTree, Ref, interpreted
 
 
 class Window(NamedTuple):
@@ -97,8 +98,40 @@ def store_transposed(tile: Ref, n: Array, value: Array) -> None:
         panel.at[rows].T[...] = value[m * width : (m + 1) * width]
 
 
-def transpose(source: Ref, tile: Ref) -> None:
-    over_panels(source, lambda n, _: store_transposed(tile, n, load(source.at[n])))
+def rounded(value: Array, dtype: DTypeLike) -> Array:
+    """A panel as the tensor cores should get it. Left to them, float32 would be truncated."""
+    if dtype != jnp.float32:
+        return value.astype(dtype)
+    if interpreted():
+        return lax.reduce_precision(value, exponent_bits=8, mantissa_bits=10)
+    return elementwise("cvt.rn.tf32.f32", value, layout(dtype))
+
+
+def round_in_place(tile: Ref) -> None:
+    def round_panel(n: Array, _: None) -> None:
+        tile[n] = rounded(load(tile.at[n]), tile.dtype)
+
+    over_panels(tile, round_panel)
+
+
+def round_and_transpose(source: Ref, tile: Ref) -> None:
+    def move_panel(n: Array, _: None) -> None:
+        store_transposed(tile, n, rounded(load(source.at[n]), tile.dtype))
+
+    over_panels(source, move_panel)
+
+
+def elementwise(instruction: str, value: Array, layout: Any) -> Array:
+    """Apply a PTX instruction to an array that has one element to a register."""
+
+    @ptx.inline((layout,), plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout))
+    def emit(value: Any) -> Any:
+        code = f"{instruction} $0, $1;"
+        return ptx.with_scalars(
+            value, [ptx.compute(code, x, like=[x])[0] for x in ptx.scalars(value)]
+        )
+
+    return emit(value)
 
 
 def _panel_width(columns: int, dtype: DTypeLike) -> int:

@@ -115,6 +115,12 @@ def test_nan_and_infinity_reach_only_what_they_should(kernel):
         np.testing.assert_allclose(got, array, atol=TF32, equal_nan=True)
 
 
+def test_float32_is_rounded_to_tf32_and_not_truncated(kernel):
+    given, nearest = np.full((1, 1, 1), 1 + 3 * 2**-12, np.float32), 1 + 2**-10
+    results = step(given, given, np.zeros((1, 1), np.float32), given, kernel, "linear")
+    assert [array.item() for array in results] == [nearest**2] * 3 + [given.item()]
+
+
 def test_mixed_types_promote(kernel):
     x, w, b, dy = arrays((1, 5, 8, 8))
     results = step(rounded(x, "bfloat16"), w, rounded(b, "float16"), dy, kernel, "linear")
@@ -198,9 +204,9 @@ def test_every_size_has_a_tiling_that_fits_and_few_slots_fill_the_card():
     for dtype, *features in itertools.product(("float16", "float32"), widths, widths):
         sizes = tiling.Sizes(np.dtype(dtype), 1, 10**6, *features)
         chosen = tiling.for_forward(sizes)
-        assert tiling.forward_bytes(sizes, chosen) <= 228 * 1024
+        assert tiling.forward_bytes(sizes, chosen) <= tiling.SHARED_BYTES
         assert chosen.splits * -(-sizes.out_features // chosen.columns) > 120
         for reads_y in False, True:
             chosen = tiling.for_backward(sizes, reads_y)
-            assert tiling.backward_bytes(sizes, chosen, reads_y) <= 228 * 1024
+            assert tiling.backward_bytes(sizes, chosen, reads_y) <= tiling.SHARED_BYTES
             assert chosen.splits * -(-sizes.in_features // chosen.columns) > 120

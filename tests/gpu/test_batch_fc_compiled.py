@@ -57,7 +57,7 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill():
 
 def tune_the_card(slots, batch):
     problem = {"slots": slots, "batch": batch, "in_features": 32, "out_features": 16}
-    entry = table.Measurement({"dtype": "bfloat16", **problem}, 1.0, 2.0)
+    entry = table.Measurement({"dtype": "bfloat16", **problem, "aligned": True}, 1.0, 2.0)
     table.update(table.user_path(h100.KIND), h100.KIND, {"batch_fc": [entry]})
 
 

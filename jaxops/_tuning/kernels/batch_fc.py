@@ -18,24 +18,26 @@ _SIZES = [
     (16, 1024, 128, 128),
     (1, 65536, 64, 64),
     (2048, 4, 64, 64),
-    (1024, 128, 32, 32),
     (128, 8192, 8, 8),
-    (128, 4096, 32, 32),
     (128, 2048, 64, 64),
     (64, 2048, 128, 128),
     (32, 2048, 256, 256),
     (64, 2048, 256, 16),
     (64, 2048, 16, 256),
+    (16, 256, 11, 11),
+    (128, 4096, 11, 19),
+    (64, 2048, 101, 50),
 ]
 
 
 def _problem(dtype: str, *sizes: int) -> dict[str, Any]:
     names = "slots", "batch", "in_features", "out_features"
-    return {"dtype": dtype, **dict(zip(names, sizes, strict=True))}
+    aligned = all(features % 8 == 0 for features in sizes[2:])
+    return {"dtype": dtype, **dict(zip(names, sizes, strict=True)), "aligned": aligned}
 
 
 PROBLEMS = [_problem(t, *sizes) for t in ("bfloat16", "float16", "float32") for sizes in _SIZES]
-REHEARSAL = _problem("float32", 2, 3, 8, 4)
+REHEARSAL = _problem("float32", 2, 3, 8, 8)
 
 
 def trial(
