@@ -17,6 +17,7 @@ from jaxops._dispatch.target import Target, find_target
 Axes = tuple[int, ...]
 
 _WORTH_A_LAUNCH = 2**20  # Elements.
+_MARGIN = 1.5  # A narrower win would not pay for XLA's fusion with whatever computes the input.
 
 
 def offer(op: str, target: Target, x: Array, axes: Axes) -> Offer | None:
@@ -41,7 +42,8 @@ def offer(op: str, target: Target, x: Array, axes: Axes) -> Offer | None:
         xla_wins = "there is too little to reduce"
     elif sharding.count_shards(mesh, mesh.auto_axes) > 1:
         xla_wins = "only XLA knows how an automatic mesh axis splits the array"
-    return Offer("reduce", {"dtype": x.dtype, **sizes}, xla_wins, streamed=tuple(sizes))
+    problem = {"dtype": x.dtype, **sizes}
+    return Offer("reduce", problem, xla_wins, streamed=tuple(sizes), margin=_MARGIN)
 
 
 def reduce(x: Array, kind: str, axes: Axes, plan: Plan, plain: Callable[..., Array]) -> Array:
@@ -49,8 +51,10 @@ def reduce(x: Array, kind: str, axes: Axes, plan: Plan, plain: Callable[..., Arr
     from_end = [axis - x.ndim for axis in axes]
 
     def run(x: Array) -> tuple[Array]:
-        """`x` may have gained axes in front, from a vmap."""
+        """`x` may have gained axes in front, from a vmap, and they may be empty."""
         axes = tuple(axis + x.ndim for axis in from_end)
+        if x.size == 0:
+            return (plain(x, axes=axes),)
         fast = functools.partial(_over_devices, kind=kind, axes=axes, plan=plan, plain=plain)
         return (plan.guard(fast, functools.partial(plain, axes=axes))(x),)
 

@@ -7,11 +7,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch.choice import GpuImplementation, Implementation
-from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.guard import ClosedJaxpr
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes, extrema, reduce_gpu
@@ -144,15 +146,32 @@ def _sum(x: Array, axes: Axes) -> Array:
     return total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _sum_with_kernel(x: Array, axes: Axes, plan: Plan) -> Array:
-    total = reduce_gpu.reduce(x, "sum", axes, plan, _sum)
-    # In case a scan drops the rule below.
-    return differentiate_as(functools.partial(_sum, axes=axes), (x,), value=total)
+    """A primitive, because a sum is linear: a caller's own derivative rule may transpose it."""
+    body = jax.make_jaxpr(lambda x: reduce_gpu.reduce(x, "sum", axes, plan, _sum))(x)
+    return _sum_p.bind(x, body=body, axes=axes, plan=plan)
 
 
-@_sum_with_kernel.defjvp
-def _sum_jvp(
-    axes: Axes, plan: Plan, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    return _sum_with_kernel(*primals, axes, plan), _sum(*tangents, axes)
+def _evaluate(x: Array, *, body: ClosedJaxpr, **_: Any) -> Array:
+    return jaxpr_as_fun(body)(x)[0]
+
+
+def _transpose(cotangent: Any, x: Any, *, axes: Axes, **_: Any) -> tuple[Array]:
+    transposed = jax.linear_transpose(functools.partial(_sum, axes=axes), x.aval)
+    return transposed(ad.instantiate_zeros(cotangent))
+
+
+def _batch(
+    xs: Sequence[Array], mapped: Sequence[int], *, axes: Axes, plan: Plan, **_: Any
+) -> tuple[Array, int]:
+    x = jnp.moveaxis(xs[0], mapped[0], 0)
+    return _sum_with_kernel(x, tuple(axis + 1 for axis in axes), plan), 0
+
+
+_sum_p = Primitive("jaxops_sum")
+_sum_p.def_impl(_evaluate)
+_sum_p.def_effectful_abstract_eval(lambda x, body, **_: (body.out_avals[0], body.effects))
+mlir.register_lowering(_sum_p, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.defjvp(_sum_p, lambda tangent, x, axes, **_: _sum(tangent, axes))
+ad.primitive_transposes[_sum_p] = _transpose
+batching.primitive_batchers[_sum_p] = _batch

@@ -29,8 +29,8 @@ def plan(
     """A configuration for the middle axis of `[outer, length, inner]`, or why there is none."""
     if (name := np.dtype(dtype).name) not in ("float32", "bfloat16", "float16"):
         return f"the GPU kernel takes float32, bfloat16 and float16, not {name}"
-    if max(length, inner) > _MOST:
-        return "the GPU kernel takes at most 2**30 elements along the reduced axes, and after them"
+    if length > _MOST:
+        return "the GPU kernel takes at most 2**30 elements along adjacent reduced axes"
     return Config(interpret)
 
 
@@ -40,13 +40,17 @@ def reduce(
     """Reduce adjacent axes of a non-empty array in float32, and round the result to `dtype`."""
     before, after = x.shape[: axes.start], x.shape[axes.stop :]
     x = x.reshape(math.prod(before), -1, math.prod(after))
-    at_once, results = _MOST // x.shape[2], []
-    for first in range(0, len(x), at_once):
-        parts = x[first : first + at_once]
-        while parts.shape[1] > 1:
-            parts = _to_parts(parts, _MONOIDS[kind], dtype, config.interpret)
-        results.append(parts)
-    return jnp.concatenate(results).reshape(*before, *after).astype(dtype)
+
+    def middle_axis(x: Array) -> Array:
+        outer, length, inner = x.shape
+        if length == 1:
+            return x.astype(dtype)
+        if outer * inner > _MOST:
+            axis = 0 if outer > 1 else 2
+            return jnp.concatenate(list(map(middle_axis, jnp.array_split(x, 2, axis))), axis)
+        return middle_axis(_to_parts(x, _MONOIDS[kind], dtype, config.interpret))
+
+    return middle_axis(x).reshape(*before, *after)
 
 
 def _to_parts(x: Array, monoid: Monoid, dtype: DTypeLike, interpret: bool) -> Array:

@@ -104,18 +104,27 @@ def test_nothing_to_reduce_needs_no_launch():
         reduce = functools.partial(OPS[kind], implementation="interpret")
         assert reduce(np.zeros((1, 0), np.float32), 1).tolist() == [identity]
         assert reduce(np.float32([[3]]), 1).tolist() == reduce(np.float32([3]), ()).tolist() == [3]
+        assert jax.vmap(reduce)(np.zeros((0, 3), np.float32)).shape == (0,)
+
+
+def test_a_sum_can_be_transposed():
+    total = functools.partial(jaxops.reduce_sum, axis=0, implementation="interpret")
+    transposed = jax.linear_transpose(total, jnp.ones((2, 3), jnp.bfloat16))
+    [spread] = transposed(jnp.arange(3, dtype=jnp.bfloat16))
+    assert spread.dtype == jnp.bfloat16
+    assert spread.tolist() == [[0, 1, 2]] * 2
 
 
 def test_results_past_the_limit_take_several_launches(kernel, monkeypatch):
     monkeypatch.setattr(op, "_MOST", 8)
-    check("sum", example("sum", "float32", (5, 2, 2)), 1, kernel)
+    check("sum", example("sum", "float32", (2, 2, 10)), 1, kernel)
 
 
 def test_what_the_kernel_declines():
     with pytest.raises(ValueError, match="not int32"):
         jaxops.reduce_sum(np.int32([1, 2]), implementation="interpret")
     assert "2**30" in package.plan(dtype=np.float32, outer=1, length=2**30 + 1, inner=1)
-    assert package.plan(dtype=np.float32, outer=2**33, length=2**30, inner=1) == package.Config()
+    assert package.plan(dtype=np.float32, outer=2, length=2**30, inner=2**31) == package.Config()
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it is too large to interpret")

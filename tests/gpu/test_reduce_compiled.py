@@ -89,6 +89,13 @@ def test_xla_keeps_what_it_can_fuse_or_alone_can_split(on_a_card_where_it_wins):
     assert chosen(2, jax.sharding.AxisType.Auto) == ["xla"] * 4
 
 
+def test_the_kernel_needs_a_clear_win(on_a_card_where_it_wins, monkeypatch):
+    monkeypatch.setattr(table, "reason_against", lambda *args: f"margin {args[-1]}")
+    with on_a_card_where_it_wins(1, jax.sharding.AxisType.Auto):
+        [choice] = jaxops.explain(jaxops.reduce_min, jax.ShapeDtypeStruct((2**21,), jnp.float32))
+    assert choice == ("reduce_min", "xla", "margin 1.5")
+
+
 def test_an_export_has_no_kernel(on_a_card_where_it_wins):
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
     with on_a_card_where_it_wins(1, jax.sharding.AxisType.Auto):
