@@ -24,24 +24,28 @@ from pallas_kernels.sparse.teams import (
     add,
     aligned_span,
     board,
+    load_many,
     running_sums,
 )
 from pallas_kernels.sparse.tiles import Entries, Staged, Tiling
 
-WIDEST, PIECE, BATCH, LONGEST, WAVES, JOIN = 32, 16, 8, 64, 16, 8
+_LARGEST_TEAM = 32
+_SMALL_TEAM = 16  # Down to this size, a team's threads take several narrow pieces each.
+_BATCH = 8
+_TAILS_AT_ONCE = 4
 
 
 def choose_tiling(indices: Array, dense: Array, *, adds: bool, interpret: bool) -> Tiling:
-    """Runs as long as leave enough blocks to fill the card, and whole bags if they are short."""
+    """A tile holds whole bags if they are short, which saves the second kernel."""
     span = aligned_span(dense.shape[1], dense.dtype)
     vectors = dense.shape[1] // span
-    pieces = max(1, min(vectors // PIECE, 4 // span))
-    slices = pl.cdiv(vectors, WIDEST * pieces)
+    pieces = max(1, min(vectors // _SMALL_TEAM, 4 // span))
+    slices = pl.cdiv(vectors, _LARGEST_TEAM * pieces)
     teams = Teams(pl.cdiv(vectors, slices * pieces), pieces, span)
 
-    batch = 2 if interpret else BATCH // 2 if adds else BATCH
-    wanted = indices.size * slices // (WAVES * tiles.SMS * teams.number)
-    run = max(8, min(wanted, LONGEST, tiles.MOST_SLOTS // teams.number) // 8 * 8)
+    # Adding takes two loads an entry. Every load takes the interpreter long to compile.
+    batch = 2 if interpret else _BATCH // (1 + adds)
+    run = tiles.choose_run(indices.size * slices, teams)
     slots = teams.number * run
     length = indices.shape[-1]  # No row is longer.
     if length > min(4 * slots, tiles.MOST_SLOTS):
@@ -67,6 +71,7 @@ def gather(
     if not adds and entries.indices.ndim == 1:  # A row with no entries is never written.
         initial = jnp.zeros_like(dense, like.dtype, like.shape)
     partial_sums = jax.ShapeDtypeStruct((count, width), jnp.float32)
+    # For each tile: its first and last row, the head of the first, and the tail of the last.
     ends = jax.ShapeDtypeStruct((count, 2), jnp.int32), partial_sums, partial_sums
 
     out, ends = lanes.launch(
@@ -83,9 +88,7 @@ def gather(
     if not tiling.splits_rows:
         return out
     return lanes.launch(
-        functools.partial(
-            _join_tiles, teams=tiling.teams, batch=2 if interpret else JOIN, adds=adds
-        ),
+        functools.partial(_join_tiles, tiling=tiling, adds=adds),
         ends,
         out,
         grid=grid,
@@ -114,17 +117,19 @@ def _sum_tile(
         return lanes.load(staged.rows, (slot,))[0]
 
     writer = functools.partial(_writer, out, share, adds=adds, in_place=in_place)
+    # The row that was open when the run began. It lacks the earlier tails, so it is written last.
     inherited = row_at(jnp.maximum(first_slot - 1, 0))
 
     def walk(step: Array, state: tuple[Array, Vector, Vector]) -> tuple[Array, Vector, Vector]:
         row, sums, head = state
-        batch = staged.read(first_slot + step * tiling.batch, tiling.batch)
-        rows = [row, *(row for row, _, _ in batch)]
+        slot = first_slot + step * tiling.batch
+        rows, indices, weights = (load_many(ref, (slot,), tiling.batch) for ref in staged)
+        rows = [row, *rows]
         ended = [rows[n] != rows[n + 1] for n in range(tiling.batch)]
         whole = [ended[n] & (rows[n] != inherited) for n in range(tiling.batch)]
-        terms = [share.load(dense, index, index >= 0) for _, index, _ in batch]
+        terms = [share.load(dense, index, index >= 0) for index in indices]
         writers = list(map(writer, rows, whole))
-        for n, (_, _, weight) in enumerate(batch):
+        for n, weight in enumerate(weights):
             writers[n](sums)
             head = _where(ended[n] ^ whole[n], sums, head)
             sums = add(_where(ended[n], teams.zeros(), sums), [weight * x for x in terms[n]])
@@ -138,7 +143,7 @@ def _sum_tile(
     )
     head, has_head = add(earlier, head), row != inherited
     is_last = first_slot == tiling.slots - tiling.run
-    if ends is None:
+    if ends is None:  # The tile ends where a row does.
         writer(row, is_last)(tail)
     else:
         (edges, heads, tails), first_row = ends, row_at(0)
@@ -151,17 +156,10 @@ def _sum_tile(
 
 
 def _join_tiles(
-    edges: Ref,
-    heads: Ref,
-    tails: Ref,
-    out: Ref,
-    board: Ref,
-    *,
-    teams: Teams,
-    batch: int,
-    adds: bool,
+    edges: Ref, heads: Ref, tails: Ref, out: Ref, board: Ref, *, tiling: Tiling, adds: bool
 ) -> None:
-    """Write the first row of a tile, if it ends there. `edges` has each tile's first and last."""
+    """Write the first row of a tile, if it ends there."""
+    teams, batch = tiling.teams, min(tiling.batch, _TAILS_AT_ONCE)
     slice_, tile = lanes.divide(lax.axis_index("block"), edges.shape[0])
     share, team = teams.share(slice_ * teams.columns, out.shape[1]), teams.place()[0]
     row, last_row = lanes.load(edges, (tile, 0), count=2)

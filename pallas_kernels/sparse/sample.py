@@ -10,21 +10,21 @@ from jax.experimental import pallas as pl
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
 from pallas_kernels.sparse import tiles
-from pallas_kernels.sparse.teams import Teams, Vector, aligned_span, store_many
+from pallas_kernels.sparse.teams import Teams, Vector, aligned_span, load_many, store_many
 from pallas_kernels.sparse.tiles import Entries, Staged, Tiling
 
-WIDEST, BATCH, LONGEST, WAVES, PIECES = 32, 4, 64, 16, 2
+_BATCH, _PIECES = 4, 2  # With both operands, a thread has 16 loads in flight.
 
 
 def choose_tiling(capacity: int, inner: Array, *, interpret: bool) -> Tiling:
     """A team adds up by shuffles, so its size is a power of two, and the smaller the cheaper."""
     span = aligned_span(inner.shape[1], inner.dtype)
     vectors = inner.shape[1] // span
-    size = min(pl.next_power_of_2(pl.cdiv(vectors, PIECES) if vectors > 8 else vectors), WIDEST)
-    teams = Teams(size, min(pl.cdiv(vectors, size), PIECES), span)
-    wanted = capacity // (WAVES * tiles.SMS * teams.number)
-    run = max(8, min(wanted, LONGEST, tiles.MOST_SLOTS // teams.number) // 8 * 8)
-    return Tiling(teams, 2 if interpret else BATCH, run, teams.number * run)
+    threads = pl.cdiv(vectors, _PIECES) if vectors > 8 else vectors
+    size = min(pl.next_power_of_2(threads), lanes.WARP)
+    teams = Teams(size, min(pl.cdiv(vectors, size), _PIECES), span)
+    run = tiles.choose_run(capacity, teams)
+    return Tiling(teams, 2 if interpret else _BATCH, run, teams.number * run)
 
 
 def sample(
@@ -45,24 +45,21 @@ def sample(
 def _sample_tile(
     entries: Entries, outer: Ref, inner: Ref, out: Ref, *scratch: Ref, tiling: Tiling
 ) -> None:
-    staged, teams, tile, width = (
-        Staged(*scratch),
-        tiling.teams,
-        lax.axis_index("block"),
-        inner.shape[1],
-    )
+    staged, teams, width = Staged(*scratch), tiling.teams, inner.shape[1]
+    tile = lax.axis_index("block")
     tiles.stage(entries, staged, tile, tiling, shape=(outer.shape[0], inner.shape[0]))
     first_slot, leads = tiling.first_slot(), teams.place()[1] == 0
 
     @pl.loop(jnp.int32(0), jnp.int32(tiling.run // tiling.batch))
     def _(step: Array) -> None:
         slot = first_slot + step * tiling.batch
-        batch = staged.read(slot, tiling.batch)
+        rows = load_many(staged.rows, (slot,), tiling.batch)
+        indices = load_many(staged.indices, (slot,), tiling.batch)
 
         def add_slice(slice_: Array, dots: Vector) -> Vector:
             share = teams.share(slice_ * teams.columns, width)
-            far = [share.load(inner, index, index >= 0) for _, index, _ in batch]
-            near = [share.load(outer, row, index >= 0) for row, index, _ in batch]
+            far = [share.load(inner, index, index >= 0) for index in indices]
+            near = [share.load(outer, row, i >= 0) for row, i in zip(rows, indices, strict=True)]
             return [
                 sum((x * y for x, y in zip(xs, ys, strict=True)), dot)
                 for xs, ys, dot in zip(near, far, dots, strict=True)
@@ -70,11 +67,11 @@ def _sample_tile(
 
         slices = jnp.int32(pl.cdiv(width, teams.columns))
         dots = [lanes.full(0, jnp.float32)] * tiling.batch
-        dots = lanes.reduce(
-            jnp.add, lax.fori_loop(jnp.int32(0), slices, add_slice, dots), teams.size
-        )
+        dots = lax.fori_loop(jnp.int32(0), slices, add_slice, dots)
+        dots = lanes.reduce(jnp.add, dots, teams.size)
         # The results wait in the place of the weights, to leave in whole lines of the cache.
-        results = [dot * weight for dot, (_, _, weight) in zip(dots, batch, strict=True)]
+        weights = load_many(staged.weights, (slot,), tiling.batch, leads)
+        results = [dot * weight for dot, weight in zip(dots, weights, strict=True)]
         store_many(staged.weights, (slot,), results, leads)
 
     lanes.sync()

@@ -13,10 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
-from pallas_kernels.sparse.teams import Teams, load_many
+from pallas_kernels.sparse.teams import Teams
 
-SMS = 132  # An H100's multiprocessors.
-MOST_SLOTS = 1024
+MOST_SLOTS = 1024  # A thread stages all of its slots at once, in registers.
+_LONGEST_RUN = 128
+_RESIDENT_BLOCKS = 132 * 6  # What an H100 runs at once, at about 80 registers a thread.
 
 
 class Entries(NamedTuple):
@@ -46,14 +47,16 @@ class Tiling(NamedTuple):
         return jnp.minimum(self.teams.place()[0], self.teams.number - 1) * self.run
 
 
+def choose_run(entries: int, teams: Teams) -> int:
+    """The longest that still fills the card, since every block starts with a search and a wait."""
+    filling = 8 * pl.cdiv(entries, 8 * _RESIDENT_BLOCKS * teams.number)
+    return min(filling, _LONGEST_RUN, MOST_SLOTS // teams.number // 8 * 8)
+
+
 class Staged(NamedTuple):
     rows: Ref  # Ascending. Spare entries and unused slots have the number of rows.
     indices: Ref
     weights: Ref  # Zero for padding, and NaN for an index past the end.
-
-    def read(self, slot: Array, count: int) -> list[tuple[Array, Array, Array]]:
-        """The row, index and weight in each of `count` slots."""
-        return list(zip(*(load_many(ref, (slot,), count) for ref in self), strict=True))
 
 
 def staging(tiling: Tiling) -> Staged:
