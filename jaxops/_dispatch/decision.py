@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import AbstractMesh
 
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
@@ -19,6 +20,11 @@ class Decision(NamedTuple):
     reason: str
     kernel: Callable[..., Any] | None = None
     config: Hashable = None
+
+    @property
+    def is_pallas(self) -> bool:
+        """Whether `kernel` is the one for GPUs, compiled or interpreted."""
+        return self.implementation in ("pallas", "interpret")
 
     def fallback(self, requested: Implementation | None, plain: Function) -> Guard | None:
         """Where `plain` replaces the kernel. One that was asked for by name is never replaced."""
@@ -47,6 +53,8 @@ def decide(
     if 0 in sizes:
         return Decision("xla", "an axis is empty")
     decision = _reason_against_any_kernel(target, sizes) or try_kernel()
+    if isinstance(decision, Decision) and decision.is_pallas and _is_partly_manual(target.mesh):
+        decision = "a shard_map around it covers only some axes of the mesh"
     if isinstance(decision, Decision):
         return decision
     if requested is None:
@@ -88,6 +96,10 @@ def wrong_platform(requested: Implementation | None, target: Target) -> str:
         return f"there is no kernel for the platform {target.platform!r}"
     needed = "CPU" if requested == "simd" else "GPU"
     return f"it needs a {needed}, and this call is for the platform {target.platform!r}"
+
+
+def _is_partly_manual(mesh: AbstractMesh) -> bool:
+    return bool(mesh.manual_axes) and not mesh.are_all_axes_manual
 
 
 def _reason_against_any_kernel(target: Target, sizes: Sequence[int]) -> str | None:

@@ -55,8 +55,7 @@ class Plan(NamedTuple):
 
     @property
     def is_pallas(self) -> bool:
-        """Whether `kernel` is the one for GPUs, compiled or interpreted."""
-        return self.decision.implementation in ("pallas", "interpret")
+        return self.decision.is_pallas
 
     def recorded(self, x: Array) -> Array:
         """`x`, marked for `explain`."""

@@ -187,6 +187,19 @@ def test_each_operation_follows_the_table(tuned_card, name, kernel_ms, implement
         assert {choice.implementation for choice in jaxops.explain(run)} == {implementation}
 
 
+@pytest.mark.parametrize(("axes", "implementation"), [("ab", "pallas"), ("a", "xla")])
+def test_a_shard_map_must_cover_the_whole_mesh(tuned_card, axes, implementation):
+    with tuned_card():
+        device = jax.sharding.get_abstract_mesh().abstract_device
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), kinds, abstract_device=device)
+    specs = {"in_specs": jax.P(), "out_specs": jax.P(), "axis_names": set(axes)}
+    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 100), jnp.ones((5, 20, 3))
+    with jax.sharding.use_abstract_mesh(mesh):
+        (choice,) = jaxops.explain(jax.shard_map(jaxops.lstm, **specs), weights, x)
+    assert choice.implementation == implementation
+
+
 @pytest.mark.long
 def test_the_gpu_report_rehearses(tmp_path):
     command = [sys.executable, "-m", "benchmarks.gpu_report", tmp_path, "--rehearse"]
