@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from pallas_kernels.sparse import tiles
 
 ON_GPU = jax.default_backend() == "gpu"
 INT32 = np.iinfo(np.int32)
@@ -87,7 +88,6 @@ PRODUCTS = [
     (1100, 40, 30, 1, "float32"),
     (130, 33, 7, 19, "float16"),
     (300, 1100, 9, 64, "bfloat16"),
-    (70, 9, 70_000, 2, "bfloat16"),
     (70, 9, 11, 300, "float32"),
 ]
 if ON_GPU:
@@ -117,6 +117,11 @@ def test_a_product_and_its_gradients(kernel, capacity, rows, columns, width, dty
         ignored = (indices < 0) | (at < 0) | (at == rows)
         values = np.where(ignored, np.nan, whole("float32", capacity)).astype(dense[0].dtype)
         assert_exact(run(indices, offsets, values, *dense), products(at, indices, values, *dense))
+
+
+def test_the_long_runs_of_a_large_problem(kernel, monkeypatch):
+    monkeypatch.setattr(tiles, "_RESIDENT_BLOCKS", 3)
+    test_a_product_and_its_gradients(kernel, 250, 21, 13, 128, "float32")
 
 
 def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
@@ -167,7 +172,7 @@ def test_an_infinity_stays_in_its_own_bag(kernel):
     np.testing.assert_array_equal(sums, [[np.inf] * 3, [1, 2, 3], [np.nan] * 3, [2, 4, 6]])
 
 
-SCATTERS = [(1, 3, 5, "float32"), (400, 50, 128, "bfloat16")]
+SCATTERS = [(1, 3, 5, "float32"), (60, 2**16, 1, "float16"), (400, 50, 128, "bfloat16")]
 if ON_GPU:
     SCATTERS += [(300_007, 1_000_003, 32, "float32"), (65_536, 1000, 100, "float16")]
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
 import jaxops
+from jaxops._dispatch import table
 from tests.gpu import h100
 
 ENTRIES, ROWS = 2**21, 2**14
@@ -12,6 +13,7 @@ ENTRIES, ROWS = 2**21, 2**14
 
 def _every_kind_of_row():
     """Each structure and type, on the widths that take the most registers and slots."""
+    jax.config.update("jax_enable_x64", True)
 
     def run(ids, offsets, values, narrow, odd, wide):
         matrix, pallas = (
@@ -47,8 +49,16 @@ def test_nothing_spills_or_is_atomic_or_holds_entries_by_width():
 
 
 def _training_step():
-    def loss(table, ids):
-        return (jaxops.embedding_bag(table, ids, implementation="pallas") ** 2).sum()
+    """The kernels are chosen by a table. A look-up's gradient needs a `shard_map` to have them."""
+    problem = {"dtype": "float32", "entries": 2048 * 20, "width": 64}
+    ops = "embedding_bag", "embedding_scatter_add"
+    wins = [table.Measurement({**problem, "op": op}, 1.0, 2.0) for op in ops]
+    table.update(table.user_path(h100.KIND), h100.KIND, {"sparse": wins})
+
+    def loss(rows, ids):
+        specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
+        looked_up = jax.shard_map(jaxops.embedding_lookup, **specs)(rows, ids)
+        return (jaxops.embedding_bag(rows, ids) ** 2).sum() + (looked_up**2).sum()
 
     arguments = ShapeDtypeStruct((ROWS, 64), jnp.float32), ShapeDtypeStruct((4096, 20), jnp.int32)
     return jax.grad(jax.checkpoint(loss)), arguments, (jax.P(), jax.P("data"))
@@ -56,5 +66,5 @@ def _training_step():
 
 def test_a_sharded_batch_stays_split_and_short_bags_take_one_launch():
     report = h100.compile_in_child(_training_step, gpus=2)
-    assert report.launches == 1 + 2
-    assert (report.count("all-gather"), report.count("all-reduce")) == (0, 1)
+    assert report.launches == 1 + 2 + 2
+    assert report.count("all-gather") == report.count("scatter") == 0
