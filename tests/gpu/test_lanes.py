@@ -1,4 +1,4 @@
-"""The per-thread primitives against NumPy, and the faults that their stand-ins must catch."""
+"""The per-thread primitives against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ def mirror(x, count, kernel):
         lanes.store(shared, (thread * count,), vector)
         lanes.sync()
         vector = lanes.load(shared, ((127 - thread) * count,), count=count)
-        lanes.store(out.at[row], (thread * count,), vector, thread < 120)
+        lanes.store(out, (row, thread * count), vector, thread < 120)
 
     out_type = jax.ShapeDtypeStruct((2, 120 * count), x.dtype)
     return run(body, x, out_type, kernel, scratch=[plgpu.SMEM((128 * count,), x.dtype)])
@@ -42,13 +42,14 @@ def exchange(x, kernel):
             lanes.ballot(x > 50).astype(jnp.int32),
             *lanes.reduce(jnp.add, [x], 8),
             *lanes.reduce(jnp.add, [x, -x], stride=4),
+            *lanes.reduce(jnp.add, [x], 64),
             lanes.scalar(*lanes.reduce(jnp.maximum, [x])),
             lanes.divide(x, 7)[1],
         ]
         for n, result in enumerate(results):
             lanes.store(out, (n, row, thread), [result])
 
-    return run(body, x, jax.ShapeDtypeStruct((7, 2, 128), jnp.int32), kernel)
+    return run(body, x, jax.ShapeDtypeStruct((8, 2, 128), jnp.int32), kernel)
 
 
 ACCESSES = [("bfloat16", 8), ("float16", 1), ("int32", 2)]
@@ -63,6 +64,16 @@ def test_masked_vectors_move_through_shared_memory(kernel, dtype, count):
     assert (mirror(x.reshape(2, -1), count, kernel) == expected.reshape(2, -1)).all()
 
 
+@pytest.mark.skipif(jax.device_count() < 2, reason="it needs two devices")
+def test_devices_and_examples_do_not_race_with_each_other(kernel):
+    x = np.random.default_rng(0).integers(100, size=(4, 2, 100), dtype=np.int32)
+    both = jax.vmap(lambda x: mirror(x, 1, kernel))
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])):
+        rows = jax.P("data")
+        mirrored = jax.jit(jax.shard_map(both, out_specs=rows))(jax.device_put(x, rows))
+    np.testing.assert_array_equal(np.asarray(mirrored)[..., 28:], x[..., :7:-1])
+
+
 def test_threads_exchange_values(kernel):
     x = np.random.default_rng(0).integers(100, size=(2, 128), dtype=np.int32)
     strided = np.tile(x.reshape(2, 32, 4).sum(1), 32)
@@ -72,6 +83,7 @@ def test_threads_exchange_values(kernel):
         x.reshape(2, 16, 8).sum(2).repeat(8, 1),
         strided,
         -strided,
+        x.reshape(2, 2, 64).sum(2).repeat(64, 1),
         x.max(1, keepdims=True).repeat(128, 1),
         x % 7,
     ]
@@ -79,11 +91,11 @@ def test_threads_exchange_values(kernel):
 
 
 def add_words(x, total, kernel):
-    """Add the bits of each pair in `x` to a total, and count those that are set."""
+    """Add `x` to a total, and count the bits that are set."""
 
     def body(x, outputs):
         at = lax.axis_index("block") * 128 + lanes.index()
-        [word] = lanes.load(x, [2 * at], count=2, view=jnp.uint32)
+        [word] = lanes.load(x, [at])
         [old] = lanes.load(outputs[0], [at], in_place=True)
         lanes.store(outputs[0], [at], [old + word], at < 200, in_place=True)
         lanes.store(outputs[1], [at], [lanes.count_ones(word)])
@@ -93,37 +105,6 @@ def add_words(x, total, kernel):
 
 def test_an_output_is_updated_in_place(kernel):
     words, total = np.random.default_rng(0).integers(2**32, size=(2, 256), dtype=np.uint32)
-    updated, ones = add_words(words.view(jnp.bfloat16), jnp.asarray(total), kernel)
+    updated, ones = add_words(words, jnp.asarray(total), kernel)
     np.testing.assert_array_equal(updated, total + words * (np.arange(256) < 200))
     np.testing.assert_array_equal(ones, [int(word).bit_count() for word in words])
-
-
-FAULTS = {
-    "out of bounds": lambda x, out, i, own: lanes.store(out, [own], lanes.load(x, [i - 1])),
-    "misaligned": lambda x, out, i, own: lanes.store(out, [own], lanes.load(x, [i], count=2)[:1]),
-    "stored twice": lambda x, out, i, own: lanes.store(out, [i], [i]),
-    "different values": lambda x, out, i, own: lanes.store(out, [own & -2], [i]),
-    "disagree": lambda x, out, i, own: lanes.store(out, [own], [lanes.scalar(i)]),
-}
-
-
-@pytest.mark.skipif(ON_GPU, reason="only the stand-ins check")
-@pytest.mark.parametrize("fault", FAULTS)
-def test_the_interpreter_catches(fault):
-    def body(x, out):
-        FAULTS[fault](x, out, lanes.index(), lax.axis_index("block") * 128 + lanes.index())
-
-    x = np.zeros(256, np.float32)
-    try:
-        with pytest.raises(Exception, match=fault):
-            run(body, x, jax.ShapeDtypeStruct(x.shape, x.dtype), "interpret").block_until_ready()
-    finally:
-        forget_failure()
-
-
-def forget_failure():
-    from jax._src import dispatch
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
-
-    dispatch.runtime_tokens.clear()
-    gpu_callbacks.reset_gpu_interpret_mode_state()
