@@ -7,16 +7,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import plan as planning
 from jaxops._dispatch.choice import GpuImplementation, Implementation
-from jaxops._dispatch.guard import ClosedJaxpr
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, dtypes, extrema, reduce_gpu
+from jaxops._ops import checks, extrema, sums
 
 Axis = int | Sequence[int] | None
 Axes = tuple[int, ...]
@@ -122,56 +118,12 @@ def reduce(
 ) -> Any:
     """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
     arrays, tree = jax.tree.flatten(pytree)
-    choose = _plan_sum if kind == "sum" else extrema.plan
+    choose = sums.plan if kind == "sum" else extrema.plan
     plans = [choose(op, requested, target, x, axes) for x in arrays]
     arrays[0] = plans[0].recorded(arrays[0])
 
     def run(x: Array, plan: Plan) -> Array:
-        if kind != "sum":
-            return extrema.extreme(x, kind, axes, plan)
-        return _sum_with_kernel(x, axes, plan) if plan.kernel and axes else _sum(x, axes)
+        return sums.total(x, axes, plan) if kind == "sum" else extrema.extreme(x, kind, axes, plan)
 
     results = map(run, arrays, plans)
     return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in results)
-
-
-def _plan_sum(
-    op: str, requested: Implementation | None, target: Target, x: Array, axes: Axes
-) -> Plan:
-    return planning.plan(op, requested, target, x.shape, gpu=reduce_gpu.offer(op, target, x, axes))
-
-
-def _sum(x: Array, axes: Axes) -> Array:
-    total = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
-    return total.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else total
-
-
-def _sum_with_kernel(x: Array, axes: Axes, plan: Plan) -> Array:
-    """A primitive, because a sum is linear: a caller's own derivative rule may transpose it."""
-    body = jax.make_jaxpr(lambda x: reduce_gpu.reduce(x, "sum", axes, plan, _sum))(x)
-    return _sum_p.bind(x, body=body, axes=axes, plan=plan)
-
-
-def _evaluate(x: Array, *, body: ClosedJaxpr, **_: Any) -> Array:
-    return jaxpr_as_fun(body)(x)[0]
-
-
-def _transpose(cotangent: Any, x: Any, *, axes: Axes, **_: Any) -> tuple[Array]:
-    transposed = jax.linear_transpose(functools.partial(_sum, axes=axes), x.aval)
-    return transposed(ad.instantiate_zeros(cotangent))
-
-
-def _batch(
-    xs: Sequence[Array], mapped: Sequence[int], *, axes: Axes, plan: Plan, **_: Any
-) -> tuple[Array, int]:
-    x = jnp.moveaxis(xs[0], mapped[0], 0)
-    return _sum_with_kernel(x, tuple(axis + 1 for axis in axes), plan), 0
-
-
-_sum_p = Primitive("jaxops_sum")
-_sum_p.def_impl(_evaluate)
-_sum_p.def_effectful_abstract_eval(lambda x, body, **_: (body.out_avals[0], body.effects))
-mlir.register_lowering(_sum_p, mlir.lower_fun(_evaluate, multiple_results=False))
-ad.defjvp(_sum_p, lambda tangent, x, axes, **_: _sum(tangent, axes))
-ad.primitive_transposes[_sum_p] = _transpose
-batching.primitive_batchers[_sum_p] = _batch
