@@ -70,8 +70,7 @@ def _test(run: Run) -> bool:
     # The hook that checks annotated shapes in the rest of the suite needs more to be installed.
     command = [sys.executable, "-m", "pytest", "--confcutdir=tests/gpu", "-q", "--tb=short"]
     command += ["--collect-only"] if run.rehearse else ["-n", str(default_workers())]
-    for kernel in run.kernels:
-        command.append(f"tests/gpu/test_{'kernel_values' if kernel == 'lstm' else kernel}.py")
+    command += [f"tests/gpu/test_{name}.py" for name in ("lanes", *run.kernels)]
     with (
         (run.folder / "tests.log").open("w") as log,
         subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True) as tests,

@@ -103,7 +103,7 @@ def _varying_like(x: Array, operands: PyTree) -> Array:
 
 
 # The opposite cast, which JAX lacks. A kernel cannot take a ref that is typed as varying.
-_unvarying_p = Primitive("unvarying")
+_unvarying_p = Primitive("jaxops_unvarying")
 _unvarying_p.def_impl(lambda x: x)
 _unvarying_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
 mlir.register_lowering(_unvarying_p, lambda _, x: [x])

@@ -1,4 +1,4 @@
-"""A persistent LSTM for Hopper GPUs. `docs/gpu.md` explains the design."""
+"""A persistent LSTM for Hopper GPUs. `docs/gpu-kernels.md` explains the design."""
 
 from pallas_kernels.lstm.config import Config, candidates, plan
 from pallas_kernels.lstm.op import lstm

@@ -127,12 +127,13 @@ def test_what_the_kernel_declines():
     assert package.plan(dtype=np.float32, outer=2, length=2**30, inner=2**31) == package.Config()
 
 
-@pytest.mark.skipif(not ON_GPU, reason="it is too large to interpret")
-@pytest.mark.parametrize("axis", [0, 1])
-def test_more_than_2_to_the_31_elements(axis):
-    size = 46_349
-    x = jax.jit(lambda n: jnp.where(n[:, None] == n, n % 251, 0).astype(jnp.bfloat16))(
-        jnp.arange(size)
-    )
-    result = jaxops.reduce_sum(x, axis, implementation="pallas")
-    np.testing.assert_array_equal(np.float32(result), np.arange(size) % 251)
+if ON_GPU:
+
+    @pytest.mark.parametrize("axis", [0, 1])
+    def test_more_than_2_to_the_31_elements(axis):
+        size = 46_349
+        x = jax.jit(lambda n: jnp.where(n[:, None] == n, n % 251, 0).astype(jnp.bfloat16))(
+            jnp.arange(size)
+        )
+        result = jaxops.reduce_sum(x, axis, implementation="pallas")
+        np.testing.assert_array_equal(np.float32(result), np.arange(size) % 251)
