@@ -10,29 +10,32 @@ from collections.abc import Callable, Iterator
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import lanes
-from pallas_kernels.launch import Ref, interpreted
+from pallas_kernels.launch import interpreted
 
 Entry = tuple[Array, ...]
 Run = list[Entry]
 
 
-def best(fetch: Callable[[Array], Run], count: Array, empty: Run, team: int, threads: int) -> Run:
+def best(fetch: Callable[[Array], Run], count: Array, blank: Run, team: int, threads: int) -> Run:
     """The best entries of `fetch(0)` to `fetch(count - 1)` in each group of `threads` threads.
 
-    Every team of the group ends with the same sorted run. `empty` is a run of the worst entry.
+    Every team of the group ends with the same sorted run. `blank` is any run of that form.
     """
 
     def take_in(step: Array, kept: Run) -> Run:
-        # Sorting the complements leaves the best last, as a bitonic merge needs.
-        rising = _complement(_merge_threads(_sort(_complement(fetch(step))), 1, team, team))
-        return _settle(list(map(_better, kept, rising)), _log2(team), team)
+        run = _merge_threads(_sort(fetch(step)), 1, team, team)
+        return lax.cond(step == 0, lambda: run, lambda: _better_half(kept, run, team))
 
-    kept = lax.fori_loop(jnp.int32(0), count, take_in, empty)
+    kept = lax.fori_loop(jnp.int32(0), count, take_in, blank)
     return _merge_threads(kept, team, threads, team)
+
+
+def _better_half(a: Run, b: Run, team: int) -> Run:
+    """Of two sorted runs, as a sorted run."""
+    mirrored = _from_partner(b[::-1], jnp.int32(team - 1), team) if team > 1 else b[::-1]
+    return _settle(list(map(_better, a, mirrored)), _log2(team), team)
 
 
 def _merge_threads(run: Run, start: int, stop: int, team: int) -> Run:
@@ -102,7 +105,7 @@ def _keep(better: Array, a: Entry, b: Entry) -> Entry:
 
 
 def _ahead(a: Entry, b: Entry) -> Array:
-    """For entries of two words, whose second words have the same sign."""
+    """For entries of two words, whose second words are both negative."""
     if interpreted():
         return (a[0] > b[0]) | (a[0] == b[0]) & (a[1] > b[1])
     text = "{ .reg .b64 a, b; mov.b64 a, {$2, $1}; mov.b64 b, {$4, $3}; setp.gt.s64 $0, a, b; }"
@@ -113,31 +116,14 @@ def _select(condition: Array, a: Entry, b: Entry) -> Entry:
     return tuple(map(functools.partial(lax.select, condition), a, b))
 
 
-def _complement(run: Run) -> Run:
-    return [tuple(map(lax.bitwise_not, entry)) for entry in run]
-
-
 def _from_partner(run: Run, difference: Array, threads: int) -> Run:
     """The run of the thread whose number differs in these bits, within a group of `threads`."""
-    thread = lanes.index()
-    partner = thread ^ difference
+    partner = lanes.index() ^ difference
     words = [word for entry in run for word in entry]
-    vector = 4
-
-    def through_memory(shared: Ref) -> list[Array]:
-        parts = range(len(words) // vector)
-        for n in parts:
-            lanes.store(shared, (n, thread, 0), words[n * vector : (n + 1) * vector])
-        lanes.sync()
-        theirs = [x for n in parts for x in lanes.load(shared, (n, partner, 0), count=vector)]
-        lanes.sync()
-        return theirs
-
     if threads <= lanes.WARP:
         theirs = lanes.shuffle(words, partner)
     else:
-        shape = (len(words) // vector, lanes.THREADS, vector)
-        theirs = pl.run_scoped(through_memory, plgpu.SMEM(shape, jnp.int32))
+        (theirs,) = lanes.exchange(words, [partner])
     return [tuple(theirs[n : n + len(run[0])]) for n in range(0, len(words), len(run[0]))]
 
 

@@ -42,7 +42,8 @@ def select(tiers: Mapping[int, Array], k: int, order: Order, config: Config) -> 
         number = lax.axis_index("block") * block_rows + own
         path = levels(tiers, jnp.minimum(number, height - 1), k, config)
         steps = [pl.cdiv(level.inside + level.outside, slots * threads) for level in path]
-        worst = join(lanes.full(order.worst_key, jnp.int32), lanes.full(nowhere, jnp.int32))
+        zero = lanes.full(0, jnp.int32)
+        blank = [join(zero, zero)] * slots
 
         def fetch(level: Level, step: Array) -> Run:
             return [join(*c) for c in candidates(level, step, winners, nowhere, order, config)]
@@ -52,14 +53,14 @@ def select(tiers: Mapping[int, Array], k: int, order: Order, config: Config) -> 
             count = lax.switch(depth, [functools.partial(jnp.int32, n) for n in steps])
             ways = [functools.partial(fetch, level) for level in path]
             fetch_here = functools.partial(lax.switch, depth, ways)
-            run = network.best(fetch_here, count, [worst] * slots, team, threads)
+            run = network.best(fetch_here, count, blank, team, threads)
             if len(path) > 1:
                 lanes.sync()
                 _store(winners, own, lane, [split(entry)[1] for entry in run])
                 lanes.sync()
             return run
 
-        run = lax.fori_loop(jnp.int32(0), jnp.int32(len(path)), narrow, [worst] * slots)
+        run = lax.fori_loop(jnp.int32(0), jnp.int32(len(path)), narrow, blank)
         keys, columns = zip(*map(split, run), strict=True)
         _store(outputs[0], number, lane, list(map(order.bits, keys)))
         _store(outputs[1], number, lane, columns)
