@@ -18,10 +18,9 @@ from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, ids
+from jaxops._ops import checks, ids, rowwise
 from jaxops._ops.order import flip_negatives, order_keys, widened
 
-_FEW_CLASSES = 16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
 _WORTH_BLOCKS = 2**17  # Entries. With fewer, XLA's own float32 top-k is faster.
 
@@ -115,21 +114,18 @@ def _place(scores: Array, labels: Array) -> Array:
     """How many classes rank before each label's."""
     label = labels[..., None]
     own = order_keys(_take(scores, label))
-    classes = scores.shape[-1]
+    columns = lax.broadcasted_iota(jnp.int32, (1,) * labels.ndim + scores.shape[-1:], labels.ndim)
 
-    def counts(scores: Array, columns: Array | int) -> tuple[Array, Array]:
+    def counts(scores: Array, columns: Array) -> tuple[Array, Array]:
         keys = order_keys(scores)
         higher, tied = keys > own, (keys == own) & (columns < label)
         return higher.astype(jnp.int32), tied.astype(jnp.int32)
 
-    if not jax.export.is_symbolic_dim(classes) and classes <= _FEW_CLASSES:
-        # A reduction pays a fixed price for each row.
-        each = (jnp.add(*counts(scores[..., c : c + 1], c)) for c in range(classes))
-        return functools.reduce(jnp.add, each)[..., 0]
+    if rowwise.is_short(scores):
+        return rowwise.total(lambda *column: jnp.add(*counts(*column)), scores, columns)[..., 0]
     # On a CPU, XLA stores the input of a single sum, but not that of two taken together.
-    both = counts(scores, lax.broadcasted_iota(jnp.int32, scores.shape, labels.ndim))
     add = functools.partial(jax.tree.map, jnp.add)
-    return jnp.add(*lax.reduce(both, (np.int32(0),) * 2, add, (labels.ndim,)))
+    return jnp.add(*lax.reduce(counts(scores, columns), (np.int32(0),) * 2, add, (labels.ndim,)))
 
 
 @functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
@@ -177,8 +173,8 @@ def _choose_and_select(
         select = plan.guard(functools.partial(plan.kernel, k=k, largest=largest), plain)
 
     rows = PartitionSpec(*split)
-    if plan.kernel and sharding.can_split(mesh):
-        return sharding.on_each_device(select, mesh, (rows,), (rows, rows))(x)
+    if plan.kernel or target.platform == "gpu":  # XLA's own GPU kernel would gather the rows too.
+        return sharding.over_devices(select, mesh, (rows,), (rows, rows))(x)
     return sharding.partitioned_by_xla(select, mesh, (rows, rows))(x)
 
 

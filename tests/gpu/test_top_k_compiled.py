@@ -1,5 +1,7 @@
 """The top-k kernel as compiled for an H100."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 
@@ -46,16 +48,32 @@ def step_on_a_tuned_card():
 
     @jax.checkpoint
     def loss(x):
-        return (jax.vmap(lambda x: jaxops.top_k(x, 4)[0], 1)(x) ** 2).sum()
+        return (jax.vmap(lambda x: jaxops.top_k(x, 4)[0])(x) ** 2).sum()
 
     def step(x):
         by_rows = {"in_specs": jax.P("data"), "out_specs": jax.P("data")}
         smallest = jax.shard_map(lambda x: jaxops.top_k(x, 2, largest=False), **by_rows)
-        return jax.grad(loss)(x), smallest(x)
+        plain = [jaxops.top_k(x, k, implementation="xla") for k in (0, 3)]
+        return jax.vmap(jax.grad(loss), 1)(x), smallest(x), plain
 
     return step, [jax.ShapeDtypeStruct((64, 3, 1001), jnp.float32)], [jax.P("data")]
 
 
 def test_a_table_picks_the_kernel_and_sharded_rows_are_not_gathered():
     report = h100.compile_in_child(step_on_a_tuned_card, gpus=2)
-    assert (report.launches, report.count("all-gather"), report.count("sort")) == (2, 0, 0)
+    assert report.count("all-gather") == 0
+    # Both maps became rows. Mapped over as it stands, the kernel would misalign its loads.
+    inputs = re.findall(r'"mosaic_gpu\w*", operand_layout_constraints=\{s32(\[.*?\])', report.text)
+    assert inputs == ["[96,1001]"] * 2
+
+
+def test_an_export_has_no_kernel(monkeypatch):
+    monkeypatch.setattr(table, "reason_against", lambda *_: None)
+    card = jax.sharding.AbstractDevice(h100.KIND, None, "gpu")
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), abstract_device=card)
+    select = jax.jit(lambda x: jaxops.top_k(x, 2))
+    with jax.sharding.use_abstract_mesh(mesh):
+        for shape, implementation in [("6, 7", "pallas"), ("2 * b, n + 2", "xla")]:
+            x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.float32)
+            assert jaxops.explain(select, x)[0].implementation == implementation
+            assert "mosaic" not in jax.export.export(select, platforms=["cuda"])(x).mlir_module()
