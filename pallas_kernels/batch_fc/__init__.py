@@ -1,4 +1,4 @@
-"""A fully connected layer for each slot, for Hopper GPUs. `docs/gpu.md` explains the design."""
+"""A fully connected layer for each slot, for Hopper GPUs. `docs/gpu-kernels.md` has the design."""
 
 from pallas_kernels.batch_fc.op import Config, batch_fc, plan
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.batch_fc import backward, forward, tiling
+from pallas_kernels.examples import counting_examples
 from pallas_kernels.launch import PyTree
 from pallas_kernels.options import Activation, allows_tf32
 
@@ -62,15 +63,18 @@ def batch_fc(
 def _forward(
     activation: Activation, slot_axis: int, config: Config, x: Array, w: Array, b: Array | None
 ) -> tuple[Array, Residuals]:
-    y = forward.run(
-        _aligned(x),
-        _aligned(w, axes=2),
-        _aligned(b),
-        activation=activation,
-        slot_axis=slot_axis,
-        tiling=tiling.for_forward(_sizes(x, w, slot_axis)),
-        interpret=config.interpret,
-    )[..., : w.shape[2]]
+    def run(examples: int, x: Array, w: Array, b: Array | None) -> Array:
+        return forward.run(
+            _aligned(x),
+            _aligned(w, axes=2),
+            _aligned(b),
+            activation=activation,
+            slot_axis=slot_axis,
+            tiling=tiling.for_forward(_sizes(examples, x, w, slot_axis)),
+            interpret=config.interpret,
+        )
+
+    y = counting_examples(run)(x, w, b)[..., : w.shape[2]]
     return y, (x, w, b, None if activation.name == "linear" else y)
 
 
@@ -78,22 +82,27 @@ def _backward(
     activation: Activation, slot_axis: int, config: Config, residuals: Residuals, dy: Array
 ) -> tuple[Array, Array, Array | None]:
     x, w, b, y = residuals
-    grads = backward.run(
-        _aligned(x),
-        _aligned(w, axes=2),
-        _aligned(y),
-        _aligned(dy),
-        has_bias=b is not None,
-        activation=activation,
-        slot_axis=slot_axis,
-        tiling=tiling.for_backward(_sizes(x, w, slot_axis), reads_y=y is not None),
-        interpret=config.interpret,
-    )
+    has_bias = b is not None
+
+    def run(examples: int, x: Array, w: Array, y: Array | None, dy: Array) -> PyTree:
+        return backward.run(
+            _aligned(x),
+            _aligned(w, axes=2),
+            _aligned(y),
+            _aligned(dy),
+            has_bias=has_bias,
+            activation=activation,
+            slot_axis=slot_axis,
+            tiling=tiling.for_backward(_sizes(examples, x, w, slot_axis), reads_y=y is not None),
+            interpret=config.interpret,
+        )
+
+    grads = counting_examples(run)(x, w, y, dy)
     return jax.tree.map(lambda grad, a: grad[tuple(map(slice, a.shape))], grads, (x, w, b))
 
 
-def _sizes(x: Array, w: Array, slot_axis: int) -> tiling.Sizes:
-    return tiling.Sizes(x.dtype, len(w), x.shape[1 - slot_axis], *w.shape[1:])
+def _sizes(examples: int, x: Array, w: Array, slot_axis: int) -> tiling.Sizes:
+    return tiling.Sizes(x.dtype, examples * len(w), x.shape[1 - slot_axis], *w.shape[1:])
 
 
 def _aligned(array: PyTree, axes: int = 1) -> PyTree:

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxops
-from pallas_kernels.batch_fc import tiling
+from pallas_kernels import examples
+from pallas_kernels.batch_fc import forward, product, tiling
 from pallas_kernels.batch_fc.stream import Tiling
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
@@ -38,6 +40,26 @@ if ON_GPU:
         ("float16", (1, 100003, 250, 72), "linear", 0, True),
         ("float32", (70001, 3, 4, 4), "relu", 1, True),
     ]
+
+
+@pytest.fixture(autouse=True)
+def products_need_a_fence(monkeypatch):
+    """The tensor cores see only what `commit_smem` has published, but their stand-in sees all."""
+    from jax._src import source_info_util
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state
+
+    detector = race_detection_state.GPURaceDetectionState
+    check_read = detector.check_read
+
+    def check_twice(self, thread, clock, key, access, source_info=None):
+        check_read(self, thread, clock, key, access, source_info)
+        if source_info and product.__file__ in source_info_util.summarize(source_info):
+            published = gpu_callbacks._get_shared_memory().get_clock(thread).async_smem_clock
+            published.inc(-1)  # As if by a copy, which later stores of the thread do not follow.
+            check_read(self, thread, published, key, access, source_info)
+            self.reads[key].pop()  # Unlike a copy, it is over at once.
+
+    monkeypatch.setattr(detector, "check_read", check_twice)
 
 
 def arrays(sizes, dtype="float32"):
@@ -92,6 +114,35 @@ def test_blocks_share_a_slot_and_reuse_their_stages(kernel, dtype, monkeypatch):
     assert_identical(step(*args, kernel, "relu"), rounded(expected(*args, "relu"), dtype))
 
 
+if not ON_GPU:
+
+    @pytest.mark.parametrize("name", ["commit_smem", "barrier_wait"])
+    def test_a_product_that_starts_too_soon_is_a_race(races, name, monkeypatch):
+        original, calls = getattr(plgpu, name), itertools.count()
+        postponed = []
+
+        def all_but_the_second(*args):  # The first is for the weights, and the second for x.
+            call = functools.partial(original, *args)
+            return postponed.append(call) if next(calls) == 1 else call()
+
+        def accumulate_first(*args, accumulate=product.accumulate):
+            sums = accumulate(*args)
+            postponed.pop()()
+            return sums
+
+        monkeypatch.setattr(plgpu, name, all_but_the_second)
+        monkeypatch.setattr(product, "accumulate", accumulate_first)
+        x, w, _, _ = arrays((1, 2, 8, 8), "float32" if name == "commit_smem" else "float16")
+        options = {"activation": jaxops.ACTIVATIONS["linear"], "slot_axis": 0, "interpret": True}
+        run = functools.partial(forward.run, x, w, None, tiling=Tiling(32, 32, stages=1), **options)
+        if jax.__version_info__ < (0, 12):  # It only prints.
+            run().block_until_ready()
+            assert races()
+        else:
+            with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
+                run().block_until_ready()
+
+
 @pytest.mark.parametrize(("activation", "dtype"), [("sigmoid", "float16"), ("tanh", "float32")])
 def test_the_smooth_activations(kernel, activation, dtype):
     args = arrays((2, 33, 24, 8), dtype)
@@ -113,6 +164,14 @@ def test_nan_and_infinity_reach_only_what_they_should(kernel):
     assert np.isfinite(wanted[1][0, 3]).all()  # The padding times infinity would spoil this row.
     for got, array in zip(step(x, w, b, dy, kernel, "tanh"), wanted, strict=True):
         np.testing.assert_allclose(got, array, atol=TF32, equal_nan=True)
+
+
+def test_relu_lets_the_gradient_through_a_nan_as_xla_does(kernel):
+    x, w, b, dy = arrays((1, 1, 1, 1), "bfloat16")
+    args = x, w, np.full_like(b, np.nan), dy
+    _, *grads = step(*args, kernel, "relu")
+    assert grads[2].item() == dy.item() != 0
+    assert_identical(grads, list(step(*args, "xla", "relu")[1:]))
 
 
 def test_float32_is_rounded_to_tf32_and_not_truncated(kernel):
@@ -156,6 +215,17 @@ def test_vmap_over_weights(kernel):
     results = jax.vmap(lambda w: step(x, w, b, dy, kernel, "relu"))(ws)
     wanted = zip(*(expected(x, w, b, dy, "relu") for w in ws), strict=True)
     assert_identical(results, rounded(list(map(np.stack, wanted)), "float32"))
+
+
+@pytest.mark.parametrize(("counts", "most"), [((0,), 0), ((5,), 4), ((3, 2), 3), ((2, 5), 4)])
+def test_vmap_keeps_each_launch_within_the_grid(counts, most, monkeypatch):
+    monkeypatch.setattr(examples, "MOST_EXAMPLES", 4)
+    function = examples.counting_examples(lambda together, x, y: (x + y, together))
+    for _ in counts:
+        function = jax.vmap(function, (0, None))
+    x = np.arange(np.prod(counts), dtype=np.int32).reshape(counts)
+    sums, together = jax.jit(function)(x, 10)
+    assert_identical([sums, together], [x + 10, np.full_like(x, most)])
 
 
 def test_scan_and_higher_derivatives_in_strict_modes(kernel):

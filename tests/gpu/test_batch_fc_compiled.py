@@ -1,14 +1,18 @@
 """The `batch_fc` kernels as compiled for an H100: launches, temporaries, registers and meshes."""
 
 import functools
+import itertools
+import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
 from jaxops._dispatch import table
 from jaxops._tuning.kernels.batch_fc import step
+from pallas_kernels.batch_fc import product, tiles
 from tests.gpu import h100
 
 SHARED = jax.P()
@@ -53,6 +57,54 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill():
     for kernel in report.kernels:
         assert kernel.spill_bytes == 0
         assert kernel.opcodes["HGMMA"] > 0
+
+
+def test_an_ensemble_that_fills_the_card_needs_no_partial_sums():
+    train = jax.vmap(functools.partial(step, "interpret", activation="relu"), (None, 0, None, None))
+    x, w, b, dy = shapes("bfloat16", 1, 2048, 64, 64)
+    for members, partial_sums in (2, True), (132, False), (0, False):
+        traced = jax.jit(train).trace(x, w.update(shape=(members, *w.shape)), b, dy)
+        assert bool(re.search(rf"f32\[{members},\d+,1,64,64\]", str(traced.jaxpr))) == partial_sums
+
+
+def bytes_read(low, high, rows, itemsize, transposed):
+    """Where one instruction finds each element, before the swizzle: PTX's canonical layouts."""
+    start, leading, stride = (16 * (field & 0x3FFF) for field in (low, low >> 16, high))
+    swizzle = {1: 128, 2: 64}[high >> 30]
+    row, k = np.indices((rows, 32 // itemsize))
+    if not transposed:
+        return start + row // 8 * stride + row % 8 * swizzle + k * itemsize
+    panel, within = divmod(row * itemsize, swizzle)
+    return start + panel * leading + within + k // 8 * stride + k % 8 * swizzle
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposes"),
+    [
+        ("bfloat16", (False, False)),
+        ("bfloat16", (False, True)),
+        ("float16", (True, True)),
+        ("float32", (False, False)),
+    ],
+)
+def test_the_descriptors_address_the_operands(dtype, transposes):
+    """The interpreter never sees the assembly."""
+    itemsize = jnp.dtype(dtype).itemsize
+
+    def operand(rows, depth, transposed):
+        shape = tiles.allocate(*((depth, rows) if transposed else (rows, depth)), dtype=dtype).shape
+        offsets = np.hstack(itemsize * np.arange(np.prod(shape)).reshape(shape))
+        tile = jax.ShapeDtypeStruct(shape, dtype)
+        return product.Operand(tile, transposed), offsets.T if transposed else offsets
+
+    for m, n, depth in itertools.product((64, 128), (32, 64, 192), (64 // itemsize, 64, 256)):
+        (left, a), (right, b) = map(operand, (m, n), (depth, depth), transposes)
+        code = product._assembly((m, n), left, right)
+        for name, offsets, rows, transposed in zip("ab", (a, b), (64, n), transposes, strict=True):
+            fields = re.findall(rf"(\d+); mov.b64 {name}, {{low, (\d+)}}", code)
+            read = [bytes_read(*map(int, pair), rows, itemsize, transposed) for pair in fields]
+            steps = np.hsplit(offsets, depth * itemsize // 32)
+            np.testing.assert_array_equal(np.vstack(read), np.vstack(steps))
 
 
 def tune_the_card(slots, batch):
