@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import sharding
-from jaxops._dispatch.choice import Implementation, record_no_kernel
+from jaxops._dispatch.choice import Choice, Implementation, record, record_no_kernel
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
@@ -49,12 +49,11 @@ def embedding_lookup(
 
 @functools.partial(jax.jit, static_argnames="target")
 def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
-    table = record_no_kernel("embedding_lookup", table)
     if fill_value is None:
         ids = id_rules.reported("ids", ids, table.shape[0])
         fill_value = jnp.array(_missing(table.dtype), table.dtype)
     spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *sharding.spec_beside(table, ids)[1:])
-    take = sharding.partitioned_by_xla(_take, target.mesh, spec)
+    take = sharding.partitioned_by_xla(functools.partial(_take, True), target.mesh, spec)
     return take(table, ids, jax.lax.stop_gradient(fill_value).astype(table.dtype))
 
 
@@ -66,8 +65,11 @@ def _missing(dtype: np.dtype) -> Any:
     return lowest if lowest < 0 else highest
 
 
-@jax.custom_jvp
-def _take(table: Array, ids: Array, fill_value: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _take(records: bool, table: Array, ids: Array, fill_value: Array) -> Array:
+    """It `records` its own choice, because only its derivative can use a kernel."""
+    if records:
+        table = record_no_kernel("embedding_lookup", table)
     at = ids.reshape(*ids.shape, *[1] * (table.ndim - 1))
     missing = jnp.where(at < 0, jnp.zeros_like(fill_value), fill_value)
     if table.shape[0] == 0:
@@ -77,13 +79,17 @@ def _take(table: Array, ids: Array, fill_value: Array) -> Array:
 
 
 @_take.defjvp
-def _take_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _take_jvp(records: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """Differentiated as written, it would mask a copy of the cotangent, and sum in 16 bits."""
-    (table, ids, _), d_table = primals, tangents[0]
-    rows = _take(*primals)
+    (table, ids, fill_value), d_table = primals, tangents[0]
     if not jnp.issubdtype(table.dtype, jnp.floating):
+        rows = _take(records, *primals)
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
     plan = _plan_scatter(None, find_target(primals), ids, table)
+    if records:
+        reason = f"for its derivative: {plan.decision.reason}"
+        table = record(Choice("embedding_lookup", plan.decision.implementation, reason), table)
+    rows = _take(False, table, ids, fill_value)
     structure = _one_id_a_row(ids, table)
     d_rows = contraction.gather(plan, structure, None, _as_matrix(d_table), table.dtype)
     return rows, d_rows.reshape(rows.shape)

@@ -71,6 +71,31 @@ def test_explain_lists_each_call_once_and_derivatives_keep_the_kernel(simd):
     assert "stablehlo.scatter" not in text
 
 
+def test_explain_names_the_kernel_of_a_look_ups_derivative(simd):
+    def loss(table):
+        return jnp.sum(jaxops.embedding_lookup(table, [1, 1]) ** 2)
+
+    table = jnp.ones((3, 2), jnp.bfloat16)
+    for function, expected in (loss, "xla"), (jax.grad(loss), "simd"), (jax.hessian(loss), "simd"):
+        assert [c[:2] for c in jaxops.explain(function, table)] == [("embedding_lookup", expected)]
+
+
+def test_a_gradient_saves_no_empty_array():
+    """One that passes from one `shard_map` to another crashes jax 0.11.2's compiler."""
+    (table, *_), s, ids = example()
+    pattern = jaxops.CSR(None, s.indices, s.indptr, s.shape)
+
+    def run(table):
+        return (
+            jaxops.embedding_lookup(table, ids),
+            jaxops.embedding_bag(table, ids),
+            pattern @ table,
+        )
+
+    saved = jax.tree.leaves(jax.eval_shape(lambda table: jax.vjp(run, table)[1], table))
+    assert min(x.size for x in saved) > 0
+
+
 def test_a_gradient_of_a_vmap_over_ids_builds_one_gradient_of_the_table(implementation):
     def pool(table, ids):
         return jaxops.embedding_bag(table, ids, implementation=implementation)

@@ -17,6 +17,7 @@ Padding and spare entries take no part. An index past the end reads NaN, and upd
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -67,7 +68,7 @@ def gather(
 ) -> Array:
     """The part "outer". With no `values`, they are all 1."""
     spec = _Spec("outer", inner.shape[0], dtype, plan)
-    return _contract(spec, *structure, _or_empty(values), inner)
+    return _contract(spec, *structure, values, inner)
 
 
 def scatter(
@@ -79,13 +80,13 @@ def scatter(
     dtype: np.dtype,
 ) -> Array:
     """The part "inner"."""
-    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, _or_empty(values), outer)
+    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, values, outer)
 
 
 def scatter_into(plan: Plan, structure: Structure, outer: Array, initial: Array) -> Array:
     """`initial` plus the part "inner" for values of 1, in place where XLA can arrange it."""
     spec = _Spec("inner", initial.shape[0], initial.dtype, plan)
-    return _contract(spec, *structure, _or_empty(None), outer, initial)
+    return _contract(spec, *structure, None, outer, initial)
 
 
 def sample(plan: Plan, structure: Structure, outer: Array, inner: Array, dtype: np.dtype) -> Array:
@@ -93,12 +94,9 @@ def sample(plan: Plan, structure: Structure, outer: Array, inner: Array, dtype: 
     return _contract(_Spec("values", inner.shape[0], dtype, plan), *structure, outer, inner)
 
 
-def _or_empty(values: Array | None) -> Array:
-    return jnp.zeros(0, jnp.float32) if values is None else values
-
-
 # The primitive. Its operands are the structure, the two given parts in the order of PARTS, and
-# perhaps an initial value. An empty array stands for absent values or offsets.
+# perhaps an initial value. Absent offsets and values are left out: as empty arrays they would be
+# saved for the backward pass, on which jax 0.11.2's compiler crashes under `shard_map`.
 
 
 class _Spec(NamedTuple):
@@ -106,6 +104,12 @@ class _Spec(NamedTuple):
     inner_size: int
     dtype: np.dtype
     plan: Plan
+    present: tuple[bool, ...] = ()  # Which of the operands are bound.
+
+    def restore(self, bound: Sequence[Any]) -> list[Any]:
+        """One item for each operand, with None for an absent one."""
+        items = iter(bound)
+        return [next(items) if present else None for present in self.present]
 
     @property
     def given(self) -> list[Part]:
@@ -118,13 +122,15 @@ class _Spec(NamedTuple):
         return rows, second.shape[1]
 
 
-def _contract(spec: _Spec, *operands: Array) -> Array:
-    return _contract_p.bind(*sharding.vary_alike(operands, like=operands), spec=spec)
+def _contract(spec: _Spec, indices: Array, offsets: Array | None, *parts: Array | None) -> Array:
+    operands = indices, None if indices.ndim == 2 else offsets, *parts
+    bound = [x for x in operands if x is not None]
+    spec = spec._replace(present=tuple(x is not None for x in operands))
+    return _contract_p.bind(*sharding.vary_alike(bound, like=bound), spec=spec)
 
 
-def _abstract_eval(
-    indices: Any, offsets: Any, first: Any, second: Any, *_: Any, spec: _Spec
-) -> Any:
+def _abstract_eval(*bound: Any, spec: _Spec) -> Any:
+    indices, offsets, _, second, *_ = spec.restore(bound)
     shape = spec.shape(indices, offsets, second)
     whole = second.sharding.update(spec=jax.P(*[None] * len(shape)))
     result = second.update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=whole)
@@ -137,9 +143,11 @@ def _effects_of_interpreting() -> Any:
     return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
 
 
-def _evaluate(
-    indices: Array, offsets: Array, first: Array, second: Array, *initial: Array, spec: _Spec
-) -> Array:
+def _evaluate(*bound: Array, spec: _Spec) -> Array:
+    indices, offsets, first, second, *initial = spec.restore(bound)
+    # The implementations take an empty array for an absent one.
+    offsets = jnp.zeros(0, jnp.int32) if offsets is None else offsets
+    first = jnp.zeros(0, jnp.float32) if first is None else first
     shape = spec.shape(indices, offsets, second)
     sizes = (*shape, *indices.shape, *second.shape, Structure(indices, offsets).outer_size)
     symbolic = any(map(jax.export.is_symbolic_dim, sizes))
@@ -164,22 +172,24 @@ def _touches_few(entries: int, spec: _Spec) -> bool:
 
 
 def _differentiate(
-    operands: Sequence[Array], tangents: Sequence[Any], *, spec: _Spec
+    bound: Sequence[Array], tangents: Sequence[Any], *, spec: _Spec
 ) -> tuple[Array, Array]:
-    indices, offsets, first, second = operands[:4]
+    indices, offsets, first, second, *initial = spec.restore(bound)
+    tangents = spec.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
     d_first, d_second, *d_initial = tangents[2:]
-    result = _contract(spec, *operands)
-    terms = [term for term in d_initial if not isinstance(term, ad.Zero)]
-    for pair in (d_first, second), (first, d_second):
-        if not any(isinstance(x, ad.Zero) for x in pair):
-            terms.append(_contract(spec, indices, offsets, *pair))
+    result = _contract(spec, indices, offsets, first, second, *initial)
+    terms = [term for term in d_initial if term is not None]
+    if d_first is not None:
+        terms.append(_contract(spec, indices, offsets, d_first, second))
+    if d_second is not None:
+        terms.append(_contract(spec, indices, offsets, first, d_second))
     return result, functools.reduce(jnp.add, terms)
 
 
-def _transpose(cotangent: Any, *operands: Any, spec: _Spec) -> list[Any]:
+def _transpose(cotangent: Any, *bound: Any, spec: _Spec) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
-        return [None] * len(operands)
-    indices, offsets, first, second, *initial = operands
+        return [None] * len(bound)
+    indices, offsets, first, second, *initial = spec.restore(bound)
     parts = {spec.want: cotangent, **dict(zip(spec.given, (first, second), strict=True))}
 
     def gradient(part: Part) -> Array | None:
@@ -189,12 +199,12 @@ def _transpose(cotangent: Any, *operands: Any, spec: _Spec) -> list[Any]:
         return _contract(other, indices, offsets, *(parts[given] for given in other.given))
 
     d_initial = [cotangent if ad.is_undefined_primal(x) else None for x in initial]
-    return [None, None, *map(gradient, spec.given), *d_initial]
+    gradients = None, None, *map(gradient, spec.given), *d_initial
+    return list(itertools.compress(gradients, spec.present))
 
 
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec
-) -> tuple[Array, int]:
+def _batch(bound: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec) -> tuple[Array, int]:
+    operands, axes = spec.restore(bound), spec.restore(axes)
     only_dense = spec.want != "values" and all(axis is None for axis in axes[:3])
     # Of copying the structure and transposing `inner`, take the smaller.
     if only_dense and not _touches_few(operands[0].size, spec):
@@ -217,16 +227,15 @@ def _batch_as_rows(operands: Sequence[Array], axes: Sequence[int | None], spec: 
     indices, offsets, *parts = jax.vmap(lambda *xs: xs, tuple(axes), out_axes)(*operands)
     count = indices.shape[0]
     inner_size = spec.inner_size if shared else count * spec.inner_size
-    for size in indices.size, offsets.size, inner_size:
+    for size in indices.size, 0 if offsets is None else offsets.size, inner_size:
         checks.within_int32("under vmap, the number of entries or rows in all", size)
 
     structure = stack(indices, offsets, None if shared else spec.inner_size)
-    if shared:
-        parts = [lax.collapse(parts[0], 0, 2), parts[1]]
-    else:
-        parts = [lax.collapse(part, 0, 2) for part in parts]
+    merge = functools.partial(jax.tree.map, lambda part: lax.collapse(part, 0, 2))
+    parts = [merge(parts[0]), parts[1]] if shared else merge(parts)
     result = _contract(spec._replace(inner_size=inner_size), *structure, *parts)
-    return result.reshape(count, *spec.shape(_one_of(indices), _one_of(offsets), parts[1]))
+    indices, offsets = jax.tree.map(_one_of, (indices, offsets))
+    return result.reshape(count, *spec.shape(indices, offsets, parts[1]))
 
 
 def _one_of(batch: Array) -> jax.ShapeDtypeStruct:

@@ -48,14 +48,14 @@ def coordinates(structure: Structure) -> tuple[Array, Array]:
     return jnp.where(real, outer, INT32_MAX), jnp.where(real, inner, INT32_MAX)
 
 
-def stack(indices: Array, offsets: Array, inner_size: int | None) -> Structure:
+def stack(indices: Array, offsets: Array | None, inner_size: int | None) -> Structure:
     """A batch of structures, one below another. Given `inner_size`, also one beside another."""
     count, capacity = indices.shape[:2]
     member = lax.broadcasted_iota(jnp.int32, indices.shape, 0)
     if inner_size is not None:
         moved = jnp.where(indices < inner_size, indices + member * inner_size, INT32_MAX)
         indices = jnp.where(indices < 0, -1, moved)
-    if indices.ndim == 3:
+    if offsets is None:
         return of_bags(lax.collapse(indices, 0, 2))
     # One member's spare entries end up inside a row, so they become padding.
     offsets = jax.vmap(lambda offsets: ids.repaired(offsets, capacity))(offsets)
