@@ -18,10 +18,12 @@ class Config(NamedTuple):
     interpret: bool = False
 
 
-def plan(*, dtype: np.dtype, interpret: bool = False, **_: Any) -> Config | str:
-    """Return a configuration, or the reason why there is none. Any size will do."""
+def plan(*, dtype: np.dtype, width: int, interpret: bool = False, **_: Any) -> Config | str:
+    """Return a configuration, or the reason why there is none."""
     if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         return f"the kernel takes float32, bfloat16 and float16, not {jnp.dtype(dtype).name}"
+    if width >= 2**31:
+        return f"the kernel takes rows of at most 2^31 - 1 numbers, not {width}"
     return Config(interpret)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from jaxops._dispatch.target import Target
 from pallas_kernels.sparse import tiles
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -84,12 +85,7 @@ def with_gradients(function, cotangent, *args):
     return result, *pullback(cotangent)
 
 
-PRODUCTS = [
-    (1100, 40, 30, 1, "float32"),
-    (130, 33, 7, 19, "float16"),
-    (300, 1100, 9, 64, "bfloat16"),
-    (70, 9, 11, 300, "float32"),
-]
+PRODUCTS = [(130, 33, 7, 19, "float16"), (300, 1100, 9, 64, "bfloat16")]
 if ON_GPU:
     PRODUCTS += [
         (2_000_003, 100_003, 70_001, 1, "bfloat16"),
@@ -119,9 +115,23 @@ def test_a_product_and_its_gradients(kernel, capacity, rows, columns, width, dty
         assert_exact(run(indices, offsets, values, *dense), products(at, indices, values, *dense))
 
 
-def test_the_long_runs_of_a_large_problem(kernel, monkeypatch):
+def test_the_long_runs_and_slices_of_a_large_problem_in_strict_64_bit_mode(kernel, monkeypatch):
     monkeypatch.setattr(tiles, "_RESIDENT_BLOCKS", 3)
-    test_a_product_and_its_gradients(kernel, 250, 21, 13, 128, "float32")
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        test_a_product_and_its_gradients(kernel, 200, 21, 13, 150, "float32")
+
+
+def test_a_vector_gives_each_thread_a_run_of_its_own(kernel):
+    @jax.jit
+    def run(indices, offsets, outer, inner):
+        pattern = jaxops.CSR(None, indices, offsets, (40, 30))
+        sampled = jaxops.sampled_matmul(outer, inner.T, pattern, implementation=kernel)
+        return jaxops.sparse_matmul(pattern, inner[:, 0], implementation=kernel), sampled.data
+
+    dense = whole("float32", 40, 1), whole("float32", 30, 1)
+    for indices, offsets in structures(1100, 40, 30):
+        expected = products(rows_of(offsets, 1100), indices, np.ones(1100), *dense)
+        assert_exact(run(indices, offsets, *dense), expected[:2])
 
 
 def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
@@ -138,7 +148,7 @@ def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
     assert_exact(run(indices, offsets), expected[1:])
 
 
-BAGS = [(23, 5, 24, "bfloat16"), (2, 150, 128, "float32")]
+BAGS = [(23, 5, 24, "bfloat16")]
 if ON_GPU:
     BAGS += [(4099, 16, 32, "float32"), (3, 50_021, 10, "float16"), (20_011, 1, 300, "bfloat16")]
 
@@ -160,19 +170,22 @@ def test_bags_and_their_gradients(kernel, bags, length, width, dtype):
         assert_exact(found, products(rows // length, ids, weights, *dense))
 
 
-def test_a_mean_is_summed_in_float32(kernel):
-    table, ids = jnp.full((2, 3), 300, jnp.float16), np.array([[1] * 999 + [-1], [-1] * 1000])
+def test_a_mean_of_bags_that_cross_tiles_is_summed_in_float32(kernel):
+    table, ids = whole("float16", 37, 256) * 1000 + 2000, draw("uniform", 300, 37).reshape(2, 150)
+    ids[:, 30:52] = -1
     mean = jaxops.embedding_bag(table, ids, combiner="mean", implementation=kernel)
-    assert mean.tolist() == [[300] * 3, [0] * 3]
+    assert_exact(mean, np.where(ids[..., None] < 0, 0, table[ids].astype(float)).sum(1) / 128)
 
 
-def test_an_infinity_stays_in_its_own_bag(kernel):
+def test_an_infinity_stays_in_its_own_bag_and_an_empty_one_gives_zeros(kernel):
     table = jnp.array([[np.inf] * 3, [1, 2, 3], [np.nan] * 3])
-    sums = jaxops.embedding_bag(table, [[0, 1], [1, -1], [2, 1], [1, 1]], implementation=kernel)
-    np.testing.assert_array_equal(sums, [[np.inf] * 3, [1, 2, 3], [np.nan] * 3, [2, 4, 6]])
+    ids = [[0, 1], [1, -1], [2, 1], [-1, -1], [1, 1]]
+    mean = jaxops.embedding_bag(table, ids, combiner="mean", implementation=kernel)
+    np.testing.assert_array_equal(mean, [[np.inf] * 3, [1, 2, 3], [np.nan] * 3, [0] * 3, [1, 2, 3]])
 
 
-SCATTERS = [(1, 3, 5, "float32"), (60, 2**16, 1, "float16"), (400, 50, 128, "bfloat16")]
+# One id's rows in the last of these have more tails than are joined at once.
+SCATTERS = [(1, 3, 5, "float32"), (60, 2**16, 1, "float16"), (290, 50, 256, "bfloat16")]
 if ON_GPU:
     SCATTERS += [(300_007, 1_000_003, 32, "float32"), (65_536, 1000, 100, "float16")]
 
@@ -196,6 +209,10 @@ def loss(pool):
     return lambda table, ids: (pool(table, ids) ** 2).sum()
 
 
+def in_turn(pool, table, ids):
+    return jax.lax.map(functools.partial(pool, table), ids)
+
+
 def on_one_device(pool):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     return jax.shard_map(
@@ -205,8 +222,7 @@ def on_one_device(pool):
 
 TRANSFORMS = {
     "vmap of grad": lambda f: jax.vmap(jax.grad(loss(f)), (None, 0)),
-    "jvp": lambda f: lambda t, ids: jax.jvp(lambda t: f(t, ids), (t,), (t + 1,)),
-    "scan": lambda f: lambda t, ids: jax.lax.map(functools.partial(f, t), ids),
+    "jvp of scan": lambda f: lambda t, ids: jax.jvp(lambda t: in_turn(f, t, ids), (t,), (t + 1,)),
 }
 if ON_GPU:
     TRANSFORMS |= {
@@ -225,25 +241,30 @@ def test_transforms(kernel, name):
     assert {choice[:2] for choice in jaxops.explain(ours, *args)} == {("embedding_bag", kernel)}
 
 
-def test_64_bit_mode_and_strict_ranks(kernel):
-    indices, offsets = next(structures(40, 6, 5))
-    values, outer, inner = (whole("float32", *shape) for shape in [(40,), (6, 128), (5, 128)])
-
-    def multiply(values, inner):
-        matrix = jaxops.CSR(values, indices, offsets, (6, 5))
-        return jaxops.sparse_matmul(matrix, inner, implementation=kernel)
-
-    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
-        found = jax.jit(functools.partial(with_gradients, multiply))(outer, values, inner)
-    assert_exact(found, products(rows_of(offsets, 40), indices, values, outer, inner))
-
-
 @pytest.mark.parametrize(("table", "weights"), [("int32", "float32"), ("float32", "float64")])
 def test_other_types_are_declined(table, weights):
     with jax.enable_x64(True), pytest.raises(ValueError, match=r"float16, not (int32|float64)"):
         jaxops.embedding_bag(
             np.ones((2, 3), table), [0], weights=np.ones(1, weights), implementation="interpret"
         )
+
+
+def test_a_row_too_wide_to_index_is_declined():
+    table = jax.ShapeDtypeStruct((2, 2**31), jnp.float16)
+    with pytest.raises(ValueError, match=r"rows of at most 2\^31 - 1 numbers"):
+        jax.eval_shape(pooling("interpret"), table, np.zeros(1, np.int32))
+
+
+def test_an_export_leaves_out_a_kernel_that_the_table_chose(monkeypatch):
+    target = Target("gpu", "a card", jax.sharding.get_abstract_mesh())
+    monkeypatch.setattr("jaxops._ops.embedding.find_target", lambda _: target)
+    monkeypatch.setattr("jaxops._dispatch.table.reason_against", lambda *_: None)
+    args = whole("float32", 5, 3), draw("uniform", 6, 5).reshape(3, 2)
+    gradient = jax.jit(jax.grad(loss(pooling(None))))
+    assert [choice.implementation for choice in jaxops.explain(gradient, *args)] == ["pallas"]
+    exported = jax.export.export(gradient, platforms=["cuda", "cpu"])(*args)
+    assert "mosaic" not in exported.mlir_module()
+    assert_exact(exported.call(*args), jax.jit(jax.grad(loss(pooling("xla"))))(*args))
 
 
 if ON_GPU:
