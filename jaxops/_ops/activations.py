@@ -73,7 +73,7 @@ class Activation(NamedTuple):
 ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
     {
         "sigmoid": Activation("sigmoid", sigmoid, lambda grad, y: grad * y * (1 - y)),
-        "relu": Activation("relu", relu, lambda grad, y: jnp.where(y > 0, grad, 0)),
+        "relu": Activation("relu", relu, lambda grad, y: jnp.where(y <= 0, 0, grad)),
         "tanh": Activation("tanh", tanh, lambda grad, y: grad * (1 - y * y)),
         "linear": Activation("linear", linear, lambda grad, y: jnp.asarray(grad)),
     }

@@ -90,7 +90,7 @@ def _kernel(
         def through_activation(n: Array, db: list[Array]) -> list[Array]:
             value = tiles.load(dz.at[n])  # It arrives holding the gradient of `y`.
             if y is not None:
-                value = _pull_back(activation, value, tiles.load(y.at[n]))
+                value = activation.backward(value, tiles.load(y.at[n]))
             operand = tiles.rounded(value, dz.dtype)
             if y is not None or transposes:
                 dz[n] = operand
@@ -115,12 +115,6 @@ def _kernel(
     inputs += [band(array, 0, depth) for array in (dy, y) if array is not None]
     sums = stream.scan(step, start, inputs, band(dx, block.column, columns), block, tiling)
     _deliver(sums, dw, db, block, columns)
-
-
-def _pull_back(activation: Activation, grad: Array, y: Array) -> Array:
-    if activation.name == "relu":  # Differentiating it lets the gradient through a NaN.
-        return jnp.where(y <= 0, 0, grad)
-    return activation.backward(grad, y)
 
 
 def _fold(value: Array) -> Array:

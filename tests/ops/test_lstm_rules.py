@@ -142,6 +142,13 @@ def test_a_cell_at_or_past_the_clip_gets_no_gradient(implementation):
 
 
 @pytest.mark.optimize(True)
+def test_relu_does_not_hide_a_nan_from_the_gradient(implementation):
+    case = make_case(steps=2, batch=1, gate_fn="relu", activation_fn="relu")
+    case.x[0, 0, 0] = np.nan
+    _, (_, dx, _) = case.run_vjp(implementation, case.random_cotangents())
+    assert np.isnan(dx).all()
+
+
 def test_nan_in_a_real_step_propagates_through_the_clip_and_stays_in_its_row(implementation):
     case = make_case(cell_clip=1.0, activation_fn="relu")
     case.x[2, 3, 0] = np.nan

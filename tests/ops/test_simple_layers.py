@@ -38,6 +38,11 @@ class TestActivation:
         assert y.dtype == jnp.bfloat16
         assert np.isnan(oracle.float64(y)).all()
 
+    def test_backward_agrees_with_autodiff_at_nan(self, name):
+        activation, grad = jaxops.ACTIVATIONS[name], normal(1)
+        y, pullback = jax.vjp(activation.forward, np.float32([np.nan]))
+        np.testing.assert_array_equal(activation.backward(grad, y), *pullback(grad))
+
     def test_integers(self, name):
         x = np.arange(-3, 4)
         assert_close(getattr(jaxops, name)(x), oracle.ACTIVATIONS[name][0](x))

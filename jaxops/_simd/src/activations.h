@@ -65,7 +65,7 @@ JAXOPS_INLINE Vector activate_backward(Activation activation, Vector grad, Vecto
     case Activation::kSigmoid:
       return grad * y * (1.0f - y);
     case Activation::kRelu:
-      return y > 0.0f ? grad : Vector{};
+      return y <= 0.0f ? Vector{} : grad;
     case Activation::kTanh:
       return grad * (1.0f - y * y);
     case Activation::kLinear:
