@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
 from pallas_kernels.lstm import cluster, flags, product, tiles
 from pallas_kernels.lstm.cell import GATES, Cell, advance, retreat, slopes
@@ -104,7 +103,7 @@ def _kernel(
         new, dc_prev = retreat(cell, old, slope, dc, dh + dy)
         new = [now.if_live(gate) for gate in new]
         tiles.store(dgates, new)
-        lanes.sync()
+        tiles.await_warps()
         cluster.send(mailbox, done + 1, product.multiply(weights, [g.T for g in dgates]))
 
         di, df, _, do = new

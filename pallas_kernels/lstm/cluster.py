@@ -22,6 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir.dialects import arith
 
 from pallas_kernels import ptx
+from pallas_kernels.examples import counting_examples
 from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.launch import launch as _launch
 from pallas_kernels.lstm import tiles
@@ -61,17 +62,23 @@ def launch(
             _open(arrivals)
         kernel(inputs, outputs, Mailbox(slots, arrivals))
 
-    return _launch(
-        body,
-        [inputs],
-        (out_type, post),
-        grid={"cluster": clusters},
-        cluster={"block": blocks},
-        scratch=scratch,
-        name=name,
-        interpret=config.interpret,
-        approx_math=True,
-    )[0]
+    operands, tree = jax.tree.flatten(inputs)
+
+    @counting_examples
+    def run(_: int, *operands: Array) -> PyTree:
+        return _launch(
+            body,
+            [tree.unflatten(operands)],
+            (out_type, post),
+            grid={"cluster": clusters},
+            cluster={"block": blocks},
+            scratch=scratch,
+            name=name,
+            interpret=config.interpret,
+            approx_math=True,
+        )[0]
+
+    return run(*operands)
 
 
 def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.launch import PyTree, Ref
+from pallas_kernels import ptx
+from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.lstm.config import ROWS, UNITS
 
 State = TypeVar("State")
@@ -65,6 +67,12 @@ def store(tiles: PyTree, values: PyTree) -> None:
     """Write tiles in shared memory, rounding to their type."""
     for tile, value in _pairs(tiles, values):
         tile[...] = plgpu.layout_cast(value.astype(tile.dtype), LAYOUT)
+
+
+def await_warps() -> None:
+    """Let every warp see the others' stores to shared memory."""
+    if not interpreted():  # The interpreter runs a block as one thread.
+        ptx.inline()(mgpu.warpgroup_barrier)()
 
 
 def buffer(shape: tuple[int, ...], dtype: DTypeLike) -> pl.MemoryRef:

@@ -103,6 +103,17 @@ def test_training_keeps_the_kernels(wrap, options, launches, loops):
     assert (report.launches, report.count("while")) == (launches, loops)
 
 
+def more_models_than_a_grid_holds():
+    case = make_case(steps=2, batch=1, hidden=1, dtype=jnp.bfloat16)
+    many = jax.tree.map(lambda w: jax.ShapeDtypeStruct((70_000, *w.shape), w.dtype), case.weights)
+    lstm = jax.vmap(lambda weights, x: jaxops.lstm(weights, x, implementation="pallas"), (0, None))
+    return lstm, (many, case.x), (SHARED, SHARED)
+
+
+def test_a_long_vmap_takes_several_launches():
+    assert h100.compile_in_child(more_models_than_a_grid_holds).launches == 2
+
+
 def step_on_a_tuned_card():
     entry = table.Entry("bfloat16", 128, 8, 8, {"chunk": 4, "weight_registers": 160}, 1.0, 2.0)
     table.update(table.user_path(h100.KIND), h100.KIND, {"lstm": [entry]})
