@@ -117,10 +117,12 @@ def _bag(heat: Heat) -> Lineup:
 
 
 def _scatter_add(heat: Heat) -> Lineup:
-    """Every contender copies the table. The peers add in its type, so most of the rows are zero."""
+    """Every contender copies the table."""
     case = heat.case
     ids, table = jnp.asarray(case.ids()[:, 0]), _normal(heat, case.rows, case.width)
-    rows = jnp.zeros((case.batch, case.width), heat.dtype).at[:200].set(1)
+    rows = _normal(heat, case.batch, case.width)
+    if case.kind == "Zipf":  # The peers add in 16 bits, and would lose a long sum.
+        rows = rows.at[200:].set(0)
 
     def function(implementation: Any, table: Any, ids: Any, rows: Any) -> Any:
         return jaxops.embedding_scatter_add(table, ids, rows, implementation=implementation)

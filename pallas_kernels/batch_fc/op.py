@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.batch_fc import backward, forward, tiling
 from pallas_kernels.examples import counting_examples
 from pallas_kernels.launch import PyTree
-from pallas_kernels.options import Activation, allows_tf32
+from pallas_kernels.options import Activation, reason_against_layer
 
 MAX_FEATURES = 256  # The most rows that one copy moves, and the most columns of one product.
 
@@ -38,13 +38,8 @@ def plan(
 ) -> Config | str:
     """Return a configuration for this problem, or the reason why there is none."""
     del slots, batch, aligned  # Any will do.
-    dtype = jnp.dtype(dtype)
-    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-        return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"
-    if activation.name is None:
-        return "the GPU kernel takes only the activations in jaxops.ACTIVATIONS"
-    if dtype == jnp.float32 and not allows_tf32(precision):
-        return "the GPU kernel multiplies float32 as TF32, and a higher precision was asked for"
+    if reason := reason_against_layer(dtype, precision, activation):
+        return reason
     if max(in_features, out_features) > MAX_FEATURES:
         return (
             f"the GPU kernel takes up to {MAX_FEATURES} features in and out, "

@@ -9,10 +9,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch_fc import product, tiles
 from pallas_kernels.batch_fc.stream import Tiling
+from pallas_kernels.sizes import MULTIPROCESSORS
 
 SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
 
-_MULTIPROCESSORS = 132
 _OVERHEAD_BYTES = 4 * 1024  # Of a block: the driver's share, barriers and the bias.
 _MOST_SUMS = 128 * 128  # What a block can hold of one product: half its registers.
 _MOST_SHARERS = 3  # Blocks on one multiprocessor, which hide each other's waits.
@@ -54,7 +54,7 @@ def for_backward(sizes: Sizes, reads_y: bool) -> Tiling:
     features, depth = sizes.in_features, tiles.padded(sizes.out_features, sizes.dtype)
     columns = _columns(sizes, features, need, most=128 if depth <= 128 else 64, rows=32)
     # Splitting a slot has a price here, so blocks share a multiprocessor only if they must.
-    sharers = pl.cdiv(sizes.slots * pl.cdiv(features, columns), _MULTIPROCESSORS)
+    sharers = pl.cdiv(sizes.slots * pl.cdiv(features, columns), MULTIPROCESSORS)
     tiling = _pipeline(sizes, columns, min(sharers, _MOST_SHARERS), need)
     weights = columns * depth * (sizes.dtype.itemsize + 2 * 4)  # And a partial sum, out and in.
     row = 2 * columns + (1 + reads_y) * depth
@@ -91,14 +91,14 @@ def _columns(sizes: Sizes, features: int, need: Need, *, most: int, rows: int) -
     for bands in 1, 2, 3:
         columns = tiles.padded(pl.cdiv(features, bands), sizes.dtype)
         fits = columns <= most and need(Tiling(rows, columns, 2, sinks=1)) <= SHARED_BYTES
-        if columns <= 64 or (fits and all_tiles * bands >= _MULTIPROCESSORS):
+        if columns <= 64 or (fits and all_tiles * bands >= MULTIPROCESSORS):
             return columns
     return 64
 
 
 def _pipeline(sizes: Sizes, columns: int, sharers: int, need: Need) -> Tiling:
     """The best pipeline that leaves room for so many blocks, or else for fewer."""
-    work = sizes.slots * sizes.batch // (4 * _MULTIPROCESSORS)  # Leave each one four tiles.
+    work = sizes.slots * sizes.batch // (4 * MULTIPROCESSORS)  # Leave each one four tiles.
     usual = 32 if sizes.batch <= 32 else product.HEIGHT
     tallest = max(usual, min(sizes.batch, work, _MOST_SUMS // 2 // columns))
     for rows, stages in _PIPELINES:
@@ -120,12 +120,12 @@ def _split(
     """
     blocks = sizes.slots * pl.cdiv(features, tiling.columns)
     count = pl.cdiv(sizes.batch, tiling.rows)
-    room = _MULTIPROCESSORS * min(SHARED_BYTES // need(tiling), _MOST_SHARERS)
+    room = MULTIPROCESSORS * min(SHARED_BYTES // need(tiling), _MOST_SHARERS)
     tile_bytes = tiling.rows * row * sizes.dtype.itemsize
 
     def cost(splits: int) -> float:
         each = _START_BYTES + start + pl.cdiv(count, splits) * (_TILE_BYTES + tile_bytes // 2)
-        traffic = blocks * (splits * start + count * tile_bytes) / _MULTIPROCESSORS
+        traffic = blocks * (splits * start + count * tile_bytes) / MULTIPROCESSORS
         # Either the blocks' own pace or the memory's sets the time, and they overlap imperfectly.
         return math.hypot(pl.cdiv(blocks * splits, room) * each, traffic) + join * (splits > 1)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from pallas_kernels.lstm.cell import GATES, Cell
-from pallas_kernels.options import allows_tf32
+from pallas_kernels.options import reason_against_layer
 
 ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
 UNITS = 32  # Hidden units per block: 8 for each of its four warps.
@@ -46,12 +46,8 @@ def plan(
     """
     del steps, batch, in_features  # Any will do.
     dtype = jnp.dtype(dtype)
-    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-        return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"
-    if cell.gate_fn.name is None or cell.activation_fn.name is None:
-        return "the GPU kernel takes only the activations in jaxops.ACTIVATIONS"
-    if dtype == jnp.float32 and not allows_tf32(cell.precision):
-        return "the GPU kernel multiplies float32 as TF32, and a higher precision was asked for"
+    if reason := reason_against_layer(dtype, cell.precision, cell.gate_fn, cell.activation_fn):
+        return reason
     configs = candidates(hidden, dtype)
     if not configs:
         return f"the GPU kernel cannot hold the weights of {hidden} {dtype} hidden units on chip"

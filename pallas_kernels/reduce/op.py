@@ -4,10 +4,10 @@ import math
 from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from pallas_kernels.options import reason_against_type
 from pallas_kernels.reduce import kernels, tiling
 from pallas_kernels.reduce.kernels import Monoid
 
@@ -27,8 +27,8 @@ def plan(
     *, dtype: DTypeLike, outer: int, length: int, inner: int, interpret: bool = False
 ) -> Config | str:
     """A configuration for the middle axis of `[outer, length, inner]`, or why there is none."""
-    if (name := np.dtype(dtype).name) not in ("float32", "bfloat16", "float16"):
-        return f"the GPU kernel takes float32, bfloat16 and float16, not {name}"
+    if reason := reason_against_type(dtype):
+        return reason
     if length > _MOST:
         return "the GPU kernel takes at most 2**30 elements along adjacent reduced axes"
     return Config(interpret)

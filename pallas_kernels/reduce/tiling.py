@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jax.experimental import pallas as pl
 
 from pallas_kernels.lanes import THREADS, VECTOR_BYTES
+from pallas_kernels.sizes import power_of_2_within
 
 _LOADS = 8  # In flight in each thread. Twice as many if they are narrow.
 _BYTES_IN_FLIGHT = 2**23  # Over the whole card, to hide the memory's latency.
@@ -45,7 +46,7 @@ def for_rows(rows: int, length: int, itemsize: int) -> Tiling:
     neighbours = (
         min(vectors, _LINE_BYTES // VECTOR_BYTES) if length * itemsize > _SECTOR_BYTES else 1
     )
-    team = min(_power_of_2_within(max(vectors // _LOADS, neighbours)), THREADS)
+    team = min(power_of_2_within(max(vectors // _LOADS, neighbours)), THREADS)
     return _complete(rows, vectors, width, team, itemsize)
 
 
@@ -64,10 +65,10 @@ def _down_columns(outer: int, length: int, inner: int, itemsize: int) -> Tiling:
     """Adjacent threads read a cache line of one row, and the rest of the block lies below them."""
     width = math.gcd(inner, VECTOR_BYTES // itemsize)
     if outer * length * inner * itemsize <= _SMALL_BYTES:
-        team = min(THREADS, _power_of_2_within(length // _LOADS))
+        team = min(THREADS, power_of_2_within(length // _LOADS))
     else:
         in_a_line = min(_LINE_BYTES // (width * itemsize), pl.next_power_of_2(inner // width))
-        team = min(THREADS // in_a_line, _power_of_2_within(length // (2 * _LOADS)))
+        team = min(THREADS // in_a_line, power_of_2_within(length // (2 * _LOADS)))
     return _complete(outer * inner // width, length, width, team, itemsize)
 
 
@@ -84,7 +85,3 @@ def _complete(items: int, vectors: int, width: int, team: int, itemsize: int) ->
     unroll = pl.cdiv(steps, pl.cdiv(steps, loads))
     at_once = min(loads // unroll, blocks // enough_blocks, _LOADS // 2)
     return Tiling(width, team, parts, unroll, max(at_once, 1))
-
-
-def _power_of_2_within(n: int) -> int:
-    return 1 << max(n.bit_length() - 1, 0)

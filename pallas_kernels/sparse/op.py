@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels.options import reason_against_type
 from pallas_kernels.sparse.gather import gather
 from pallas_kernels.sparse.sample import sample
 from pallas_kernels.sparse.tiles import Entries
@@ -20,10 +21,10 @@ class Config(NamedTuple):
 
 def plan(*, dtype: np.dtype, width: int, interpret: bool = False, **_: Any) -> Config | str:
     """Return a configuration, or the reason why there is none."""
-    if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        return f"the kernel takes float32, bfloat16 and float16, not {jnp.dtype(dtype).name}"
+    if reason := reason_against_type(dtype):
+        return reason
     if width >= 2**31:
-        return f"the kernel takes rows of at most 2^31 - 1 numbers, not {width}"
+        return f"the GPU kernel takes rows of at most 2^31 - 1 numbers, not {width}"
     return Config(interpret)
 
 

@@ -13,11 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
+from pallas_kernels.sizes import MULTIPROCESSORS
 from pallas_kernels.sparse.teams import Teams
 
 MOST_SLOTS = 1024  # A thread stages all of its slots at once, in registers.
 _LONGEST_RUN = 128
-_RESIDENT_BLOCKS = 132 * 6  # What an H100 runs at once, at about 80 registers a thread.
+_RESIDENT_BLOCKS = MULTIPROCESSORS * 6  # What runs at once, at about 80 registers a thread.
 
 
 class Entries(NamedTuple):

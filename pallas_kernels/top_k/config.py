@@ -9,6 +9,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import lanes
+from pallas_kernels.options import reason_against_type
+from pallas_kernels.sizes import power_of_2_within
 
 _MOST_SLOTS = 8
 _MOST_K = _MOST_SLOTS * lanes.THREADS
@@ -33,8 +35,8 @@ def plan(
 ) -> Config | str:
     """Return a configuration for this problem, or the reason why there is none."""
     dtype = jnp.dtype(dtype)
-    if dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
-        return f"the GPU kernel takes bfloat16, float16 and float32, not {dtype}"
+    if reason := reason_against_type(dtype):
+        return reason
     if k > _MOST_K:
         return f"the GPU kernel holds at most {_MOST_K} entries of a row on chip, and k is {k}"
     if rows > _MOST_ROWS:
@@ -48,18 +50,18 @@ def _choose(rows: int, width: int, kept: int, vector: int) -> Config:
     # Threads that share a row must merge their findings. So take only enough of them to fill the
     # card and to read whole cache lines, and leave each a few rounds of work.
     wanted = max(_FULL_CARD // rows, min(width // (8 * max(kept, 16)), lanes.WARP), 2)
-    threads = max(_round_down(min(wanted, width // 32, lanes.THREADS)), kept // slots)
+    threads = max(power_of_2_within(min(wanted, width // 32, lanes.THREADS)), kept // slots)
 
     # A level costs no less than one round of all the threads, and pays if it keeps a quarter.
     candidates = max(slots * threads, 4 * kept)
-    top, stored = _round_down(width // candidates), [1]
+    top, stored = power_of_2_within(width // candidates), [1]
     if 2 * rows * threads < _FULL_CARD and width >= _LONG_ROW * vector and top >= 16:
         while top > 4 * vector * stored[-1] or len(stored) == 1:
             stored.append(min(top, lanes.WARP * vector * stored[-1]))
         top = top if top >= 4 * stored[-1] else stored[-1]
     else:  # Larger groups leave fewer to sort, but more to read again.
         one_load = vector * min(threads, lanes.WARP)
-        top = _round_down(min(top, 2 * math.isqrt(width // kept), one_load))
+        top = power_of_2_within(min(top, 2 * math.isqrt(width // kept), one_load))
     if top < 4:
         return Config(slots, threads, (1,), (), math.gcd(width, vector))
 
@@ -69,8 +71,3 @@ def _choose(rows: int, width: int, kept: int, vector: int) -> Config:
         levels = max(1, math.ceil((bits - 1) / math.log2(candidates // kept)))
         spans += [low << int(bits * n / levels) for n in range(1, levels + 1)]
     return Config(slots, threads, tuple(reversed(spans)), tuple(stored[1:]), vector)
-
-
-def _round_down(n: int) -> int:
-    """To a power of two, of at least 1."""
-    return 1 << (max(n, 1).bit_length() - 1)

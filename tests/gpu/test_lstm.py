@@ -141,7 +141,7 @@ def test_the_flax_module(kernel):
     assert_like_xla(kernel, apply, cell, make_case(steps=3).x)
 
 
-# The interpreter's callbacks can be neither recomputed nor sharded; test_lstm_compiled.py has those.
+# The interpreter can neither recompute nor shard these kernels: see test_lstm_compiled.py.
 TRANSFORMS = ["grad of vmap, over weights", "vmap of grad, over data", "grad of scan", "jvp"]
 if ON_GPU:
     TRANSFORMS += ["grad of checkpoint", "grad of vmap, over lengths", "grad of grad"]
