@@ -250,7 +250,7 @@ def test_scan_and_higher_derivatives_in_strict_modes(kernel):
     [
         ((1, 2, 257, 4), "float16", {}, "up to 256 features in and out, not 257 and 4"),
         ((1, 2, 4, 257), "float32", {}, "up to 256 features in and out, not 4 and 257"),
-        ((1, 2, 4, 4), "int32", {}, "float32, not int32"),
+        ((1, 2, 4, 4), "int32", {}, "float16, not int32"),
         ((1, 2, 4, 4), "float32", {"activation": jnp.sin}, "only the activations"),
         ((1, 2, 4, 4), "float32", {"precision": "highest"}, "a higher precision"),
     ],
