@@ -196,7 +196,8 @@ def boolean(name: str, value: Any) -> bool:
 
 def implementation(value: Any, accepted: Any) -> None:
     """None, or a name in the `Literal` type that the operation's signature has."""
-    one_of("implementation", value, (None, *get_args(accepted)))
+    if value is not None:  # An eager call on a small array is mostly these checks.
+        one_of("implementation", value, (None, *get_args(accepted)))
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:

@@ -81,10 +81,7 @@ def reduce_min(
 def _check_and_reduce(
     kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: Implementation | None
 ) -> Array:
-    if implementation is not None:  # An eager call on a small array is mostly these checks.
-        checks.implementation(
-            implementation, GpuImplementation if kind == "sum" else Implementation
-        )
+    checks.implementation(implementation, GpuImplementation if kind == "sum" else Implementation)
     x = checks.array("x", x)
     axes, keepdims = checked_axes(axis, x.shape, "x"), checks.boolean("keepdims", keepdims)
     return reduce(x, f"reduce_{kind}", kind, axes, keepdims, implementation, find_target(x))
