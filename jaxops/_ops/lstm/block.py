@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.target import find_target
-from jaxops._ops import checks
+from jaxops._ops import checks, display
 from jaxops._ops.lstm import reference
 from jaxops._ops.lstm.options import check_cell, check_implementation
 from jaxops._ops.lstm.reference import Cell, Weights, keep_rows
@@ -40,6 +40,9 @@ class LSTMBlock(NamedTuple):
     z: Array
     h: Array
     y: Array
+
+    def __repr__(self) -> str:
+        return display.named_tuple(self)
 
 
 jax.export.register_namedtuple_serialization(LSTMBlock, serialized_name="jaxops.LSTMBlock")

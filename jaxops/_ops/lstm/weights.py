@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxops._ops import checks, dtypes
+from jaxops._ops import checks, display, dtypes
 
 
 class LSTMWeights(NamedTuple):
@@ -26,6 +26,9 @@ class LSTMWeights(NamedTuple):
     bias: Array
     peephole: Array | None = None
 
+    def __repr__(self) -> str:
+        return display.named_tuple(self)
+
 
 class LSTMCarry(NamedTuple):
     """The state of an LSTM. Every function that takes one also takes a plain `(c, h)`.
@@ -37,6 +40,9 @@ class LSTMCarry(NamedTuple):
 
     c: Array
     h: Array
+
+    def __repr__(self) -> str:
+        return display.named_tuple(self)
 
 
 # So that an exported function may take and return them.
@@ -64,10 +70,7 @@ def lstm_init(
     hidden = checks.integer("hidden_features", hidden_features, at_least=0)
     peephole = checks.boolean("peephole", peephole)
     dtype = checks.float_dtype("dtype", dtype)
-    try:
-        kernel_key, *gate_keys = jax.random.split(key, 5)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"key must be one key from jax.random.key, got {key!r}") from error
+    kernel_key, *gate_keys = split_key(key, 5)
 
     def draw(initializer: jax.nn.initializers.Initializer, key: Array, *shape: int) -> Array:
         if 0 in shape:
@@ -94,9 +97,8 @@ def lstm_zero_carry(
         dtype: The type of the inputs to come, if it is wider than that of the weights.
 
     >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 5, dtype=jnp.bfloat16)
-    >>> c, h = jaxops.lstm_zero_carry(weights, (2,))
-    >>> c.shape, c.dtype.name, h.dtype.name
-    ((2, 5), 'float32', 'bfloat16')
+    >>> jaxops.lstm_zero_carry(weights, (2,))
+    LSTMCarry(c=float32[2,5], h=bfloat16[2,5])
     """
     weights = check_weights(weights)
     sizes = [
@@ -109,23 +111,31 @@ def lstm_zero_carry(
     return LSTMCarry(jnp.zeros(shape, dtypes.accumulator(dtype)), jnp.zeros(shape, dtype))
 
 
-def check_weights(weights: Any) -> LSTMWeights:
+def split_key(key: Any, count: int) -> Array:
+    """`jax.random.split`, with an error that names the argument."""
+    try:
+        return jax.random.split(key, count)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key must be one key from jax.random.key, got {key!r}") from error
+
+
+def check_weights(weights: Any, name: str = "weights") -> LSTMWeights:
     """`weights` as a record of floating-point arrays whose shapes agree."""
     if not isinstance(weights, tuple | list) or len(weights) not in (3, 4):
-        raise TypeError(f"weights must be an LSTMWeights, got {type(weights).__name__}")
+        raise TypeError(f"{name} must be an LSTMWeights, got {type(weights).__name__}")
     kernel, recurrent, bias, peephole = LSTMWeights(*weights)
-    kernel = checks.ranked("weights.kernel", kernel, ("I", "4H"))
-    recurrent = checks.ranked("weights.recurrent_kernel", recurrent, ("H", "4H"))
+    kernel = checks.ranked(f"{name}.kernel", kernel, ("I", "4H"))
+    recurrent = checks.ranked(f"{name}.recurrent_kernel", recurrent, ("H", "4H"))
     in_features, hidden = kernel.shape[0], recurrent.shape[0]
     recurrent = checks.shaped(
-        "weights.recurrent_kernel", recurrent, (hidden, 4 * hidden), "[H, 4H]"
+        f"{name}.recurrent_kernel", recurrent, (hidden, 4 * hidden), "[H, 4H]"
     )
-    kernel = checks.shaped("weights.kernel", kernel, (in_features, 4 * hidden), "[I, 4H]")
-    bias = checks.shaped("weights.bias", bias, (4 * hidden,), "[4H]")
+    kernel = checks.shaped(f"{name}.kernel", kernel, (in_features, 4 * hidden), "[I, 4H]")
+    bias = checks.shaped(f"{name}.bias", bias, (4 * hidden,), "[4H]")
     if peephole is not None:
-        peephole = checks.shaped("weights.peephole", peephole, (3, hidden), "[3, H]")
-    checks.float_dtype("the type of weights.kernel", kernel.dtype)
-    checks.float_dtype("the type of weights.recurrent_kernel", recurrent.dtype)
+        peephole = checks.shaped(f"{name}.peephole", peephole, (3, hidden), "[3, H]")
+    checks.float_dtype(f"the type of {name}.kernel", kernel.dtype)
+    checks.float_dtype(f"the type of {name}.recurrent_kernel", recurrent.dtype)
     return LSTMWeights(kernel, recurrent, bias, peephole)
 
 

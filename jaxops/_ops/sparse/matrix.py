@@ -13,7 +13,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.sharding import with_whole_results
-from jaxops._ops import checks, dtypes, ids
+from jaxops._ops import checks, display, dtypes, ids
 from jaxops._ops.checks import INT32_MAX
 from jaxops._ops.debug_check import debug_checked
 from jaxops._ops.sparse import building
@@ -138,13 +138,21 @@ class Compressed:
         return sparse_matmul(other, self)
 
     def __repr__(self) -> str:
-        if not isinstance(self.indptr, Array) or self.indptr.dtype != jnp.int32:
-            leaves = ", ".join(f"{name}={getattr(self, name)!r}" for name in _LEAVES)
+        if not self._is_one_matrix():
+            leaves = ", ".join(f"{name}={display.brief(getattr(self, name))}" for name in _LEAVES)
             return f"{type(self).__name__}({leaves}, shape={self.shape})"
         values = "pattern" if self.data is None else self.dtype
-        nnz = "?" if isinstance(self.indptr, Tracer) else self.nnz
         sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"
+        known = not (isinstance(self.indptr, Tracer) or self.indptr.is_deleted())
+        with jax.ensure_compile_time_eval():  # A traced function may have closed over us.
+            nnz = self.nnz if known else "?"
         return f"{type(self).__name__}({sizes}, nnz={nnz}, capacity={self.capacity})"
+
+    def _is_one_matrix(self) -> bool:
+        """False for a stack, and for whatever else `jax.tree.map` has made of the leaves."""
+        leaves = self.indices if self.data is None else self.data, self.indices, self.indptr
+        vectors = all(isinstance(x, Array) and x.ndim == 1 for x in leaves)
+        return vectors and self.indptr.dtype == jnp.int32
 
     @classmethod
     def _of(cls, shape: tuple[int, int], leaves: Any) -> Self:
