@@ -14,6 +14,7 @@ from jaxops._ops.layout import batch_transpose, col2vol, vol2col
 from jaxops._ops.losses import cross_entropy, cross_entropy_with_logits, multi_label_cross_entropy
 from jaxops._ops.lstm.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
 from jaxops._ops.lstm.layer import lstm, lstm_cell
+from jaxops._ops.lstm.stack import stacked_lstm
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
 from jaxops._ops.mapping import aggregate, apply
 from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
@@ -74,6 +75,7 @@ __all__ = [
     "sparse_add_stored",
     "sparse_matmul",
     "sparse_top_k",
+    "stacked_lstm",
     "tanh",
     "top_k",
     "vol2col",
