@@ -4,7 +4,11 @@ import doctest
 import re
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import optax
 import pytest
+from flax import linen, nnx
 
 import jaxops.linen
 import jaxops.nnx
@@ -27,9 +31,15 @@ def test_page_runs(page):
     exec(compile("\n".join(blocks), page, "exec"), {})
 
 
-@pytest.mark.parametrize("module", [jaxops.linen, jaxops.nnx])
+@pytest.mark.parametrize(
+    ("package", "name"),
+    [(package, name) for package in ("linen", "nnx") for name in getattr(jaxops, package).__all__],
+)
 @pytest.mark.optimize(False)
-def test_flax_docstrings_run(module):
-    failed, attempted = doctest.testmod(module, verbose=False)
-    assert attempted
-    assert not failed
+def test_flax_docstrings_run(package, name):
+    module = getattr(jaxops, package)
+    names = {"jax": jax, "jnp": jnp, "jaxops": jaxops, "optax": optax, "nn": linen, "nnx": nnx}
+    tests = doctest.DocTestFinder().find(getattr(module, name), globs=vars(module) | names)
+    results = list(map(doctest.DocTestRunner(verbose=False).run, tests))
+    assert any(attempted for _, attempted in results)
+    assert not any(failed for failed, _ in results)

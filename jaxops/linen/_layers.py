@@ -1,22 +1,19 @@
-"""Flax Linen modules."""
+"""`BatchFC`, `Embed` and `PReLU` for Linen."""
 
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.core.scope import in_filter
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops import LSTMWeights, _flax_layers, _flax_rnn, batch_fc, embedding_bag, embedding_lookup
+from jaxops import batch_fc, embedding_bag, embedding_lookup
 from jaxops._dispatch.choice import GpuImplementation, Implementation
+from jaxops._flax import layers
 from jaxops._ops import checks
 from jaxops._ops.activations import ActivationLike
-
-__all__ = ["RNN", "BatchFC", "Embed", "PReLU"]
 
 
 class BatchFC(nn.Module):
@@ -40,7 +37,7 @@ class BatchFC(nn.Module):
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
     precision: checks.PrecisionLike = None
-    kernel_init: Initializer = _flax_layers.PER_SLOT_LECUN_NORMAL
+    kernel_init: Initializer = layers.PER_SLOT_LECUN_NORMAL
     bias_init: Initializer = nn.initializers.zeros
     implementation: GpuImplementation | None = None
 
@@ -50,7 +47,7 @@ class BatchFC(nn.Module):
         checks.one_of("slot_axis", self.slot_axis, (0, 1))
         x = checks.ranked("inputs", inputs, ("N", "S", "I") if self.slot_axis else ("S", "N", "I"))
         slots, features = x.shape[self.slot_axis], checks.integer("features", self.features)
-        shape = _flax_layers.kernel_shape(slots, x.shape[2], features)
+        shape = layers.kernel_shape(slots, x.shape[2], features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = None
         if self.use_bias:
@@ -123,93 +120,8 @@ class PReLU(nn.PReLU):
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
         options = self.negative_slope_init, self.num_slopes, self.param_dtype
-        slope = self.param("negative_slope", lambda _: _flax_layers.initial_slopes(*options))
+        slope = self.param("negative_slope", lambda _: layers.initial_slopes(*options))
         inputs = checks.array("inputs", inputs)
         if self.dtype is not None:
             inputs, slope = promote_dtype(inputs, slope, dtype=self.dtype)
-        return _flax_layers.prelu_in_input_type(inputs, slope)
-
-
-class RNN(nn.RNN):
-    """`flax.linen.RNN`, with `LSTMCell` and `OptimizedLSTMCell` run by `jaxops.lstm`.
-
-    Arguments, variables and results are Flax's, so checkpoints load as they are, except that
-    padded outputs are zero and a row of length 0 returns its initial carry. Any other cell runs
-    in Flax's own loop.
-
-    >>> rnn = RNN(nn.LSTMCell(8))
-    >>> x = jnp.ones((2, 5, 3))
-    >>> variables = rnn.init(jax.random.key(0), x)
-    >>> rnn.apply(variables, x, seq_lengths=jnp.array([5, 2])).shape
-    (2, 5, 8)
-
-    Attributes:
-        implementation: as in `jaxops.lstm`. A call may override it.
-    """
-
-    implementation: Implementation | None = None
-
-    def __call__(
-        self,
-        inputs: Array,
-        *,
-        initial_carry: Any = None,
-        init_key: Array | None = None,
-        seq_lengths: Any = None,
-        resets: ArrayLike | None = None,
-        return_carry: bool | None = None,
-        time_major: bool | None = None,
-        reverse: bool | None = None,
-        keep_order: bool | None = None,
-        implementation: Implementation | None = None,
-    ) -> Any:
-        """Runs the cell over `inputs`, as `flax.linen.RNN` does.
-
-        `resets` is boolean and shaped like `inputs` without its last axis. True marks the first
-        step of a segment, in input order, and each segment starts from a carry of zeros.
-        """
-        flax_options = {
-            "return_carry": return_carry,
-            "time_major": time_major,
-            "reverse": reverse,
-            "keep_order": keep_order,
-        }
-        options = _flax_rnn.resolve_options(self, implementation=implementation, **flax_options)
-        cell: Any = self.cell
-        steps_share_params = in_filter(self.variable_broadcast, "params")
-        if not (_is_plain_lstm(cell) and steps_share_params):
-            _flax_rnn.check_flax_can_run(cell, resets, options)
-            return super().__call__(
-                inputs,
-                initial_carry=initial_carry,
-                init_key=init_key,
-                seq_lengths=seq_lengths,
-                **flax_options,
-            )
-
-        shape = _flax_rnn.step_shape(inputs, options.time_major)
-        if initial_carry is None:
-            key = jax.random.key(0) if init_key is None else init_key
-            initial_carry = cell.initialize_carry(key, shape)
-        if not cell.has_variable("params", "ii"):
-            # Only a call makes the cell create its parameters, or report that they are missing.
-            cell(initial_carry, jnp.zeros(shape, inputs.dtype))
-        return _flax_rnn.run_lstm(
-            cell, _lstm_weights(cell), initial_carry, inputs, seq_lengths, resets, options
-        )
-
-
-def _is_plain_lstm(cell: Any) -> bool:
-    """Whether the cell computes an LSTM step from its gates' parameters and nothing else."""
-    if type(cell).__call__ not in (nn.LSTMCell.__call__, nn.OptimizedLSTMCell.__call__):
-        return False
-    return not any(isinstance(fn, nn.Module) for fn in (cell.gate_fn, cell.activation_fn))
-
-
-def _lstm_weights(cell: nn.Module) -> LSTMWeights:
-    params = nn.meta.unbox(cell.variables["params"])
-    return _flax_rnn.join_gates(
-        [params[f"i{gate}"]["kernel"] for gate in "ifgo"],
-        [params[f"h{gate}"]["kernel"] for gate in "ifgo"],
-        [params[f"h{gate}"]["bias"] for gate in "ifgo"],
-    )
+        return layers.prelu_in_input_type(inputs, slope)

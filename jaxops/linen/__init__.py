@@ -1,0 +1,6 @@
+"""Flax Linen modules."""
+
+from jaxops.linen._layers import BatchFC, Embed, PReLU
+from jaxops.linen._rnn import RNN
+
+__all__ = ["RNN", "BatchFC", "Embed", "PReLU"]
