@@ -82,11 +82,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from jaxops import convert as convert
     from jaxops import linen as linen
     from jaxops import nnx as nnx
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("linen", "nnx"):
+        if name in ("convert", "linen", "nnx"):
             return importlib.import_module(f"jaxops.{name}")
         raise AttributeError(f"module 'jaxops' has no attribute {name!r}")
