@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from multiprocessing.connection import Connection, wait
@@ -114,6 +115,7 @@ def _start() -> _Child:
 
 
 def _serve(pipe: Connection) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     measures: dict[int, Callable[[], Any]] = {}
 
     def respond(n: int, job: Job | None) -> Any:
@@ -127,6 +129,13 @@ def _serve(pipe: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError, KeyboardInterrupt):  # The parent has gone.
         while True:
             pipe.send(respond(*pipe.recv()))
+
+
+def _die_with_parent() -> None:
+    """A killed parent cannot stop its children, and one in a hung kernel would keep the card."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _ask(child: _Child, n: int, job: Job | None = None) -> None:
