@@ -10,6 +10,7 @@ from jaxops._dispatch.choice import Choice, explain
 from jaxops._ops.activations import ACTIVATIONS, Activation, linear, relu, sigmoid, tanh
 from jaxops._ops.batch_fc import batch_fc
 from jaxops._ops.embedding import embedding_bag, embedding_lookup, embedding_scatter_add
+from jaxops._ops.hashing import hash_ids
 from jaxops._ops.layout import batch_transpose, col2vol, vol2col
 from jaxops._ops.losses import cross_entropy, cross_entropy_with_logits, multi_label_cross_entropy
 from jaxops._ops.lstm.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
@@ -18,6 +19,7 @@ from jaxops._ops.lstm.stack import stacked_lstm
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
 from jaxops._ops.mapping import aggregate, apply
 from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
+from jaxops._ops.rows.update import update_rows
 from jaxops._ops.selection import classification_error, top_k
 from jaxops._ops.sequence_softmax import sequence_softmax
 from jaxops._ops.shared import add_shared_bias, prelu
@@ -55,6 +57,7 @@ __all__ = [
     "explain",
     "fill_any_like",
     "fill_zeros_like",
+    "hash_ids",
     "linear",
     "lstm",
     "lstm_block_cell",
@@ -78,6 +81,7 @@ __all__ = [
     "stacked_lstm",
     "tanh",
     "top_k",
+    "update_rows",
     "vol2col",
 ]
 

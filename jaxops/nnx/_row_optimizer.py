@@ -1,0 +1,90 @@
+"""Row-sparse training for an NNX table."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops import update_rows
+from jaxops._dispatch.choice import CpuImplementation
+from jaxops._ops import dtypes
+from jaxops._ops.rows import optimizer
+
+
+class RowOptimizer(nnx.Pytree):
+    """`flax.nnx.Optimizer` for an `Embed`, whose step touches only the rows in the batch.
+
+    It runs `jaxops.update_rows`. Look the rows up outside the loss, and differentiate them in place
+    of the table. A 16-bit table gets float32 state.
+
+    >>> embed = jaxops.nnx.Embed(3, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    >>> optimizer = RowOptimizer(embed, optax.sgd(0.25))
+    >>> ids = jnp.array([2, 0, 2])
+    >>> optimizer.update(embed, ids, jax.grad(jnp.sum)(embed(ids)))
+    >>> embed.embedding[...].tolist()
+    [[0.75], [1.0], [0.5]]
+
+    Args:
+        embed: the table, as our `Embed` or Flax's.
+        tx: an optax transformation with row-wise state.
+        implementation: as in `jaxops.update_rows`.
+    """
+
+    def __init__(
+        self,
+        embed: nnx.Embed,
+        tx: optax.GradientTransformation,
+        *,
+        implementation: CpuImplementation | None = None,
+    ) -> None:
+        optimizer.check_type(tx)
+        parameter = _parameter(embed)
+        table = parameter[...]
+
+        def as_variable(like: jax.ShapeDtypeStruct, x: Array) -> nnx.OptState:
+            if optimizer.has_rows(like) and x.shape == table.shape:  # It is split as the table is.
+                return nnx.OptVariable(x, **parameter.get_metadata())
+            return nnx.OptArray(x)
+
+        layout = optimizer.state_layout(tx, table)
+        state = tx.init(table.astype(dtypes.accumulator(table.dtype)))
+        self.opt_state = nnx.data(jax.tree.map(as_variable, layout, state))
+        self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
+        self.tx = tx
+        self.implementation: CpuImplementation | None = implementation
+
+    def update(
+        self,
+        embed: nnx.Embed,
+        ids: ArrayLike,
+        row_grads: ArrayLike,
+        *,
+        extra_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Updates the table and the state, given the gradient of the loss for `embed(ids)`."""
+        parameter = _parameter(embed)
+        table, state = update_rows(
+            self.tx,
+            parameter[...],
+            nnx.as_pure(self.opt_state),
+            ids,
+            row_grads,
+            extra_args=extra_args,
+            implementation=self.implementation,
+        )
+        parameter.set_value(table)
+        variables = jax.tree.leaves(self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
+        for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
+            variable.set_value(value)
+        self.step[...] += 1
+
+
+def _parameter(embed: nnx.Embed) -> nnx.Param[Array]:
+    if not isinstance(embed, nnx.Embed):
+        raise TypeError(f"embed must be an Embed module, got {type(embed).__name__}")
+    return embed.embedding
