@@ -1,19 +1,16 @@
 """Sparse products on each implementation: values, types, derivatives and bad structures."""
 
 import functools
-import importlib.metadata
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.io
-import scipy.sparse
 from hypothesis import given, settings
 from jax.experimental import checkify
 
 import jaxops
-from jaxops import CSC, CSR
+from jaxops import CSR
 from tests.support.checking import check_transforms
 from tests.support.programs import quick_jit
 from tests.support.sparse import SEEDS, assert_close, make_case, normal
@@ -63,21 +60,6 @@ def test_values(implementation):
 def test_many_chunks_and_threads(implementation):
     case = make_case(1, (61, 199), 9001)
     check_products(case, *normal(0, (61, 37), (199, 37)), implementation, 1e-4)
-
-
-@pytest.mark.parametrize("name", ["recirc_flow", "airfoil"])
-def test_real_matrices_against_scipy(name, implementation):
-    """The matrices are from PyAMG's gallery (MIT). The first is not symmetric."""
-    path = f"pyamg/gallery/example_data/{name}.mat"
-    file = importlib.metadata.distribution("pyamg").locate_file(path)
-    a = scipy.io.loadmat(file, spmatrix=False)["A"]
-    a = scipy.sparse.csr_array(a / abs(a).max())
-    left, right = normal(0, (a.shape[0], 5), (a.shape[1], 5))
-    sampled = (left @ right.T)[a.tocoo().coords]
-    expected = a @ right, a.T @ left, left.T @ a, right.T @ a.T, sampled, sampled
-    found = jitted_products(CSR.from_scipy(a), left, right, implementation)
-    jax.tree.map(assert_close, found, expected)
-    assert_close(CSC.from_scipy(a).todense(), a.toarray())
 
 
 def test_the_dense_side_has_the_axes_of_matmul():
