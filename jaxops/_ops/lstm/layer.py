@@ -60,7 +60,7 @@ def lstm_cell(
     (2, 5)
     """
     weights = check_weights(weights)
-    x = _check_input(x, ("*batch", "I"), weights)
+    x = _check_features(checks.ranked("x", x, ("*batch", "I")), weights)
     hidden = weights.recurrent_kernel.shape[0]
     if carry is not None:
         carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
@@ -125,8 +125,7 @@ def lstm(
     [[True, True, True, True], [True, False, False, False]]
     """
     weights = check_weights(weights)
-    time_major = checks.boolean("time_major", time_major)
-    x = _check_input(x, ("T", "*batch", "I") if time_major else ("*batch", "T", "I"), weights)
+    x = _check_features(check_sequences("x", x, time_major), weights)
     steps, batch_shape = (x.shape[0], x.shape[1:-1]) if time_major else (x.shape[-2], x.shape[:-2])
     hidden = weights.recurrent_kernel.shape[0]
     if initial_carry is not None:
@@ -144,7 +143,7 @@ def lstm(
         cell=cell,
         target=find_target((x, initial_carry, weights)),
         implementation=check_implementation(implementation),
-        time_major=time_major,
+        time_major=bool(time_major),
         reverse=checks.boolean("reverse", reverse),
         checkpoint_every=checkpoint_every,
         custom_state=custom_state(cell, hidden),
@@ -153,8 +152,13 @@ def lstm(
     return function(weights, initial_carry, x, lengths, mask, resets, options)
 
 
-def _check_input(x: ArrayLike, axes: Sequence[str], weights: LSTMWeights) -> Array:
-    x = checks.ranked("x", x, axes)
+def check_sequences(name: str, x: ArrayLike, time_major: bool) -> Array:
+    """`x` as an array with an axis of time and one of features."""
+    time_major = checks.boolean("time_major", time_major)
+    return checks.ranked(name, x, ("T", "*batch", "I") if time_major else ("*batch", "T", "I"))
+
+
+def _check_features(x: Array, weights: LSTMWeights) -> Array:
     shape = (*x.shape[:-1], weights.kernel.shape[0])
     return checks.shaped("x", x, shape, "a feature for each row of weights.kernel")
 

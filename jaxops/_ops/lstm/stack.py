@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 from jaxops._dispatch.choice import Implementation
 from jaxops._ops import checks, dtypes
 from jaxops._ops.activations import ActivationLike
-from jaxops._ops.lstm.layer import lstm
+from jaxops._ops.lstm.layer import check_sequences, lstm
 from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, check_carry, check_weights, split_key
 
 Layers = tuple[tuple[LSTMWeights, ...], ...]
-Carries = tuple[tuple[LSTMCarry, ...], ...]
 LayersLike = Sequence[Sequence[LSTMWeights]]
+Carries = Sequence[Sequence[LSTMCarry]]
 CarriesLike = Sequence[Sequence[tuple[ArrayLike, ArrayLike] | None]]
 
 
@@ -58,8 +58,9 @@ def stacked_lstm(
             Outputs stay in input order.
 
     Returns:
-        The last carries, nested like `layers`, and the outputs of the last layer. A direction
-        that runs backwards ends at its row's first real step.
+        The last carries, and the outputs of the last layer. The carries come in lists or tuples
+        as `initial_carry` does, or else as `layers` does. A direction that runs backwards ends
+        at its row's first real step.
 
     >>> keys = iter(jax.random.split(jax.random.key(0), 4))
     >>> layers = [[jaxops.lstm_init(next(keys), i, 5) for _ in range(2)] for i in (3, 10)]
@@ -68,13 +69,10 @@ def stacked_lstm(
     >>> outputs.shape, backward.h.shape
     ((2, 4, 10), (2, 5))
     """
+    nesting = layers if initial_carry is None else initial_carry
     layers = check_layers(layers)
+    x, carries = check_inputs("x", x, initial_carry, layers, time_major)
     reverse = checks.boolean("reverse", reverse)
-    time_major = checks.boolean("time_major", time_major)
-    x = checks.ranked("x", x, ("T", "*batch", "I") if time_major else ("*batch", "T", "I"))
-    shape = (*x.shape[:-1], layers[0][0].kernel.shape[0])
-    x = checks.shaped("x", x, shape, "a feature for each row of the first layer's kernel")
-    carries = _check_carries(initial_carry, layers, x.shape[1:-1] if time_major else x.shape[:-2])
     dropout = check_dropout(dropout)
     if dropout and key is None:
         raise ValueError(f"dropout={dropout} needs a key; to evaluate, pass dropout=0")
@@ -102,9 +100,9 @@ def stacked_lstm(
             run(weights, x, initial_carry=carries[n][d], reverse=reverse != (d == 1))
             for d, weights in enumerate(layer)
         ]
-        last.append(tuple(carry for carry, _ in results))
+        last.append([carry for carry, _ in results])
         x = jnp.concatenate([outputs for _, outputs in results], axis=-1)
-    return tuple(last), x
+    return nest_like(nesting, last), x
 
 
 def check_layers(layers: Any) -> Layers:
@@ -126,6 +124,25 @@ def check_layers(layers: Any) -> Layers:
     return checked
 
 
+def check_inputs(
+    name: str, x: Any, carries: Any, layers: Layers, time_major: Any
+) -> tuple[Array, list[list[LSTMCarry | None]]]:
+    """The inputs, and a carry or None in the place of each of the weights."""
+    x = check_sequences(name, x, time_major)
+    shape = (*x.shape[:-1], layers[0][0].kernel.shape[0])
+    x = checks.shaped(name, x, shape, "a feature for each row of the first layer's kernel")
+    batch_shape = x.shape[1:-1] if time_major else x.shape[:-2]
+
+    rows = _one_for_each("layer", "initial_carry", carries, len(layers))
+    for n, layer in enumerate(layers):
+        rows[n] = _one_for_each("direction", f"initial_carry[{n}]", rows[n], len(layer))
+        for d, carry in enumerate(rows[n]):
+            if carry is not None:
+                shape = (*batch_shape, hidden_size(layer[d]))
+                rows[n][d] = check_carry(f"initial_carry[{n}][{d}]", carry, shape)
+    return x, rows
+
+
 def check_dropout(dropout: Any) -> float:
     """A static probability."""
     dropout = checks.number("dropout", dropout)
@@ -138,6 +155,15 @@ def hidden_size(weights: LSTMWeights) -> int:
     return weights.recurrent_kernel.shape[0]
 
 
+def nest_like(model: Sequence[Any], rows: list[list[Any]]) -> Any:
+    """`rows` in lists where `model` has lists, and else in tuples: `lax.scan` tells them apart."""
+
+    def like(model: Any, items: list[Any]) -> Sequence[Any]:
+        return items if isinstance(model, list) else tuple(items)
+
+    return like(model, list(map(like, model, rows)))
+
+
 def _check_layer(name: str, layer: Any) -> tuple[LSTMWeights, ...]:
     expected = f"{name} must be (forward,) or (forward, backward)"
     if not _is_sequence(layer):
@@ -145,21 +171,6 @@ def _check_layer(name: str, layer: Any) -> tuple[LSTMWeights, ...]:
     if len(layer) not in (1, 2):
         raise ValueError(f"{expected}, got {len(layer)} items")
     return tuple(check_weights(weights, f"{name}[{d}]") for d, weights in enumerate(layer))
-
-
-def _check_carries(
-    carries: Any, layers: Layers, batch_shape: checks.Shape
-) -> list[list[LSTMCarry | None]]:
-    """A carry or None in the place of each of the weights."""
-    checked = []
-    for n, row in enumerate(_one_for_each("layer", "initial_carry", carries, len(layers))):
-        row = _one_for_each("direction", f"initial_carry[{n}]", row, len(layers[n]))
-        for d, carry in enumerate(row):
-            if carry is not None:
-                shape = (*batch_shape, hidden_size(layers[n][d]))
-                row[d] = check_carry(f"initial_carry[{n}][{d}]", carry, shape)
-        checked.append(row)
-    return checked
 
 
 def _one_for_each(part: str, name: str, items: Any, count: int) -> list[Any]:
@@ -180,7 +191,7 @@ def _is_sequence(value: Any) -> bool:
 
 @functools.partial(jax.jit, static_argnames="rate")
 def _drop(x: Array, key: Array, rate: float) -> Array:
-    keep = jax.random.bernoulli(key, 1 - rate, x.shape)
+    keep = jax.random.bernoulli(key, 1 - rate, x.shape, out_sharding=jax.typeof(x).sharding)
     scale = 1 / (1 - rate) if rate < 1 else 0
     # Rounded to 16 bits, the scale would shift every output's mean.
     return jnp.where(keep, x.astype(dtypes.accumulator(x.dtype)) * scale, 0).astype(x.dtype)

@@ -101,13 +101,18 @@ def lstm_zero_carry(
     LSTMCarry(c=float32[2,5], h=bfloat16[2,5])
     """
     weights = check_weights(weights)
+    inputs = None if dtype is None else checks.float_dtype("dtype", dtype)
+    dtype = jnp.result_type(*jax.tree.leaves((weights, inputs)))
+    return zero_carry(batch_shape, weights.recurrent_kernel.shape[0], dtype)
+
+
+def zero_carry(batch_shape: int | Sequence[int], hidden: int, dtype: DTypeLike) -> LSTMCarry:
+    """The zeros that an LSTM which runs in `dtype` starts from."""
     sizes = [
         n if jax.export.is_symbolic_dim(n) else checks.integer("batch_shape", n, at_least=0)
         for n in (batch_shape if isinstance(batch_shape, Sequence) else [batch_shape])
     ]
-    inputs = None if dtype is None else checks.float_dtype("dtype", dtype)
-    dtype = jnp.result_type(*jax.tree.leaves((weights, inputs)))
-    shape = (*sizes, weights.recurrent_kernel.shape[0])
+    shape = (*sizes, hidden)
     return LSTMCarry(jnp.zeros(shape, dtypes.accumulator(dtype)), jnp.zeros(shape, dtype))
 
 
