@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 
 # Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
 os.environ.setdefault("PJRT_NPROC", "32")
@@ -23,9 +24,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # Enforce the annotated shapes, here only. The public functions make checks of their own.
-jaxtyping.install_import_hook(
-    ["jaxops._ops.lstm.reference", "jaxops._ops.lstm.xla"], "beartype.beartype"
-)
+if sys.version_info < (3, 15):  # From there on, the hook in jaxtyping 0.3.11 breaks the import.
+    jaxtyping.install_import_hook(
+        ["jaxops._ops.lstm.reference", "jaxops._ops.lstm.xla"], "beartype.beartype"
+    )
 pytest.register_assert_rewrite("tests.support")
 
 
