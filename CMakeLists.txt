@@ -26,6 +26,7 @@ set(sources
   ${src}/factor.cc
   ${src}/matmul.cc
   ${src}/memory.cc
+  ${src}/rows.cc
   ${src}/sequence_softmax.cc
   ${src}/team.cc
   ${src}/lstm/backward.cc

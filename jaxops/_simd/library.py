@@ -16,7 +16,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-_KERNELS = ("extremum", "lstm_forward", "lstm_backward", "top_k", "sparse", "sequence_softmax")
+_KERNELS = (
+    "extremum",
+    "lstm_backward",
+    "lstm_forward",
+    "rows",
+    "sequence_softmax",
+    "sparse",
+    "top_k",
+)
 _FLOATS = ("float32", "bfloat16", "float16")
 _INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.

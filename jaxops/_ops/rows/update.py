@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops import ids as id_rules
@@ -83,7 +84,7 @@ def _update(
     layout = optimizer.state_layout(tx, table)
     optimizer.check_state(tx, state, table)
     wide = dtypes.accumulator(table.dtype)
-    cpu = None
+    cpu = Offer("rows", {"dtype": table.dtype})
     plan = planning.plan("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
     moves = Moves(plan, target.mesh)
 

@@ -1,0 +1,167 @@
+"""Race the row-sparse step against dense optax and PyTorch's sparse step, and weigh its memory.
+
+A step looks the rows up, differentiates their squared distance from a target, and updates the table
+in place. PyTorch has `nn.Embedding(sparse=True)`, with `SGD`, `Adagrad` or `SparseAdam`.
+"""
+
+import argparse
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxops
+from benchmarks import resident
+from benchmarks.race import Contender, check_agreement, print_header, print_row, race
+from benchmarks.sparse_problems import draw_ids, normal
+
+RATE = 1e-5  # The hottest row has thousands of terms, on which SGD would diverge at the usual ones.
+BATCHES = 8  # They take turns, so that no step finds its rows in the cache.
+OPTIMIZERS = {
+    "SGD": optax.sgd(RATE),
+    "Adagrad": optax.adagrad(0.01, initial_accumulator_value=0.1, eps=0),
+    "Adam": optax.adam(0.01, eps=1e-12),
+}
+
+
+class Problem(NamedTuple):
+    optimizer: str
+    rows: int
+    width: int = 32
+    count: int = 65_536
+    kind: str = "Zipf"
+
+    def __str__(self) -> str:
+        return f"{self.optimizer}, {self.rows} x {self.width}, {self.count} {self.kind}"
+
+    def table(self) -> np.ndarray:
+        return np.resize(normal(1009, self.width), (self.rows, self.width))
+
+    def batches(self) -> np.ndarray:
+        return _batches(self.kind, self.count, self.rows)
+
+    def target(self) -> np.ndarray:
+        return normal(self.width) + 10  # Far off, since Adam's first step is a gradient's sign.
+
+
+@functools.cache
+def _batches(kind: str, count: int, rows: int) -> np.ndarray:
+    return draw_ids(kind, BATCHES * count, rows).reshape(BATCHES, count)
+
+
+def loss(rows: jax.Array, target: jax.Array) -> jax.Array:
+    return jnp.sum((rows - target) ** 2)
+
+
+def sparse_step(tx: Any, table: Any, state: Any, ids: Any, target: Any, **options: Any) -> Any:
+    row_grads = jax.grad(loss)(jaxops.embedding_lookup(table, ids), target)
+    return jaxops.update_rows(tx, table, state, ids, row_grads, **options)
+
+
+def dense_step(tx: Any, table: Any, state: Any, ids: Any, target: Any) -> Any:
+    updates, state = tx.update(
+        jax.grad(lambda table: loss(table[ids], target))(table), state, table
+    )
+    return optax.apply_updates(table, updates), state
+
+
+def in_jax(problem: Problem, step: Callable[..., Any]) -> Contender:
+    tx = OPTIMIZERS[problem.optimizer]
+    step = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
+    table, target = jnp.array(problem.table()), jnp.array(problem.target())
+    state, batches = tx.init(table), itertools.cycle(map(jnp.array, problem.batches()))
+
+    def run() -> jax.Array:
+        nonlocal table, state
+        table, state = jax.block_until_ready(step(table, state, next(batches), target))
+        return table
+
+    return run
+
+
+def in_torch(problem: Problem) -> Contender:
+    """The loss's gradient is written out, which is faster than autograd's."""
+    import torch
+
+    table, target = torch.from_numpy(problem.table()), torch.from_numpy(problem.target())
+    embed = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
+    optimizer = {
+        "SGD": lambda p: torch.optim.SGD(p, RATE),
+        "Adagrad": lambda p: torch.optim.Adagrad(p, 0.01, initial_accumulator_value=0.1, eps=0),
+        "Adam": lambda p: torch.optim.SparseAdam(p, 0.01, eps=1e-12),
+    }[problem.optimizer](list(embed.parameters()))
+    batches = itertools.cycle(torch.from_numpy(problem.batches()).long())
+    torch.sparse.check_sparse_tensor_invariants.disable()
+
+    def run() -> torch.Tensor:
+        optimizer.zero_grad()
+        rows = embed(next(batches))
+        rows.backward((rows.detach() - target).mul_(2))
+        optimizer.step()
+        return table
+
+    return run
+
+
+def first_changes(problem: Problem, contender: Contender) -> np.ndarray:
+    """What the first step adds to its rows. In later ones, dense Adam is not lazy Adam."""
+    ids = np.unique(problem.batches()[0])
+    return np.asarray(jnp.asarray(contender()[ids.astype(np.int64)])) - problem.table()[ids]
+
+
+def peers(problems: list[Problem], seconds: float) -> None:
+    columns = ["Dense optax", "PyTorch", 'Our "xla"']
+    print_header("Their time over ours", ["Optimizer, table, ids", "Ours, ms", *columns])
+    for problem in problems:
+        contenders = {
+            "ours": in_jax(problem, sparse_step),
+            "Dense optax": in_jax(problem, dense_step),
+            "PyTorch": in_torch(problem),
+            'Our "xla"': in_jax(problem, functools.partial(sparse_step, implementation="xla")),
+        }
+        check_agreement({name: first_changes(problem, c) for name, c in contenders.items()}, 1e-3)
+        times = race(contenders, rounds=5, seconds=seconds)
+        print_row(problem, times.milliseconds("ours"), *(times.ratio(c, "ours") for c in columns))
+
+
+def growth(seconds: float) -> None:
+    columns = ["Optimizer", "Ours, ms", "Over 1,000,000 rows", "PyTorch over ours", "Peak MiB"]
+    print_header("10,000,000 rows, which are 1221 MiB", columns)
+    for name in OPTIMIZERS:
+        small, large = Problem(name, 10**6), Problem(name, 10**7)
+        ours = in_jax(large, sparse_step)
+        peak = resident.peak_mebibytes(ours)
+        others = {"small": in_jax(small, sparse_step), "PyTorch": in_torch(large)}
+        times = race({"ours": ours, **others}, rounds=5, seconds=seconds)
+        ratios = times.ratio("ours", "small"), times.ratio("PyTorch", "ours")
+        print_row(name, times.milliseconds("ours"), *ratios, peak)
+        del ours, others
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=["peers", "others", "growth"])
+    parser.add_argument("--seconds", type=float, default=3, help="for each race")
+    arguments = parser.parse_args()
+    resident.set_up()
+    if "peers" in arguments.suites:
+        peers([Problem(name, 10**6) for name in OPTIMIZERS], arguments.seconds)
+    if "others" in arguments.suites:
+        problems = [
+            Problem("SGD", 10**6, kind="uniform"),
+            Problem("Adam", 10**6, kind="uniform"),
+            Problem("Adagrad", 200_000, 100, 4096),
+            Problem("Adagrad", 3000, 10),
+        ]
+        peers(problems, arguments.seconds)
+    if "growth" in arguments.suites:
+        growth(arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
