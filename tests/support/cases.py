@@ -1,5 +1,6 @@
 """Random LSTM problems, and the comparison of any implementation with the oracle."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -122,6 +123,20 @@ def make_case(
     case = Case(weights, x, (c, h) if carry else None, flags, options)
     x[~case.real_steps()] = np.nan
     return case
+
+
+def make_stack(sizes, *, in_features=3, seed=0, **options):
+    """Random layers and carries for `stacked_lstm`. `sizes` nests H as they nest."""
+    seeds, layers, carries = itertools.count(seed), [], []
+    for row in sizes:
+        cases = [
+            make_case(in_features=in_features, hidden=h, seed=next(seeds), carry=True, **options)
+            for h in row
+        ]
+        layers.append(tuple(case.weights for case in cases))
+        carries.append(tuple(jaxops.LSTMCarry(*case.carry) for case in cases))
+        in_features = sum(row)
+    return tuple(layers), tuple(carries)
 
 
 EVERYTHING = {
