@@ -1,17 +1,19 @@
-"""The Python in the README, the manual and the Flax modules' docstrings runs as written."""
+"""The Python in the README, the manual and the API reference runs as written."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen, nnx
+from flax import nnx
 
-import jaxops.linen
-import jaxops.nnx
+import jaxops
+from docs import make_api
 
 ROOT = Path(__file__).parents[1]
 
@@ -31,15 +33,32 @@ def test_page_runs(page):
     exec(compile("\n".join(blocks), page, "exec"), {})
 
 
-@pytest.mark.parametrize(
-    ("package", "name"),
-    [(package, name) for package in ("linen", "nnx") for name in getattr(jaxops, package).__all__],
-)
+def docstring_examples(name):
+    """The examples of a public name and of its methods, with the imports that api.md states."""
+    value = make_api.find(name)
+    names = {"jax": jax, "jnp": jnp, "jaxops": jaxops, "nn": nn, "nnx": nnx, "optax": optax}
+    if name.startswith(("nnx.", "linen.")):
+        names[value.__name__] = value
+    return [
+        test for test in doctest.DocTestFinder().find(value, name, globs=names) if test.examples
+    ]
+
+
+# The functions' examples run in test_package.py and convert/test_layouts.py.
+FUNCTIONS = [name for name in make_api.NAMES if inspect.isfunction(make_api.find(name))]
+WITHOUT_EXAMPLES = ["ACTIVATIONS", "Choice", "LSTMBlock", "LSTMCarry", "LSTMWeights"]
+
+
+@pytest.mark.parametrize("name", sorted(set(make_api.NAMES) - {*FUNCTIONS, *WITHOUT_EXAMPLES}))
 @pytest.mark.optimize(False)
-def test_flax_docstrings_run(package, name):
-    module = getattr(jaxops, package)
-    names = {"jax": jax, "jnp": jnp, "jaxops": jaxops, "optax": optax, "nn": linen, "nnx": nnx}
-    tests = doctest.DocTestFinder().find(getattr(module, name), globs=vars(module) | names)
-    results = list(map(doctest.DocTestRunner(verbose=False).run, tests))
-    assert any(attempted for _, attempted in results)
-    assert not any(failed for failed, _ in results)
+def test_the_examples_of_a_class_run(name):
+    tests = docstring_examples(name)
+    assert tests
+    for test in tests:
+        assert not doctest.DocTestRunner(verbose=False).run(test).failed
+
+
+def test_the_reference_has_no_example_that_is_not_run():
+    names = set(make_api.NAMES) - set(WITHOUT_EXAMPLES)
+    run = sum(len(test.examples) for name in names for test in docstring_examples(name))
+    assert run == make_api.page().count(">>> ")
