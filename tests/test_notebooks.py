@@ -1,29 +1,29 @@
-"""The notebooks run from top to bottom, and their own assertions hold."""
+"""The notebooks as they are committed. tests/integration runs them."""
 
+import json
 import re
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 import jaxops
 
-ROOT = Path(__file__).parents[1]
+FOLDER = Path(__file__).parents[1] / "notebooks"
 
 
-def read_tour():
-    return nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-
-
-@pytest.mark.long
-def test_the_tour_runs():
-    tour = nbclient.execute(read_tour(), cwd=ROOT)
-    outputs = [output for cell in tour.cells for output in cell.get("outputs", [])]
-    assert outputs
-    assert [output.text for output in outputs if output.get("name") == "stderr"] == []
+def cells(notebook):
+    return json.loads(notebook.read_text("utf-8"))["cells"]
 
 
 def test_the_tour_shows_every_public_name():
-    words = set(re.findall(r"\w+", "\n".join(cell.source for cell in read_tour().cells)))
-    assert set(jaxops.__all__) - words == set()
+    text = "\n".join("".join(cell["source"]) for cell in cells(FOLDER / "tour.ipynb"))
+    assert {*jaxops.__all__, *jaxops.nnx.__all__} - set(re.findall(r"\w+", text)) == set()
+
+
+@pytest.mark.parametrize("notebook", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_it_was_saved_after_one_clean_run_with_its_plots(notebook):
+    code = [cell for cell in cells(notebook) if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert [o for o in outputs if o["output_type"] == "error" or o.get("name") == "stderr"] == []
