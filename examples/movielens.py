@@ -1,0 +1,93 @@
+"""Reads MovieLens-100k, in the layout of GroupLens's own ml-100k.zip or of RecBole's copy.
+
+The data is GroupLens's (F. M. Harper and J. A. Konstan, 2015), for research use only.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+# In the order of the flags in u.item.
+GENRES = (
+    *("unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime"),
+    *("Documentary", "Drama", "Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance"),
+    *("Sci-Fi", "Thriller", "War", "Western"),
+)
+
+
+class User(NamedTuple):
+    id: str
+    age: str
+    gender: str
+    occupation: str
+    zip_code: str
+
+
+class Movie(NamedTuple):
+    id: str
+    title: str
+    year: str
+    genres: list[str]
+
+
+class Rating(NamedTuple):
+    user: str
+    movie: str
+    stars: float
+
+
+class MovieLens(NamedTuple):
+    users: dict[str, User]
+    movies: dict[str, Movie]
+    ratings: list[Rating]
+
+
+def read(folder: Path) -> MovieLens:
+    """Raises `OSError` or `ValueError`, naming the file and the line at fault."""
+    if any(folder.glob("u.*")):
+        users = [User(*row) for _, row in _rows(folder / "u.user", "|", 5, "latin-1")]
+        movies = [_movie(*line) for line in _rows(folder / "u.item", "|", 24, "latin-1")]
+        rating_rows = _rows(folder / "u.data", "\t", 4, "latin-1")
+    elif any(folder.glob("ml-100k.[iu]*")):
+        users = [User(*row) for _, row in _rows(folder / "ml-100k.user", "\t", 5, "utf-8-sig")]
+        movie_rows = _rows(folder / "ml-100k.item", "\t", 4, "utf-8-sig")
+        movies = [Movie(row[0], row[1], row[2], row[3].split()) for _, row in movie_rows]
+        rating_rows = _rows(folder / "ml-100k.inter", "\t", 4, "utf-8-sig")
+    else:
+        problem = "has no u.data or ml-100k.inter" if folder.is_dir() else "is not a folder"
+        raise FileNotFoundError(f"{folder} {problem}. Name the folder that ml-100k.zip unpacks to.")
+
+    data = MovieLens({user.id: user for user in users}, {movie.id: movie for movie in movies}, [])
+    for place, (user, movie, stars, _) in rating_rows:
+        if user not in data.users:
+            raise ValueError(f"{place} names user {user!r}, who is not in the file of users.")
+        if movie not in data.movies:
+            raise ValueError(f"{place} names movie {movie!r}, which is not in the file of movies.")
+        if stars.removesuffix(".0") not in ("1", "2", "3", "4", "5"):
+            raise ValueError(f"{place} has the rating {stars!r}, not one from 1 to 5.")
+        data.ratings.append(Rating(user, movie, float(stars)))
+    return data
+
+
+def _movie(place: str, row: list[str]) -> Movie:
+    movie, title, release_date, _, _, *flags = row
+    if not set(flags) <= {"0", "1"}:
+        raise ValueError(f"{place} has a genre flag that is not 0 or 1.")
+    genres = [genre for genre, flag in zip(GENRES, flags, strict=True) if flag == "1"]
+    return Movie(movie, title, release_date[-4:], genres)
+
+
+def _rows(path: Path, separator: str, count: int, encoding: str) -> Iterator[tuple[str, list[str]]]:
+    """Each line's place and fields, without blank lines and RecBole's header."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing.")
+    text = path.read_text(encoding, errors="replace")
+    if not text.strip():
+        raise ValueError(f"{path} is empty.")
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip() or (number == 1 and ":token" in line):
+            continue
+        place, row = f"Line {number} of {path}", [field.strip() for field in line.split(separator)]
+        if len(row) != count:
+            raise ValueError(f"{place} needs {count} fields between {separator!r}, not {len(row)}.")
+        yield place, row
