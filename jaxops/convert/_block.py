@@ -38,7 +38,8 @@ def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
         peephole = checks.shaped(
             "peephole", weight("peephole", peephole, ["3", "H"]), (3, hidden), "wci, wcf and wco"
         )
-    return ((LSTMWeights(*(reorder(a, _GATES, "ifgo") for a in weights[:3]), peephole),),)
+    arrays = (reorder(array, _GATES, "ifgo") for array in weights[:3])
+    return ((LSTMWeights(*arrays, peephole=peephole),),)
 
 
 def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None]:

@@ -13,6 +13,7 @@ from jaxops.convert._reading import lstm_weights, weight
 from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes
 
 _BY_LAYER = "pass a list for each layer, [layer.get_weights() for layer in lstm_layers]"
+_ONLY_LSTMS = "leave out the weights of other kinds of layer"
 
 
 def from_keras(arrays: Sequence[Any]) -> Layers:
@@ -88,14 +89,13 @@ def _read_lstms(name: str, arrays: Sequence[Any]) -> Iterator[LSTMWeights]:
     """Each LSTM is a kernel, a recurrent kernel and perhaps a bias, which has one axis."""
     rest = [(f"{name}[{n}]", weight(f"{name}[{n}]", a, ["*axes"])) for n, a in enumerate(arrays)]
     while rest:
-        ranks = [array.ndim for _, array in rest[:3]]
-        if ranks[:2] != [2, 2]:
-            raise ValueError(
-                f"{rest[0][0]} must start an LSTM's kernel, recurrent kernel and bias, got the "
-                f"shapes {[array.shape for _, array in rest[:3]]}; leave out other kinds of layer"
-            )
-        count = 3 if ranks == [2, 2, 1] else 2
-        yield lstm_weights(*rest[:count])
+        if len(rest) == 1:
+            raise ValueError(f"{rest[0][0]} has no recurrent kernel after it; {_ONLY_LSTMS}")
+        count = 3 if len(rest) > 2 and rest[2][1].ndim == 1 else 2
+        try:
+            yield lstm_weights(*rest[:count])
+        except ValueError as error:
+            raise ValueError(f"{error}; {_ONLY_LSTMS}") from None
         del rest[:count]
 
 

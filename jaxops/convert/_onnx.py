@@ -72,10 +72,10 @@ def to_onnx(layers: LayersLike) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.
     if sizes[0] != sizes[-1]:
         raise ValueError(f"both directions must have one hidden size for ONNX, got {sizes}")
 
-    def stacked(arrays: list[Array]) -> np.ndarray:
+    def stacked(*arrays: Array) -> np.ndarray:
         return np.array([reorder(array, "ifgo", _GATES).T for array in arrays])
 
-    w, r, b = (stacked([weights[field] for weights in layer]) for field in range(3))
+    w, r, b = map(stacked, *(weights[:3] for weights in layer))
     b = np.concatenate([b, np.zeros_like(b)], axis=1)
     if all(weights.peephole is None for weights in layer):
         return w, r, b, None

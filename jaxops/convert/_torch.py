@@ -121,10 +121,10 @@ def _check_prefix(prefix: Any) -> None:
 def _suffixes(found: list[re.Match[str]]) -> list[list[str]]:
     """How the keys of each direction of each layer end. Those of a cell have no ending."""
     numbers = {match["layer"] for match in found} - {None}
+    if not numbers:
+        return [[""]]
     directions = _DIRECTIONS[: 1 + any(match["reverse"] for match in found)]
-    return [[f"_l{n}{direction}" for direction in directions] for n in range(len(numbers))] or [
-        [""]
-    ]
+    return [[f"_l{n}{direction}" for direction in directions] for n in range(len(numbers))]
 
 
 def _contents(state_dict: Mapping[str, Any]) -> str:
