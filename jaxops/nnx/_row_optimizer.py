@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxops import update_rows
@@ -44,16 +45,13 @@ class RowOptimizer(nnx.Pytree):
     ) -> None:
         optimizer.check_type(tx)
         parameter = _parameter(embed)
-        table = parameter[...]
 
-        def as_variable(like: jax.ShapeDtypeStruct, x: Array) -> nnx.OptState:
-            if optimizer.has_rows(like) and x.shape == table.shape:  # It is split as the table is.
+        def as_variable(x: Array) -> nnx.OptState:
+            if x.shape == parameter.shape:  # The metadata may say how to split it.
                 return nnx.OptVariable(x, **parameter.get_metadata())
             return nnx.OptArray(x)
 
-        layout = optimizer.state_layout(tx, table)
-        state = tx.init(table.astype(dtypes.accumulator(table.dtype)))
-        self.opt_state = nnx.data(jax.tree.map(as_variable, layout, state))
+        self.opt_state = nnx.data(jax.tree.map(as_variable, _initial_state(tx, parameter[...])))
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
         self.tx = tx
         self.implementation: CpuImplementation | None = implementation
@@ -64,7 +62,7 @@ class RowOptimizer(nnx.Pytree):
         ids: ArrayLike,
         row_grads: ArrayLike,
         *,
-        extra_args: Mapping[str, Any] | None = None,
+        extra_args: Mapping[str, ArrayLike] | None = None,
     ) -> None:
         """Updates the table and the state, given the gradient of the loss for `embed(ids)`."""
         parameter = _parameter(embed)
@@ -82,6 +80,19 @@ class RowOptimizer(nnx.Pytree):
         for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
         self.step[...] += 1
+
+
+def _initial_state(tx: optax.GradientTransformation, table: Array) -> Any:
+    """`tx.init` of a table of at least float32, under `jit` so that no such copy is made."""
+    layout = optimizer.state_layout(tx, table)
+    # On an automatic mesh, `jit` would put whole arrays of zeros on every device.
+    split = getattr(table, "sharding", None)
+    split = split if isinstance(split, NamedSharding) else None
+    shardings = jax.tree.map(
+        lambda x: split if optimizer.has_rows(x) and x.ndim == table.ndim else None, layout
+    )
+    wide = dtypes.accumulator(table.dtype)
+    return jax.jit(lambda table: tx.init(table.astype(wide)), out_shardings=shardings)(table)
 
 
 def _parameter(embed: nnx.Embed) -> nnx.Param[Array]:

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -40,10 +41,14 @@ class Moves(NamedTuple):
     def add(self, ids: Array, table: Array, rows: Array) -> Array:
         return self._on_table(xla.add, jax.typeof(table).sharding.spec, ids, table, rows)
 
-    def _on_table(self, plain: Function, spec: PartitionSpec, *args: Array) -> Array:
-        if self.mesh.empty or self.mesh.are_all_axes_manual:
-            return self._with_kernel(plain)(*sharding.vary_alike(args, like=args))
-        return sharding.partitioned_by_xla(plain, self.mesh, spec)(*args)
+    def _on_table(
+        self, move: Function, spec: PartitionSpec, ids: Array, table: Array, *rows: Array
+    ) -> Array:
+        args = ids, table, *(jnp.broadcast_to(x, (ids.size, *table.shape[1:])) for x in rows)
+        is_local = self.mesh.empty or self.mesh.are_all_axes_manual
+        if is_local and table.dtype.itemsize in (2, 4):  # A state may have a type of any kind.
+            return self._with_kernel(move)(*sharding.vary_alike(args, like=args))
+        return sharding.partitioned_by_xla(move, self.mesh, spec)(*args)
 
     def _with_kernel(self, move: Function, **sizes: int) -> Function:
         plain = functools.partial(move, **sizes)

@@ -28,7 +28,7 @@ def update_rows(
     ids: ArrayLike,
     row_grads: ArrayLike,
     *,
-    extra_args: Mapping[str, Any] | None = None,
+    extra_args: Mapping[str, ArrayLike] | None = None,
     implementation: CpuImplementation | None = None,
 ) -> tuple[Array, Any]:
     """One step of an optax optimizer on the rows that `ids` names, and on no others.
@@ -66,8 +66,9 @@ def update_rows(
     checks.within_int32("the number of ids", ids.size)
     shape = *ids.shape, *table.shape[1:]
     row_grads = checks.shaped("row_grads", row_grads, shape, "a row of table for each id")
+    extras = {k: checks.array(f"extra_args[{k!r}]", x) for k, x in dict(extra_args or {}).items()}
     target = find_target((table, ids, row_grads))
-    return _update(tx, table, state, ids, row_grads, dict(extra_args or {}), implementation, target)
+    return _update(tx, table, state, ids, row_grads, extras, implementation, target)
 
 
 @functools.partial(jax.jit, static_argnames=("tx", "requested", "target"))
@@ -77,7 +78,7 @@ def _update(
     state: Any,
     ids: Array,
     row_grads: Array,
-    extra_args: dict[str, Any],
+    extra_args: dict[str, Array],
     requested: CpuImplementation | None,
     target: Target,
 ) -> tuple[Array, Any]:

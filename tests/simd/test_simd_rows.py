@@ -1,0 +1,74 @@
+"""The row-sparse step's kernel on every vector width: digits, threads, types and wild ids."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxops._simd import library
+from jaxops._simd.rows import rows
+from tests.support.programs import quick_jit
+
+pytestmark = pytest.mark.usefixtures("simd")
+
+WILD = [-1, -(2**31), 2**31 - 1]
+
+
+def check(expected, *args, **options):
+    def run(*args):
+        configs = map(library.Config, library.widths())
+        return [rows(*args, config=config, **options) for config in configs]
+
+    for actual in jax.device_get(quick_jit(run)(*args)):
+        jax.tree.map(
+            functools.partial(np.testing.assert_array_equal, strict=True), actual, expected
+        )
+
+
+def small_integers(shape, dtype):
+    """Their sums are exact in any order."""
+    return np.random.default_rng(shape).integers(-9, 9, shape).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("limit", "count", "width", "dtype"),
+    [
+        (1, 1, 1, np.float32),
+        (4096, 20_000, 19, np.float32),
+        (4097, 20_000, 8, jnp.bfloat16),
+        (2**24 + 1, 999, 3, np.float16),
+        (2**31 - 1, 30_000, 33, np.float32),
+    ],
+)
+def test_merge(limit, count, width, dtype):
+    random = np.random.default_rng(0)
+    ids = np.where(random.random(count) < 0.3, limit - 1, random.integers(limit, size=count))
+    ids = np.int32([*ids, *WILD, limit])
+    real, size = (ids >= 0) & (ids < limit), min(ids.size, limit)
+    terms = small_integers((ids.size, width), dtype)
+    terms[~real] = np.nan
+    distinct, places = np.unique(ids[real], return_inverse=True)
+    sums = np.zeros((size, width), np.float32)
+    np.add.at(sums, places, np.float32(terms[real]))
+    distinct = np.int32([*distinct, *(-1 - np.arange(distinct.size, size))])
+    check((distinct, sums), ids, terms, move="merge", limit=limit, size=size)
+
+
+@pytest.mark.parametrize(
+    ("count", "width", "dtype"),
+    [(1, 1, np.float16), (9000, 35, np.float32), (99, 21, jnp.bfloat16)],
+)
+def test_take_put_and_add(count, width, dtype):
+    table, new = small_integers((count, width), dtype), small_integers((count + 4, width), dtype)
+    order = np.random.default_rng(0).permutation(count)
+    ids = np.int32([*order, *WILD, count])
+    check(np.concatenate([table[order], np.zeros((4, width), dtype)]), ids, table, move="take")
+    check(new[np.argsort(order)], ids, table, new, move="put")
+    check(table + new[np.argsort(order)], ids, table, np.float32(new), move="add")
+
+
+def test_merge_refuses_a_result_that_is_too_small():
+    with pytest.raises(jax.errors.JaxRuntimeError, match="distinct ids may not fit"):
+        check(None, np.int32([0, 1]), np.ones((2, 1), np.float32), move="merge", limit=2, size=1)
