@@ -57,6 +57,10 @@ class Plan(NamedTuple):
     def is_pallas(self) -> bool:
         return self.decision.is_pallas
 
+    @property
+    def is_interpreted(self) -> bool:
+        return self.decision.implementation == "interpret"
+
     def recorded(self, x: Array) -> Array:
         """`x`, marked for `explain`."""
         return record(Choice(self.op, self.decision.implementation, self.decision.reason), x)

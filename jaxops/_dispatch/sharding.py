@@ -15,14 +15,24 @@ from jaxops._dispatch.target import find_target
 MeshAxes = tuple[Hashable, ...]
 
 
+def typed_axes(x: Array) -> list[MeshAxes]:
+    """For each axis of `x`, the explicit mesh axes that split it."""
+    return [_as_tuple(entry) for entry in jax.typeof(x).sharding.spec]
+
+
+def type_of_whole(like: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """For a primitive's result: the type `like`, with this shape and split over no explicit axis."""
+    whole = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
+
+
 def split_batch(mesh: AbstractMesh, x: Array, batch_axes: Sequence[int]) -> tuple[MeshAxes, ...]:
     """For each batch axis of `x`, the mesh axes to split it over.
 
     The type of `x` shows how explicit mesh axes split it, but hides the automatic ones. Each of
     those goes to the first batch axis that it divides.
     """
-    spec = jax.typeof(x).sharding.spec
-    split = [_as_tuple(spec[axis]) for axis in batch_axes]
+    split = [typed_axes(x)[axis] for axis in batch_axes]
     for name in mesh.auto_axes:
         for i, axis in enumerate(batch_axes):
             if x.shape[axis] % count_shards(mesh, split[i], (name,)) == 0:
@@ -33,9 +43,8 @@ def split_batch(mesh: AbstractMesh, x: Array, batch_axes: Sequence[int]) -> tupl
 
 def spec_beside(x: Array, other: Array) -> list[MeshAxes]:
     """How the axes of `x` can stay split in one array with those of `other`, which come first."""
-    taken = {name for entry in jax.typeof(other).sharding.spec for name in _as_tuple(entry)}
-    entries = map(_as_tuple, jax.typeof(x).sharding.spec)
-    return [tuple(name for name in entry if name not in taken) for entry in entries]
+    taken = {name for axes in typed_axes(other) for name in axes}
+    return [tuple(name for name in axes if name not in taken) for axes in typed_axes(x)]
 
 
 def count_shards(mesh: AbstractMesh, *split: MeshAxes) -> int:

@@ -15,13 +15,14 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import sharding
+from jaxops._dispatch import pieces, sharding
 from jaxops._dispatch.choice import Choice, Implementation, record, record_no_kernel
+from jaxops._dispatch.pieces import Split
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops import ids as id_rules
-from jaxops._ops.sparse import contraction
+from jaxops._ops.sparse import contraction, devices
 from jaxops._ops.sparse.structure import Structure, of_bags
 
 
@@ -52,8 +53,8 @@ def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
     if fill_value is None:
         ids = id_rules.reported("ids", ids, table.shape[0])
         fill_value = jnp.array(_missing(table.dtype), table.dtype)
-    spec = PartitionSpec(*jax.typeof(ids).sharding.spec, *sharding.spec_beside(table, ids)[1:])
-    take = sharding.partitioned_by_xla(functools.partial(_take, True), target.mesh, spec)
+    take = functools.partial(_take, True, _split(target, table, ids, ids.ndim))
+    take = sharding.partitioned_by_xla(take, target.mesh, _spec_of_rows(table, ids, ids.ndim))
     return take(table, ids, jax.lax.stop_gradient(fill_value).astype(table.dtype))
 
 
@@ -65,8 +66,8 @@ def _missing(dtype: np.dtype) -> Any:
     return lowest if lowest < 0 else highest
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _take(records: bool, table: Array, ids: Array, fill_value: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _take(records: bool, split: Split | None, table: Array, ids: Array, fill_value: Array) -> Array:
     """It `records` its own choice, because only its derivative can use a kernel."""
     if records:
         table = record_no_kernel("embedding_lookup", table)
@@ -74,25 +75,37 @@ def _take(records: bool, table: Array, ids: Array, fill_value: Array) -> Array:
     missing = jnp.where(at < 0, jnp.zeros_like(fill_value), fill_value)
     if table.shape[0] == 0:
         return jnp.broadcast_to(missing, (*ids.shape, *table.shape[1:]))
-    rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
+    mesh = (target := find_target((table, ids))).mesh
+    if sharding.can_split(mesh) and (split is None or any(map(dict(split).get, devices.INNER))):
+        # Left to itself, XLA gathers a table for a batch that is split over the same devices.
+        rows = _read(_plan_scatter("xla", target, ids, table), split, ids, table)
+    else:
+        rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
     return jnp.where((at >= 0) & (at < table.shape[0]), rows, missing)
 
 
 @_take.defjvp
-def _take_jvp(records: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _take_jvp(
+    records: bool, split: Split | None, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     """Differentiated as written, it would mask a copy of the cotangent, and sum in 16 bits."""
     (table, ids, fill_value), d_table = primals, tangents[0]
     if not jnp.issubdtype(table.dtype, jnp.floating):
-        rows = _take(records, *primals)
+        rows = _take(records, split, *primals)
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
     plan = _plan_scatter(None, find_target(primals), ids, table)
     if records:
         reason = f"for its derivative: {plan.decision.reason}"
         table = record(Choice("embedding_lookup", plan.decision.implementation, reason), table)
-    rows = _take(False, table, ids, fill_value)
+    _, d_rows = jax.jvp(functools.partial(_read, plan, split, ids), (table,), (d_table,))
+    return _take(False, split, table, ids, fill_value), d_rows
+
+
+def _read(plan: Plan, split: Split | None, ids: Array, table: Array) -> Array:
+    """`table[ids]` as a sparse product, with zeros for any id outside the table."""
     structure = _one_id_a_row(ids, table)
-    d_rows = contraction.gather(plan, structure, None, _as_matrix(d_table), table.dtype)
-    return rows, d_rows.reshape(rows.shape)
+    rows = contraction.gather(plan, split, structure, None, _as_matrix(table), table.dtype)
+    return rows.reshape(*ids.shape, *table.shape[1:])
 
 
 def embedding_bag(
@@ -142,24 +155,21 @@ def _bag(
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
     weights = None if weights is None else weights.astype(wide)
-    split = sharding.split_batch(target.mesh, ids, range(ids.ndim - 1))
-    entries, width = ids.size // sharding.count_shards(target.mesh, *split), _width(table)
-    plan = contraction.plan(
-        "embedding_bag", requested, target, table, weights, entries=entries, width=width
+    work = {"entries": _entries(target, ids, ids.ndim - 1), "width": _width(table)}
+    plan = contraction.plan("embedding_bag", requested, target, table, weights, **work)
+    split, sum_type = (
+        _split(target, table, ids, ids.ndim - 1),
+        wide if combiner == "mean" else dtype,
     )
 
-    sum_type = wide if combiner == "mean" else dtype
-
     def pool(table: Array, ids: Array, weights: Array | None) -> Array:
-        shape = math.prod(ids.shape[:-1]), ids.shape[-1]
-        bags, weights = jax.tree.map(lambda x: x.reshape(shape), (ids, weights))
-        sums = contraction.gather(plan, of_bags(bags), weights, _as_matrix(table), sum_type)
+        bags, weights = jax.tree.map(jnp.atleast_2d, (ids, weights))
+        sums = contraction.gather(plan, split, of_bags(bags), weights, _as_matrix(table), sum_type)
         if combiner == "mean":
-            sums /= jnp.maximum(jnp.sum(bags >= 0, 1, keepdims=True), 1).astype(wide)
+            sums /= jnp.maximum(jnp.sum(bags >= 0, -1, keepdims=True), 1).astype(wide)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
 
-    batch = PartitionSpec(*split)
-    pool = sharding.over_devices(pool, target.mesh, (PartitionSpec(), batch, batch), batch)
+    pool = sharding.partitioned_by_xla(pool, target.mesh, _spec_of_rows(table, ids, ids.ndim - 1))
     return pool(plan.recorded(table), ids, weights)
 
 
@@ -200,12 +210,13 @@ def _scatter_add(
     ids = id_rules.reported("ids", ids, table.shape[0])
     table = table.astype(dtype)
     plan = _plan_scatter(requested, target, ids, table, rows)
+    split = _split(target, table, ids, ids.ndim)
 
     def add(table: Array, ids: Array, rows: Array) -> Array:
         flat = _as_matrix(table)
         structure = _one_id_a_row(ids, table)
-        rows = rows.reshape(ids.size, flat.shape[1])
-        return contraction.scatter_into(plan, structure, rows, flat).reshape(table.shape)
+        rows = rows.reshape(*structure.indices.shape[:-1], flat.shape[1])
+        return contraction.scatter_into(plan, split, structure, rows, flat).reshape(table.shape)
 
     add = sharding.partitioned_by_xla(add, target.mesh, jax.typeof(table).sharding.spec)
     return add(table, ids, plan.recorded(rows))
@@ -230,15 +241,31 @@ def _plan_scatter(
     xla_wins = None
     if target.platform == "cpu" and all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
         xla_wins = "XLA's own scatter is as fast, except for 16-bit types"
-    elif sharding.can_split(target.mesh):
-        xla_wins = "the kernel would need the whole table on every device"
-    work = {"entries": ids.size, "width": _width(operands[0]), "xla_wins": xla_wins}
+    entries = _entries(target, ids, ids.ndim)
+    work = {"entries": entries, "width": _width(operands[0]), "xla_wins": xla_wins}
     return contraction.plan("embedding_scatter_add", requested, target, *operands, **work)
+
+
+def _entries(target: Target, ids: Array, batch_ndim: int) -> int:
+    """How many of the ids are one device's."""
+    split = sharding.split_batch(target.mesh, ids, range(batch_ndim))
+    return ids.size // sharding.count_shards(target.mesh, *split)
+
+
+def _split(target: Target, table: Array, ids: Array, batch_ndim: int) -> Split | None:
+    batch = pieces.batch_names(batch_ndim)
+    return pieces.typed_split(target.mesh, (table, devices.INNER), (ids, batch))
+
+
+def _spec_of_rows(table: Array, ids: Array, batch_ndim: int) -> PartitionSpec:
+    """How a result with one of the table's rows for each place in the batch is split."""
+    batch = sharding.typed_axes(ids)[:batch_ndim]
+    return PartitionSpec(*batch, *sharding.spec_beside(table, ids)[1:])
 
 
 def _one_id_a_row(ids: Array, table: Array) -> Structure:
     """An id past the end becomes padding, whose derivative is zero and not NaN."""
-    return of_bags(jnp.where(ids < table.shape[0], ids, -1).reshape(ids.size, 1))
+    return of_bags(jnp.atleast_1d(jnp.where(ids < table.shape[0], ids, -1))[..., None])
 
 
 def _as_matrix(table: Array) -> Array:

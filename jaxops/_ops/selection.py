@@ -2,21 +2,23 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import min_dim
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
+from jaxops._dispatch import pieces, sharding
 from jaxops._dispatch import plan as planning
-from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.derivatives import differentiate_as
-from jaxops._dispatch.plan import Offer
+from jaxops._dispatch.plan import Offer, Plan
+from jaxops._dispatch.sharding import MeshAxes
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, ids, rowwise
 from jaxops._ops.order import flip_negatives, order_keys, widened
@@ -138,15 +140,31 @@ def _top_k(
     implementation: Implementation | None,
     target: Target,
 ) -> tuple[Array, Array]:
-    x = _with_whole_rows(jnp.moveaxis(x, axis, -1))
+    x, mesh = jnp.moveaxis(x, axis, -1), target.mesh
+    if not sharding.can_split(mesh):
+        x = _with_whole_rows(x)
+    split = pieces.typed_split(mesh, (x, (*pieces.batch_names(x.ndim - 1), "width")))
+    split = pieces.usable(split, mesh, interpreted=implementation == "interpret")
     select = functools.partial(
-        _choose_and_select, k=k, largest=largest, implementation=implementation, target=target
+        _choose_and_select,
+        k=k,
+        largest=largest,
+        implementation=implementation,
+        target=target,
+        split=split,
     )
-    values, indices = call_with_batch_axes(select, (widened(lax.stop_gradient(x)),), (0,), (0, 0))
-    if values.dtype != x.dtype or jax.typeof(x).weak_type:
-        values = _take(x, indices)
-    elif jnp.issubdtype(x.dtype, jnp.floating):
-        values = differentiate_as(_take, (x, indices), value=values)
+
+    def run(x: Array) -> tuple[Array, Array]:
+        args = (widened(lax.stop_gradient(x)),)
+        values, indices = call_with_batch_axes(select, args, (0,), (0, 0))
+        if values.dtype != x.dtype or jax.typeof(x).weak_type:
+            values = _take(x, indices)
+        elif jnp.issubdtype(x.dtype, jnp.floating):
+            values = differentiate_as(_take, (x, indices), value=values)
+        return values, indices
+
+    rows = PartitionSpec(*sharding.typed_axes(x)[:-1])
+    values, indices = sharding.partitioned_by_xla(run, mesh, (rows, rows))(x)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
 
 
@@ -158,24 +176,59 @@ def _with_whole_rows(x: Array) -> Array:
 
 
 def _choose_and_select(
-    x: Array, *, k: int, largest: bool, implementation: Implementation | None, target: Target
+    x: Array,
+    *,
+    k: int,
+    largest: bool,
+    implementation: Implementation | None,
+    target: Target,
+    split: pieces.Split | None,
 ) -> tuple[Array, Array]:
-    mesh = target.mesh
-    split = sharding.split_batch(mesh, x, range(x.ndim - 1))
-    height = math.prod(x.shape[:-1]) // sharding.count_shards(mesh, *split)
-    problem = {"dtype": x.dtype, "rows": height, "width": x.shape[-1], "k": k}
-    cpu = Offer("top_k", {"dtype": x.dtype})
-    gpu = Offer("top_k", problem, streamed=("rows", "width"))
-    plan = planning.plan("top_k", implementation, target, (*x.shape, k), cpu=cpu, gpu=gpu)
-    x = plan.recorded(x)
-    select = plain = functools.partial(_select_with_xla, k=k, largest=largest)
-    if plan.kernel:
-        select = plan.guard(functools.partial(plan.kernel, k=k, largest=largest), plain)
+    target = target._replace(mesh=find_target(x).mesh)  # Its explicit axes are now automatic.
+    batch = pieces.batch_names(x.ndim - 1)
+    dtype, mesh, names = x.dtype, target.mesh, (*batch, "width")
 
-    rows = PartitionSpec(*split)
-    if plan.kernel or target.platform == "gpu":  # XLA's own GPU kernel would gather the rows too.
-        return sharding.over_devices(select, mesh, (rows,), (rows, rows))(x)
-    return sharding.partitioned_by_xla(select, mesh, (rows, rows))(x)
+    def plan_for(shape: Sequence[int]) -> Plan:
+        count = min_dim(k, shape[-1])
+        problem = {"dtype": dtype, "rows": math.prod(shape[:-1]), "width": shape[-1], "k": count}
+        cpu = Offer("top_k", {"dtype": dtype})
+        gpu = Offer("top_k", problem, streamed=("rows", "width"))
+        return planning.plan("top_k", implementation, target, (*shape, k), cpu=cpu, gpu=gpu)
+
+    def on_one_device(axes: Mapping[str, MeshAxes], x: Array) -> tuple[Array, Array]:
+        plan = plan_for(x.shape)
+        static = {"k": min_dim(k, x.shape[-1]) if axes["width"] else k, "largest": largest}
+        select = plain = functools.partial(_select_with_xla, **static)
+        if plan.kernel:
+            select = plan.guard(functools.partial(plan.kernel, **static), plain)
+        values, indices = select(x)
+        if axes["width"]:
+            return _best_of_all_devices(x, indices, axes["width"], k=k, largest=largest)
+        return values, indices
+
+    # Where only XLA will know the split, `explain` speaks for a split of the rows.
+    expected = sharding.split_batch(mesh, x, range(len(batch))) if split is None else ()
+    axes = dict(zip(batch, expected, strict=False) if split is None else split)
+    counts = (sharding.count_shards(mesh, axes.get(name, ())) for name in names)
+    x = plan_for([size // count for size, count in zip(x.shape, counts, strict=True)]).recorded(x)
+    like = tuple(jax.ShapeDtypeStruct((*x.shape[:-1], k), t) for t in (dtype, jnp.int32))
+    signature = pieces.Signature((names,), ((*batch, "k"),) * 2, names, like)
+    values, indices = pieces.on_pieces(on_one_device, signature, mesh, split, x)
+    return values, indices
+
+
+def _best_of_all_devices(
+    x: Array, indices: Array, axes: MeshAxes, *, k: int, largest: bool
+) -> tuple[Array, Array]:
+    """`x` is one device's part of the rows, and `indices` its best entries.
+
+    The devices' candidates are joined in order, so a tie still goes to the lower index.
+    """
+    bits = x.view(f"uint{8 * x.itemsize}")  # XLA may widen a narrow float, and alter a NaN.
+    candidates = _take(bits, indices), indices + lax.axis_index(axes) * x.shape[-1]
+    bits, indices = lax.all_gather(candidates, axes, axis=x.ndim - 1, tiled=True)
+    _, places = _select_with_xla(order_keys(bits.view(x.dtype)), k=k, largest=largest)
+    return _take(bits, places).view(x.dtype), _take(indices, places)
 
 
 def _select_with_xla(x: Array, *, k: int, largest: bool) -> tuple[Array, Array]:

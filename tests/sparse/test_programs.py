@@ -157,6 +157,25 @@ def test_a_sparse_argument_survives_serialization():
     assert_close(restored.call(s.T, table), s.to_scipy().T @ table)
 
 
+def test_a_serialized_sparse_matrix_may_have_any_number_of_rows():
+    (table, *_), s, _ = example()
+    open_sizes = jaxops.CSR._of(s.shape, ("capacity", "capacity", "rows + 1"))
+    specs = jax.export.symbolic_args_specs((s, table), (open_sizes, None))
+    exported = jax.export.export(jax.jit(lambda s, table: (s @ table, s.T)))(*specs)
+    restored = jax.export.deserialize(exported.serialize())
+    for dense in np.eye(3, 6, 1, "f4"), np.tri(5, 6, 0, "f4"):
+        product, transposed = restored.call(jaxops.CSR.fromdense(dense), table)
+        assert_close(product, dense @ table)
+        assert_close(transposed.to_scipy().toarray(), dense.T)
+
+
+def test_a_symbolic_number_of_columns_is_refused_by_name():
+    build = jax.jit(lambda dense: jaxops.CSR.fromdense(dense, capacity=4))
+    exported = jax.export.export(build)(*jax.export.symbolic_args_specs((np.eye(2),), "2, n"))
+    with pytest.raises(ValueError, match="fixed number of columns.* got n; pass data"):
+        exported.serialize()
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_batch(axis_type, expected, simd):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(axis_type,))

@@ -14,10 +14,12 @@ So the derivatives of each, to any order, are these three again. They all keep t
 builds an array of entries x width, which a `custom_vjp` with a plain reference could not promise.
 
 Padding and spare entries take no part. An index past the end reads NaN, and updates nothing.
+On a mesh, call a product inside `sharding.partitioned_by_xla`, with the split of the types outside.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -28,14 +30,17 @@ from jax import Array, lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
 
+from jaxops._dispatch import pieces, sharding
 from jaxops._dispatch import plan as planning
-from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.pieces import Split
 from jaxops._dispatch.plan import Offer, Plan
-from jaxops._dispatch.target import Target
+from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
-from jaxops._ops.sparse import xla
+from jaxops._ops.sparse import devices, xla
+from jaxops._ops.sparse.devices import Operands
 from jaxops._ops.sparse.structure import Structure, stack
 
 Part = Literal["values", "outer", "inner"]
@@ -64,15 +69,20 @@ def plan(
 
 
 def gather(
-    plan: Plan, structure: Structure, values: Array | None, inner: Array, dtype: np.dtype
+    plan: Plan,
+    split: Split | None,
+    structure: Structure,
+    values: Array | None,
+    inner: Array,
+    dtype: np.dtype,
 ) -> Array:
     """The part "outer". With no `values`, they are all 1."""
-    spec = _Spec("outer", inner.shape[0], dtype, plan)
-    return _contract(spec, *structure, values, inner)
+    return _start("outer", inner.shape[0], dtype, plan, split, structure, values, inner)
 
 
 def scatter(
     plan: Plan,
+    split: Split | None,
     structure: Structure,
     values: Array | None,
     outer: Array,
@@ -80,23 +90,47 @@ def scatter(
     dtype: np.dtype,
 ) -> Array:
     """The part "inner"."""
-    return _contract(_Spec("inner", inner_size, dtype, plan), *structure, values, outer)
+    return _start("inner", inner_size, dtype, plan, split, structure, values, outer)
 
 
-def scatter_into(plan: Plan, structure: Structure, outer: Array, initial: Array) -> Array:
+def scatter_into(
+    plan: Plan, split: Split | None, structure: Structure, outer: Array, initial: Array
+) -> Array:
     """`initial` plus the part "inner" for values of 1, in place where XLA can arrange it."""
-    spec = _Spec("inner", initial.shape[0], initial.dtype, plan)
-    return _contract(spec, *structure, None, outer, initial)
+    size = initial.shape[0]
+    return _start("inner", size, initial.dtype, plan, split, structure, None, outer, initial)
 
 
-def sample(plan: Plan, structure: Structure, outer: Array, inner: Array, dtype: np.dtype) -> Array:
+def sample(
+    plan: Plan,
+    split: Split | None,
+    structure: Structure,
+    outer: Array,
+    inner: Array,
+    dtype: np.dtype,
+) -> Array:
     """The part "values"."""
-    return _contract(_Spec("values", inner.shape[0], dtype, plan), *structure, outer, inner)
+    return _start("values", inner.shape[0], dtype, plan, split, structure, outer, inner)
 
 
-# The primitive. Its operands are the structure, the two given parts in the order of PARTS, and
-# perhaps an initial value. Absent offsets and values are left out: as empty arrays they would be
-# saved for the backward pass, on which jax 0.11.2's compiler crashes under `shard_map`.
+def _start(
+    want: Part,
+    inner_size: int,
+    dtype: np.dtype,
+    plan: Plan,
+    split: Split | None,
+    structure: Structure,
+    *parts: Any,
+) -> Array:
+    mesh = find_target((structure, parts)).mesh
+    split = pieces.usable(split, mesh, interpreted=plan.is_interpreted)
+    spec = _Spec(want, inner_size, dtype, plan, mesh, split)
+    offsets = None if structure.is_bags else structure.offsets
+    return _contract(spec, Operands(structure.indices, offsets, *parts))
+
+
+# The primitive. Absent operands are left out: as empty arrays they would be saved for the backward
+# pass, on which jax 0.11.2's compiler crashes under `shard_map`.
 
 
 class _Spec(NamedTuple):
@@ -104,38 +138,38 @@ class _Spec(NamedTuple):
     inner_size: int
     dtype: np.dtype
     plan: Plan
+    mesh: AbstractMesh
+    split: Split | None
     present: tuple[bool, ...] = ()  # Which of the operands are bound.
 
-    def restore(self, bound: Sequence[Any]) -> list[Any]:
-        """One item for each operand, with None for an absent one."""
+    def restore(self, bound: Sequence[Any]) -> Any:
+        """`Operands` of one item each, with None for an absent one."""
         items = iter(bound)
-        return [next(items) if present else None for present in self.present]
+        return Operands._make(next(items) if present else None for present in self.present)
 
     @property
     def given(self) -> list[Part]:
         return [part for part in PARTS if part != self.want]
 
-    def shape(self, indices: Any, offsets: Any, second: Any) -> tuple[int, ...]:
+    def shape(self, operands: Operands) -> tuple[int, ...]:
+        indices, offsets, width = operands.indices, operands.offsets, operands.second.shape[-1]
         if self.want == "values":
             return indices.shape
-        rows = Structure(indices, offsets).outer_size if self.want == "outer" else self.inner_size
-        return rows, second.shape[1]
+        if self.want == "inner":
+            return self.inner_size, width
+        return *(indices.shape[:-1] if offsets is None else [offsets.shape[0] - 1]), width
 
 
-def _contract(spec: _Spec, indices: Array, offsets: Array | None, *parts: Array | None) -> Array:
-    operands = indices, None if indices.ndim == 2 else offsets, *parts
-    bound = [x for x in operands if x is not None]
+def _contract(spec: _Spec, operands: Operands) -> Array:
+    bound = jax.tree.leaves(operands)
     spec = spec._replace(present=tuple(x is not None for x in operands))
     return _contract_p.bind(*sharding.vary_alike(bound, like=bound), spec=spec)
 
 
 def _abstract_eval(*bound: Any, spec: _Spec) -> Any:
-    indices, offsets, _, second, *_ = spec.restore(bound)
-    shape = spec.shape(indices, offsets, second)
-    whole = second.sharding.update(spec=jax.P(*[None] * len(shape)))
-    result = second.update(shape=shape, dtype=spec.dtype, weak_type=False, sharding=whole)
-    interpreted = spec.plan.decision.implementation == "interpret"
-    return result, _effects_of_interpreting() if interpreted else frozenset()
+    operands = spec.restore(bound)
+    result = sharding.type_of_whole(operands.second, spec.shape(operands), spec.dtype)
+    return result, _effects_of_interpreting() if spec.plan.is_interpreted else frozenset()
 
 
 def _effects_of_interpreting() -> Any:
@@ -144,98 +178,128 @@ def _effects_of_interpreting() -> Any:
 
 
 def _evaluate(*bound: Array, spec: _Spec) -> Array:
-    indices, offsets, first, second, *initial = spec.restore(bound)
+    operands = spec.restore(bound)
+    like = jax.ShapeDtypeStruct(spec.shape(operands), spec.dtype)
+    product = functools.partial(_on_one_device, want=spec.want, plan=spec.plan)
+    # An update of a few rows stays in place, where a sum over the devices would take every row.
+    few = operands.initial is not None and _touches_few(operands.indices, spec.inner_size)
+    return devices.spread(
+        product, operands, like, spec.mesh, spec.split, want=spec.want, gather_batch=few
+    )
+
+
+def _on_one_device(
+    operands: Operands, result: jax.ShapeDtypeStruct, *, want: Part, plan: Plan
+) -> Array:
+    indices, offsets, first, second, initial, _ = operands
+    shape = result.shape
+    if offsets is None:
+        indices, first, second = jax.tree.map(_merge_batch_axes, (indices, first, second))
+        shape = math.prod(shape[:-1]), shape[-1]
     # The implementations take an empty array for an absent one.
     offsets = jnp.zeros(0, jnp.int32) if offsets is None else offsets
     first = jnp.zeros(0, jnp.float32) if first is None else first
-    shape = spec.shape(indices, offsets, second)
     sizes = (*shape, *indices.shape, *second.shape, Structure(indices, offsets).outer_size)
     symbolic = any(map(jax.export.is_symbolic_dim, sizes))
     # Scattering into a wide copy of a narrow result is faster, unless few rows are touched, or the
     # entries are sorted anyway.
-    direct = spec.plan.is_pallas or _touches_few(indices.size, spec)
-    narrow = spec.want == "outer" or (spec.want == "inner" and direct)
-    like = jax.ShapeDtypeStruct(shape, spec.dtype if narrow else dtypes.accumulator(spec.dtype))
-    operands = indices, offsets, first, second, *(x.astype(like.dtype) for x in initial)
+    narrow = want == "outer" or (
+        want == "inner" and (plan.is_pallas or _touches_few(indices, shape[0]))
+    )
+    like = jax.ShapeDtypeStruct(shape, result.dtype if narrow else dtypes.accumulator(result.dtype))
+    start = [] if initial is None else [initial.astype(like.dtype)]
 
-    run = plain = functools.partial(xla.contract, want=spec.want, like=like)
-    kernel = spec.plan.kernel
-    if kernel and not symbolic and 0 not in sizes:  # vmap may have changed the sizes.
-        run = spec.plan.guard(functools.partial(kernel, want=spec.want, like=like), plain)
-    return run(*operands).astype(spec.dtype)
+    run = plain = functools.partial(xla.contract, want=want, like=like)
+    if plan.kernel and not symbolic and 0 not in sizes:  # vmap may have changed the sizes.
+        run = plan.guard(functools.partial(plan.kernel, want=want, like=like), plain)
+    return run(indices, offsets, first, second, *start).astype(result.dtype).reshape(result.shape)
 
 
-def _touches_few(entries: int, spec: _Spec) -> bool:
+def _merge_batch_axes(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _touches_few(indices: Array, inner_size: int) -> bool:
     """Whether there are known to be fewer entries than `inner` has rows."""
-    known = not any(map(jax.export.is_symbolic_dim, (entries, spec.inner_size)))
-    return known and entries < spec.inner_size
+    known = not any(map(jax.export.is_symbolic_dim, (indices.size, inner_size)))
+    return known and indices.size < inner_size
 
 
 def _differentiate(
     bound: Sequence[Array], tangents: Sequence[Any], *, spec: _Spec
 ) -> tuple[Array, Array]:
-    indices, offsets, first, second, *initial = spec.restore(bound)
-    tangents = spec.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
-    d_first, d_second, *d_initial = tangents[2:]
-    result = _contract(spec, indices, offsets, first, second, *initial)
-    terms = [term for term in d_initial if term is not None]
-    if d_first is not None:
-        terms.append(_contract(spec, indices, offsets, d_first, second))
-    if d_second is not None:
-        terms.append(_contract(spec, indices, offsets, first, d_second))
-    return result, functools.reduce(jnp.add, terms)
+    operands = spec.restore(bound)
+    d = spec.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
+    factors = operands._replace(initial=None)
+    terms = [] if d.initial is None else [d.initial]
+    if d.first is not None:
+        terms.append(_contract(spec, factors._replace(first=d.first)))
+    if d.second is not None:
+        if spec.split is None and spec.want != "inner" and operands.second.size != 0:
+            factors = factors._replace(column=lax.stop_gradient(operands.second)[:, 0])
+        terms.append(_contract(spec, factors._replace(second=d.second)))
+    return _contract(spec, operands), functools.reduce(jnp.add, terms)
 
 
 def _transpose(cotangent: Any, *bound: Any, spec: _Spec) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(bound)
-    indices, offsets, first, second, *initial = spec.restore(bound)
+    indices, offsets, first, second, initial, column = spec.restore(bound)
     parts = {spec.want: cotangent, **dict(zip(spec.given, (first, second), strict=True))}
 
     def gradient(part: Part) -> Array | None:
         if not ad.is_undefined_primal(parts[part]):
             return None
         other = spec._replace(want=part, dtype=parts[part].aval.dtype)
-        return _contract(other, indices, offsets, *(parts[given] for given in other.given))
+        first, second = (parts[given] for given in other.given)
+        return _contract(other, Operands(indices, offsets, first, second, column=column))
 
-    d_initial = [cotangent if ad.is_undefined_primal(x) else None for x in initial]
-    gradients = None, None, *map(gradient, spec.given), *d_initial
+    d_initial = cotangent if ad.is_undefined_primal(initial) else None
+    gradients = None, None, *map(gradient, spec.given), d_initial, None
     return list(itertools.compress(gradients, spec.present))
 
 
 def _batch(bound: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec) -> tuple[Array, int]:
     operands, axes = spec.restore(bound), spec.restore(axes)
+    if axes.column is not None:
+        operands = operands._replace(column=jnp.take(operands.column, 0, axes.column))
     only_dense = spec.want != "values" and all(axis is None for axis in axes[:3])
     # Of copying the structure and transposing `inner`, take the smaller.
-    if only_dense and not _touches_few(operands[0].size, spec):
-        return _batch_as_width(operands, axes, spec), 1
+    if only_dense and not _touches_few(operands.indices, spec.inner_size):
+        result = _batch_as_width(operands, axes, spec)
+        return result, result.ndim - 2
     return _batch_as_rows(operands, axes, spec), 0
 
 
-def _batch_as_width(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
+def _batch_as_width(operands: Operands, axes: Any, spec: _Spec) -> Array:
     """One sparse matrix times many dense ones is one wider product."""
-    dense = jax.vmap(lambda *xs: xs, tuple(axes[3:]), 1)(*operands[3:])
-    result = _contract(spec, *operands[:3], *(lax.collapse(x, 1) for x in dense))
-    return result.reshape(result.shape[0], *dense[0].shape[1:])
+    dense = jax.vmap(lambda *xs: xs, axes[3:5], -2)(*operands[3:5])
+    second, initial = jax.tree.map(lambda x: lax.collapse(x, x.ndim - 2), dense)
+    result = _contract(spec, operands._replace(second=second, initial=initial))
+    return result.reshape(*result.shape[:-1], *dense[0].shape[-2:])
 
 
-def _batch_as_rows(operands: Sequence[Array], axes: Sequence[int | None], spec: _Spec) -> Array:
+def _batch_as_rows(operands: Operands, axes: Any, spec: _Spec) -> Array:
     """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
-    inner_axis = axes[3]  # Wherever `inner` is given, it is the second part.
-    shared = spec.want != "inner" and inner_axis is None
-    out_axes = (0, 0, 0, None) if shared else 0
-    indices, offsets, *parts = jax.vmap(lambda *xs: xs, tuple(axes), out_axes)(*operands)
+    shared = spec.want != "inner" and axes.second is None  # A given `inner` is the second part.
+    out_axes = (0, 0, 0, None, 0) if shared else 0
+    mapped = Operands(*jax.vmap(lambda *xs: xs, axes[:5], out_axes)(*operands[:5]))
+    indices, offsets = mapped[:2]
     count = indices.shape[0]
     inner_size = spec.inner_size if shared else count * spec.inner_size
     for size in indices.size, 0 if offsets is None else offsets.size, inner_size:
         checks.within_int32("under vmap, the number of entries or rows in all", size)
+    if shared and offsets is None:  # The batch axes of bags stay apart, and so stay split.
+        return _contract(spec, mapped._replace(column=operands.column))
 
     structure = stack(indices, offsets, None if shared else spec.inner_size)
     merge = functools.partial(jax.tree.map, lambda part: lax.collapse(part, 0, 2))
-    parts = [merge(parts[0]), parts[1]] if shared else merge(parts)
-    result = _contract(spec._replace(inner_size=inner_size), *structure, *parts)
-    indices, offsets = jax.tree.map(_one_of, (indices, offsets))
-    return result.reshape(count, *spec.shape(indices, offsets, parts[1]))
+    parts = (
+        (merge(mapped.first), mapped.second, None, operands.column) if shared else merge(mapped[2:])
+    )
+    stacked = Operands(structure.indices, None if offsets is None else structure.offsets, *parts)
+    result = _contract(spec._replace(inner_size=inner_size), stacked)
+    return result.reshape(count, *spec.shape(jax.tree.map(_one_of, mapped)))
 
 
 def _one_of(batch: Array) -> jax.ShapeDtypeStruct:

@@ -210,17 +210,45 @@ class CSC(Compressed):
         return CSR._of((self.shape[1], self.shape[0]), (self.data, self.indices, self.indptr))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Sizes:
+    """The static part of the pytree. `indptr` has the outer size, so an export may leave it open."""
+
+    inner: int
+    outer: int | None = dataclasses.field(compare=False)  # For when the leaves are not arrays.
+
+
+def _flatten(matrix: Compressed) -> tuple[list[tuple[Any, Any]], _Sizes]:
+    outer, inner = matrix._outer_first(matrix.shape)
+    leaves = [(jax.tree_util.GetAttrKey(name), getattr(matrix, name)) for name in _LEAVES]
+    return leaves, _Sizes(inner, outer)
+
+
+def _unflatten(cls: type[Compressed], sizes: _Sizes, leaves: Any) -> Any:
+    indptr = leaves[2]
+    are_offsets = getattr(indptr, "ndim", 0) > 0 and getattr(indptr, "dtype", None) == np.int32
+    outer = indptr.shape[-1] - 1 if are_offsets else sizes.outer
+    return cls._of(cls._outer_first((outer, sizes.inner)), leaves)
+
+
+def _serialize(sizes: _Sizes) -> bytes:
+    if jax.export.is_symbolic_dim(sizes.inner):
+        raise ValueError(
+            "an exported function's CSR must have a fixed number of columns, and its CSC of rows, "
+            f"got {sizes.inner}; pass data, indices and indptr in its place"
+        )
+    return json.dumps([sizes.inner, sizes.outer if isinstance(sizes.outer, int) else None]).encode()
+
+
 for _format in CSR, CSC:
     jax.tree_util.register_pytree_with_keys(
-        _format,
-        lambda s: ([(jax.tree_util.GetAttrKey(n), getattr(s, n)) for n in _LEAVES], s.shape),
-        _format._of,
+        _format, _flatten, functools.partial(_unflatten, _format)
     )
     jax.export.register_pytree_node_serialization(
         _format,
         serialized_name=f"jaxops.{_format.__name__}",
-        serialize_auxdata=lambda shape: json.dumps(shape).encode(),
-        deserialize_auxdata=lambda text: tuple(json.loads(text)),
+        serialize_auxdata=_serialize,
+        deserialize_auxdata=lambda text: _Sizes(*json.loads(text)),
     )
 
 

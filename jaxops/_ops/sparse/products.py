@@ -11,11 +11,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import sharding
+from jaxops._dispatch import pieces, sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
-from jaxops._ops.sparse import contraction, matrix
+from jaxops._ops.sparse import contraction, devices, matrix
 from jaxops._ops.sparse.matrix import CSC, CSR, Compressed
 from jaxops._ops.sparse.structure import Structure
 
@@ -70,26 +70,31 @@ def _multiply(
     values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
     dense = _as_operand(dense, dtype)
     structure = matrix.structure_of(sparse)
-    split = sharding.split_batch(target.mesh, dense, range(axis))
+    batch = sharding.split_batch(target.mesh, dense, range(axis))
     width = math.prod(dense.shape[:axis] + dense.shape[axis + 1 :])
-    width //= sharding.count_shards(target.mesh, *split)
+    width //= sharding.count_shards(target.mesh, *batch)
     plan = contraction.plan(
         "sparse_matmul", requested, target, dense, values, entries=sparse.capacity, width=width
     )
+    names = devices.INNER if isinstance(sparse, CSR) else ("outer", "width")
+    split = pieces.typed_split(target.mesh, (dense, names if axis == 0 else ()))
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
         flat = dense.reshape(dense.shape[0], math.prod(dense.shape[1:]))
         if isinstance(sparse, CSR):
-            sums = contraction.gather(plan, structure, values, flat, dtype)
+            sums = contraction.gather(plan, split, structure, values, flat, dtype)
         else:
-            sums = contraction.scatter(plan, structure, values, flat, sparse.shape[0], dtype)
+            sums = contraction.scatter(plan, split, structure, values, flat, sparse.shape[0], dtype)
         return jnp.moveaxis(sums.reshape(sparse.shape[0], *dense.shape[1:]), 0, axis)
 
-    whole, batch = PartitionSpec(), PartitionSpec(*split)
-    return sharding.over_devices(multiply, target.mesh, (whole, whole, batch), batch)(
-        structure, values, plan.recorded(dense)
-    )
+    if axis == 0:  # `dense` may be a table, whose rows stay where they are.
+        spec = PartitionSpec(None, *sharding.typed_axes(dense)[1:])
+        run = sharding.partitioned_by_xla(multiply, target.mesh, spec)
+    else:
+        whole, spec = PartitionSpec(), PartitionSpec(*batch)
+        run = sharding.over_devices(multiply, target.mesh, (whole, whole, spec), spec)
+    return run(structure, values, plan.recorded(dense))
 
 
 def sampled_matmul(
@@ -137,13 +142,12 @@ def _sample(
         "sampled_matmul", requested, target, a, b, entries=pattern.capacity, width=a.shape[1]
     )
 
-    def sample(structure: Structure, a: Array, b: Array) -> Array:
-        outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
-        return contraction.sample(plan, structure, outer, inner, dtype)
-
-    whole = PartitionSpec()
-    return sharding.over_devices(sample, target.mesh, (whole,) * 3, whole)(
-        structure, plan.recorded(a), b
+    a = plan.recorded(a)
+    outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
+    split = pieces.typed_split(target.mesh, (inner, devices.INNER))
+    sample = functools.partial(contraction.sample, plan, split, dtype=dtype)
+    return sharding.partitioned_by_xla(sample, target.mesh, PartitionSpec())(
+        structure, outer, inner
     )
 
 

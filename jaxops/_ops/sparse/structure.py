@@ -17,7 +17,8 @@ from jaxops._ops.checks import INT32_MAX
 class Structure(NamedTuple):
     """The entries of outer row `i` are `offsets[i] <= e < offsets[i + 1]`. Others are spare.
 
-    Bags, which all have one length, need no offsets: their `indices` are [outer, length].
+    Bags, which all have one length, need no offsets: their `indices` are [outer, length]. The
+    products also take [*batch, length], and merge those axes on each device.
     """
 
     indices: Array  # int32 [capacity]. A negative one is padding.
@@ -25,7 +26,7 @@ class Structure(NamedTuple):
 
     @property
     def is_bags(self) -> bool:
-        return self.indices.ndim == 2
+        return self.indices.ndim > 1
 
     @property
     def outer_size(self) -> int:
@@ -33,7 +34,7 @@ class Structure(NamedTuple):
 
 
 def of_bags(indices: Array) -> Structure:
-    """One outer row for each row of `indices` [outer, length]."""
+    """One outer row for each row of `indices` [*batch, length]."""
     return Structure(indices, jnp.zeros(0, jnp.int32))
 
 
