@@ -1,4 +1,4 @@
-"""Measure a call's peak resident memory, on Linux."""
+"""Measure resident memory, on Linux."""
 
 import ctypes
 import re
@@ -15,16 +15,17 @@ def set_up() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def mebibytes(field: str = "VmRSS") -> float:
+    """What this process holds now, or with "VmHWM" the most that it has held."""
+    status = Path("/proc/self/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
+
+
 def peak_mebibytes(contender: Contender) -> float:
     """How far the second call raises resident memory. XLA's own estimate is too low on a CPU."""
-
-    def peak() -> float:
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024
-
     contender()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = peak()
+    before = mebibytes("VmHWM")
     contender()
-    return peak() - before
+    return mebibytes("VmHWM") - before
