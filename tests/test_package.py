@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import graphlib
 import inspect
 import re
 import subprocess
@@ -17,39 +18,57 @@ from jaxops.__main__ import main
 
 ROOT = Path(__file__).parents[1]
 
-# A module may import its own layer and those after it. Anything else in jaxops is above them all.
-LAYERS = [("jaxops._ops",), ("jaxops._dispatch",), ("jaxops._simd", "pallas_kernels")]
+# A package may import itself and those in later rows.
+LAYERS = [
+    ("jaxops.__main__",),
+    ("jaxops.nnx", "jaxops.linen", "jaxops._tuning"),
+    ("jaxops._flax", "jaxops.convert"),
+    ("jaxops",),
+    ("jaxops._ops",),
+    ("jaxops._dispatch",),
+    ("jaxops._simd", "pallas_kernels"),
+]
+DEPTH = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
+WITH_FLAX = {"jaxops.nnx", "jaxops.linen", "jaxops._flax"}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in [*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
+}
 
 
-def layer(module):
-    """The depth and the name of the package that a module belongs to."""
-    for depth, packages in enumerate(LAYERS):
-        for package in packages:
-            if f"{module}.".startswith(f"{package}."):
-                return depth, package
-    return -1, "jaxops"
+def package_of(module):
+    return "pallas_kernels" if module.startswith("pallas") else ".".join(module.split(".")[:2])
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def imports(module):
+    """The modules that it names, inside functions too, but not just for a type checker."""
+    tree = ast.parse(MODULES[module].read_text("utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body.clear()
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, f"{module} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in names)
 
 
 def test_imports_run_one_way_and_use_no_private_jax():
-    paths = [*ROOT.glob("jaxops/**/*.py"), *ROOT.glob("pallas_kernels/**/*.py")]
-    assert paths
-    for path in paths:
-        depth, package = layer(".".join(path.relative_to(ROOT).with_suffix("").parts))
-        for module in imports(path):
-            complaint = f"{path} imports {module}"
-            assert not module.startswith("jax._src"), complaint
-            assert depth < 0 or not module.startswith(("flax", "optax")), complaint
-            if module.startswith(("jaxops", "pallas_kernels")):
-                assert layer(module)[0] > depth or layer(module)[1] == package, complaint
+    graph = {module: set(imports(module)) for module in MODULES}
+    assert {package_of(module) for module in graph} == set(DEPTH)
+    # The one way back: a matrix's `@` imports the product when it is called.
+    graph["jaxops._ops.sparse.matrix"].remove("jaxops._ops.sparse.products")
+    graphlib.TopologicalSorter(graph).prepare()  # Raises if there is a cycle.
+    for module, imported in graph.items():
+        own = package_of(module)
+        for name in imported:
+            complaint = f"{module} imports {name}"
+            assert not name.startswith("jax._src"), complaint
+            assert own in WITH_FLAX or not name.startswith(("flax", "optax")), complaint
+            if name in MODULES and package_of(name) != own:
+                assert DEPTH[package_of(name)] > DEPTH[own], complaint
 
 
 def test_importing_jaxops_loads_no_flax_no_kernel_and_no_backend():
