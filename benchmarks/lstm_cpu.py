@@ -184,11 +184,8 @@ def _warm_up(seconds: float = 3) -> None:
         product()
 
 
-def main() -> None:
-    tables = {table.__name__: table for table in (train, forward, cell, ragged, options, length)}
-    parser = argparse.ArgumentParser(description="Race the LSTM on a CPU.")
-    parser.add_argument("tables", nargs="+", choices=tables)
-    parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=tuple("TBIH"))
+def start(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Race]:
+    """Read the command line, and make the libraries and the machine ready to race."""
     parser.add_argument("--rounds", type=int, default=11, help="the fewest rounds in each race")
     parser.add_argument("--seconds", type=float, default=0, help="the shortest time for each race")
     args = parser.parse_args()
@@ -200,9 +197,18 @@ def main() -> None:
     versions = [f"{lib.__name__} {lib.__version__}" for lib in (jax, flax, torch, onnxruntime)]
     print(f"{library.widths()[0]}, {peers.THREADS} threads, {', '.join(versions)}")
     _warm_up()
+    return args, functools.partial(race, rounds=args.rounds, seconds=args.seconds)
+
+
+def main() -> None:
+    tables = {table.__name__: table for table in (train, forward, cell, ragged, options, length)}
+    parser = argparse.ArgumentParser(description="Race the LSTM on a CPU.")
+    parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--shape", nargs=4, type=int, action="append", metavar=tuple("TBIH"))
+    args, run = start(parser)
     shapes = [Shape(*sizes) for sizes in args.shape] if args.shape else SHAPES + AWKWARD_SHAPES
     for name in args.tables:
-        tables[name](shapes, functools.partial(race, rounds=args.rounds, seconds=args.seconds))
+        tables[name](shapes, run)
 
 
 if __name__ == "__main__":
