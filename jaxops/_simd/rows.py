@@ -1,9 +1,12 @@
 """The moves of a row-sparse step for CPUs, which `jaxops/_ops/rows/xla.py` defines."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -21,24 +24,44 @@ def plan(*, dtype: np.dtype) -> library.Config | str:
 def rows(
     ids: Array, *arrays: Array, move: str, limit: int = 0, size: int = 0, config: library.Config
 ) -> Any:
-    """One move, on arrays with no empty axis. `limit` and `size` are for "merge"."""
-    first = arrays[0]
-    row_shape = first.shape[1:]
+    """One move, on arrays with no empty axis. `limit` and `size` are for "merge".
+
+    No table is reshaped on its way to the kernel, since XLA would then copy it.
+    """
+    row_shape = arrays[0].shape[1:]
     width = math.prod(row_shape)
-
-    def run(like: Any, in_place: dict[int, int] | None = None) -> Any:
-        options = {
-            "move": np.int32(_MOVES.index(move)),
-            "limit": np.int64(limit),
-            "item_size": np.int64(first.dtype.itemsize),
-        }
-        matrices = [x.reshape(x.shape[0], width) for x in arrays]
-        return call("rows", config.width, like, (ids, matrices), options, in_place)
-
+    options = {
+        "move": np.int32(_MOVES.index(move)),
+        "limit": np.int64(limit),
+        "width": np.int64(width),
+        "item_size": np.int64(arrays[0].dtype.itemsize),
+    }
+    run = functools.partial(call, "rows", config.width, options=options)
     like = jax.ShapeDtypeStruct
+
     if move == "merge":
-        distinct, sums = run((like((size,), np.int32), like((size, width), np.float32)))
-        return distinct, sums.reshape(size, *row_shape)
-    if move == "take":
-        return run(like((ids.size, width), first.dtype)).reshape(ids.size, *row_shape)
-    return run(like((first.shape[0], width), first.dtype), {1: 0}).reshape(first.shape)
+        return run((like((size,), np.int32), like((size, *row_shape), np.float32)), (ids, arrays))
+
+    @jax.custom_batching.custom_vmap
+    def on_table(ids: Array, table: Array, *new: Array) -> Array:
+        if move == "take":
+            return run(like((*ids.shape, *row_shape), table.dtype), (ids.ravel(), table))
+        return run(table, (ids.ravel(), table, new), in_place={1: 0})
+
+    @on_table.def_vmap
+    def on_tables(count: int, batched: Sequence[bool], *args: Array) -> tuple[Array, bool]:
+        """Stacked tables count as one long one. A loop over them would copy each in turn."""
+        if move == "take" and not batched[1]:
+            return on_table(*args), True
+        ids, tables, *new = args = tuple(
+            x if is_batched else jnp.broadcast_to(x, (count, *x.shape))
+            for x, is_batched in zip(args, batched, strict=True)
+        )
+        length = math.prod(tables.shape[1:]) // width
+        if jax.export.is_symbolic_dim(count) or not 0 < count * length < 2**31:
+            return jax.lax.map(lambda args: on_table(*args), args), True
+        starts = length * jax.lax.broadcasted_iota(jnp.int32, ids.shape, 0)
+        ids = jnp.where((ids >= 0) & (ids < length), starts + ids, -1)
+        return on_table(ids, tables, *new), True
+
+    return on_table(ids, *arrays)

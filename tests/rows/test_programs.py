@@ -34,14 +34,25 @@ def assert_in_place(compiled, bytes_on_a_device):
     assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 3.2 * bytes_on_a_device
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_the_kernel_updates_in_place(dtype, simd):
-    table = TABLE.astype(dtype)
+@pytest.mark.parametrize(
+    "table",
+    [TABLE, TABLE.astype(jnp.bfloat16), TABLE.ravel(), TABLE.reshape(-1, 2, 3)],
+    ids=["float32", "bfloat16", "one axis", "three axes"],
+)
+def test_the_kernel_updates_in_place(table, simd):
     args = table, jax.eval_shape(TX.init, table), IDS
     assert jaxops.explain(STEP, *args)[-1][:2] == ("update_rows", "simd")
     compiled = STEP.lower(*args).compile()
     assert "jaxops_rows" in compiled.as_text()
     assert_in_place(compiled, table.nbytes)
+
+
+def test_stacked_tables_are_updated_in_place_under_vmap(simd):
+    tables, ids = TABLE.reshape(2, -1, 6), IDS.reshape(2, -1)
+    args = tables, jax.eval_shape(jax.vmap(TX.init), tables), ids
+    compiled = jax.jit(jax.vmap(STEP), donate_argnums=(0, 1)).lower(*args).compile()
+    assert "jaxops_rows" in compiled.as_text()
+    assert_in_place(compiled, tables.nbytes)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])

@@ -87,7 +87,9 @@ def test_a_16_bit_row_is_rounded_once(dtype, implementation):
     """Summed in 16 bits, the gradient would stop at 256 or 2048. Rounded, it would be 3000."""
     tx, table = optax.sgd(1.0, momentum=0.5), np.full((3, 9), 3008, dtype)
     ids, row_grads = np.ones(3001, int), np.ones((3001, 9), dtype)
-    actual = update_rows(tx, table, tx.init(table), ids, row_grads, implementation=implementation)
+    with jax.numpy_dtype_promotion("strict"):
+        args = tx, table, tx.init(table), ids, row_grads
+        actual = update_rows(*args, implementation=implementation)
     trace = np.outer([0, 3001, 0], np.ones(9))
     state = optax.tree.set(tx.init(table), trace=trace.astype(dtype))
     assert_close(actual, ((3008 - trace).astype(dtype), state), 0)

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops._ops.rows import xla
 from jaxops._simd import library
 from jaxops._simd.rows import rows
+from tests.rows.cases import assert_close
 from tests.support.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("simd")
@@ -67,6 +69,21 @@ def test_take_put_and_add(count, width, dtype):
     check(np.concatenate([table[order], np.zeros((4, width), dtype)]), ids, table, move="take")
     check(new[np.argsort(order)], ids, table, new, move="put")
     check(table + new[np.argsort(order)], ids, table, np.float32(new), move="add")
+
+
+@pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
+def test_under_vmap_an_id_stays_in_its_own_table(axes):
+    ids = np.int32([[4, -1, 5, 0], [-5, 2, 2**31 - 1, 6], [1, 5, 3, -(2**31)]])
+    tables, new = small_integers((2, 3, 5, 2, 3), "f4"), small_integers((4, 2, 3), "f4")
+    ids, tables = ids[0] if axes[0] is None else ids, tables[:, 0] if axes[1] is None else tables
+
+    def run(take, add):
+        both = jax.vmap(lambda ids, table: (take(ids, table), add(ids, table, new)), axes)
+        return quick_jit(jax.vmap(both, (None, 0)))(ids, tables)
+
+    kernel = functools.partial(rows, config=library.Config(library.widths()[0]))
+    actual = run(*(functools.partial(kernel, move=move) for move in ("take", "add")))
+    assert_close(actual, run(xla.take, xla.add), 0)
 
 
 def test_merge_refuses_a_result_that_is_too_small():

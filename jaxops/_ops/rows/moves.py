@@ -46,7 +46,8 @@ class Moves(NamedTuple):
     ) -> Array:
         args = ids, table, *(jnp.broadcast_to(x, (ids.size, *table.shape[1:])) for x in rows)
         is_local = self.mesh.empty or self.mesh.are_all_axes_manual
-        if is_local and table.dtype.itemsize in (2, 4):  # A state may have a type of any kind.
+        # The plan was made for the table, but an optimizer's state may have any shape and type.
+        if is_local and 0 not in table.shape and table.dtype.itemsize in (2, 4):
             return self._with_kernel(move)(*sharding.vary_alike(args, like=args))
         return sharding.partitioned_by_xla(move, self.mesh, spec)(*args)
 

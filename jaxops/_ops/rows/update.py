@@ -102,7 +102,7 @@ def _update(
         if not has_rows(like):
             return _cast(x, like.dtype)
         is_filler = (ids < 0).reshape(size, *[1] * (x.ndim - 1))
-        return jnp.where(is_filler, fresh, moves.take(ids, x))
+        return jnp.where(is_filler, fresh, _cast(moves.take(ids, x), fresh.dtype))
 
     def put(like: jax.ShapeDtypeStruct, x: Array, new: Array) -> Array:
         new = _cast(new, x.dtype)

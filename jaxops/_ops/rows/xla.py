@@ -40,5 +40,5 @@ def put(ids: Array, table: Array, rows: Array) -> Array:
 def add(ids: Array, table: Array, rows: Array) -> Array:
     """`table[ids] += rows`, which are at least float32. The sum is rounded once."""
     if table.dtype != rows.dtype:
-        return put(ids, table, (take(ids, table) + rows).astype(table.dtype))
+        return put(ids, table, (take(ids, table).astype(rows.dtype) + rows).astype(table.dtype))
     return table.at[ids].add(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)

@@ -15,6 +15,7 @@ enum class Move : std::int32_t { kMerge, kTake, kPut, kAdd };
 struct Options {
   Move move;
   Index limit;      // The number of rows in the table.
+  Index width;      // How many numbers make a row, whatever an array's shape.
   Index item_size;  // In bytes. Taking and putting only copy, so they serve every type.
 };
 
@@ -24,6 +25,7 @@ XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxops::rows::Move);
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::rows::Options,
                                       StructMember<jaxops::rows::Move>("move"),
                                       StructMember<jaxops::Index>("limit"),
+                                      StructMember<jaxops::Index>("width"),
                                       StructMember<jaxops::Index>("item_size"));
 
 namespace jaxops::rows {
@@ -128,22 +130,26 @@ void add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
 
 // It reads its arrays in the order of rows.py. A table that is written is already in the result.
 void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
+  const auto matrix = [&](Array array) {
+    return Array{array.data, array.type, array.rows * array.cols / options.width, options.width};
+  };
   const auto bytes = [&](Array array) {
-    return View<std::byte>{static_cast<std::byte*>(array.data), array.rows,
-                           array.cols * options.item_size};
+    return View<std::byte>{static_cast<std::byte*>(array.data), matrix(array).rows,
+                           options.width * options.item_size};
   };
   const Ids ids = arrays.input();
   const Array first = arrays.input(), result = arrays.output();
   switch (options.move) {
     case Move::kMerge:
-      return merge(pool, ids, options.limit, first, result, arrays.output());
+      return merge(pool, ids, options.limit, matrix(first), result, matrix(arrays.output()));
     case Move::kTake:
       return take(pool, ids, bytes(first), bytes(result));
     case Move::kPut:
       return put(pool, ids, bytes(result), bytes(arrays.input()));
     case Move::kAdd:
-      return with_float_type(result.type,
-                             [&]<class T>(T) { add(pool, ids, result.as<T>(), arrays.input()); });
+      return with_float_type(result.type, [&]<class T>(T) {
+        add(pool, ids, matrix(result).as<T>(), matrix(arrays.input()));
+      });
   }
 }
 
