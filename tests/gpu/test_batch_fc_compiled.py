@@ -14,6 +14,7 @@ from jaxops._dispatch import table
 from jaxops._tuning.kernels.batch_fc import step
 from pallas_kernels.batch_fc import product, tiles
 from tests.gpu import h100
+from tests.support.meshes import exchanged
 
 SHARED = jax.P()
 
@@ -124,16 +125,15 @@ def sharded_steps():
         y, pullback = jax.vjp(jax.shard_map(jax.checkpoint(layer), **specs), x1, w)
         return step(None, x, w, b, dy), y, pullback(dy1)
 
-    args = *shapes("bfloat16", 6, 128, 32, 16), *shapes("bfloat16", 6, 128, 32, 16, 1)[::3]
+    args = *shapes("bfloat16", 6, 512, 32, 16), *shapes("bfloat16", 6, 512, 32, 16, 1)[::3]
     rows = jax.P(None, "data")
     return function, args, (rows, SHARED, SHARED, rows, jax.P("data"), jax.P("data"))
 
 
 def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
-    report = h100.compile_in_child(sharded_steps, gpus=2)
+    report = h100.compile_in_child(sharded_steps, gpus=8)
     assert report.launches == 2 + 3  # The checkpoint runs the forward kernel again.
-    assert report.count("all-gather") == report.count("all-to-all") == 0
-    assert report.count("all-reduce") > 0
+    assert set(exchanged(report.text)) == {"all-reduce"}
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from pallas_kernels import lstm as kernel
 from tests.gpu import h100
 from tests.support import transforms
 from tests.support.cases import make_case
+from tests.support.meshes import exchanged
 
 SHARED, BY_ROWS = jax.P(), jax.P("data")
 
@@ -68,14 +69,14 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, p
         assert compiled.opcodes["STAS"] > 0
 
 
-def public_step(implementation, wrap, options):
+def public_step(implementation, wrap, options, batch=16):
     def step(weights, x, flags):
         def lstm(weights, x):
             return jaxops.lstm(weights, x, implementation=implementation, **flags, **options)
 
         return jax.grad(transforms.loss(WRAPPERS[wrap](lstm)), (0, 1))(weights, x)
 
-    sizes = {"steps": 100, "batch": 16, "hidden": 100, "dtype": jnp.bfloat16}
+    sizes = {"steps": 100, "batch": batch, "hidden": 100, "dtype": jnp.bfloat16}
     case = make_case(**sizes, lengths=True, resets=True)
     return step, (case.weights, case.x, case.flags), (SHARED, BY_ROWS, BY_ROWS)
 
@@ -117,10 +118,10 @@ def test_a_long_vmap_takes_several_launches():
 def step_on_a_tuned_card():
     entry = table.Entry("bfloat16", 128, 8, 8, {"chunk": 4, "weight_registers": 160}, 1.0, 2.0)
     table.update(table.user_path(h100.KIND), h100.KIND, {"lstm": [entry]})
-    return public_step(None, None, {})
+    return public_step(None, None, {}, batch=64)
 
 
 def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
-    report = h100.compile_in_child(step_on_a_tuned_card, gpus=2)
-    assert (report.launches, report.count("while"), report.count("all-gather")) == (2, 0, 0)
-    assert report.count("all-reduce") > 0
+    report = h100.compile_in_child(step_on_a_tuned_card, gpus=8)
+    assert (report.launches, report.count("while")) == (2, 0)
+    assert set(exchanged(report.text)) == {"all-reduce"}

@@ -1,4 +1,6 @@
-"""The sparse kernels, compiled for two H100s as one program."""
+"""The sparse kernels, compiled for several H100s."""
+
+import math
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ from jax import ShapeDtypeStruct
 import jaxops
 from jaxops._dispatch import table
 from tests.gpu import h100
+from tests.support.meshes import exchanged, shapes_in
 
 ENTRIES, ROWS = 2**21, 2**14
 
@@ -24,7 +27,6 @@ def _every_kind_of_row(ids, offsets, values, narrow, wide):
 
 @jax.checkpoint
 def _loss(rows, bags):
-    """A look-up's gradient needs a `shard_map` to have the kernel."""
     specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P("data")}
     looked_up = jax.shard_map(jaxops.embedding_lookup, **specs)(rows, bags[:, 0])
     return (jaxops.embedding_bag(rows, bags) * looked_up).sum()
@@ -74,3 +76,22 @@ def test_a_sum_takes_two_launches_and_short_bags_and_a_sample_one(report):
 def test_nothing_holds_entries_by_width_or_gathers_the_batch(report):
     assert report.temporaries < ENTRIES * 64  # One row of the width 301 has 602 bytes.
     assert report.count("all-gather") == 0
+
+
+def _step_on_a_split_table():
+    def step(rows, bags):
+        def loss(rows):
+            return (jaxops.embedding_bag(rows, bags, implementation="pallas") ** 2).sum()
+
+        return jax.grad(loss)(rows), jaxops.embedding_lookup(rows, bags)
+
+    arguments = ShapeDtypeStruct((2**20, 64), jnp.float32), ShapeDtypeStruct((256, 4), jnp.int32)
+    return step, arguments, [jax.P("data")] * 2
+
+
+def test_none_of_eight_cards_holds_a_table_that_is_split_by_rows():
+    report = h100.compile_in_child(_step_on_a_split_table, gpus=8)
+    assert report.launches == 1 + 2
+    assert max(map(math.prod, shapes_in(report.text))) == 2**20 * 64 // 8
+    sent = set().union(*exchanged(report.text).values())
+    assert max(map(math.prod, sent)) == 256 * 4 * 64

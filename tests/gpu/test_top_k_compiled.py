@@ -1,5 +1,6 @@
 """The top-k kernel as compiled for an H100."""
 
+import math
 import re
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import jaxops
 from jaxops._dispatch import table
 from tests.gpu import h100
+from tests.support.meshes import exchanged
 
 # Type, shape and k. Each takes one launch, and a few long rows one more for their maxima.
 LONG = [("float32", (64, 131072), 64)]
@@ -65,6 +67,20 @@ def test_a_table_picks_the_kernel_and_sharded_rows_are_not_gathered():
     # Both maps became rows. Mapped over as it stands, the kernel would misalign its loads.
     inputs = re.findall(r'"mosaic_gpu\w*", operand_layout_constraints=\{s32(\[.*?\])', report.text)
     assert inputs == ["[96,1001]"] * 2
+
+
+def along_a_split_axis():
+    def select(x):
+        return jaxops.top_k(x, 5, implementation="pallas")
+
+    return select, [jax.ShapeDtypeStruct((16, 8 * 1000), jnp.float32)], [jax.P(None, "data")]
+
+
+def test_eight_cards_exchange_only_their_candidates():
+    report = h100.compile_in_child(along_a_split_axis, gpus=8)
+    assert report.launches == 1
+    ((collective, shapes),) = exchanged(report.text).items()
+    assert (collective, max(map(math.prod, shapes))) == ("all-gather", 16 * 8 * 5)
 
 
 def test_an_export_has_no_kernel(monkeypatch):
