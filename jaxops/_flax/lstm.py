@@ -3,7 +3,7 @@
 The tree is stored in users' checkpoints, so its names and shapes must not change.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -121,7 +121,8 @@ def from_weights(
             )
         for name, weights in zip(_names(n, len(layer) == 2), layer, strict=True):
             arrays = weights._asdict().items()
-            tree[name] = {field: a.astype(param_dtype) for field, a in arrays if a is not None}
+            # Copies, so that a step may donate them though the caller keeps or repeats an array.
+            tree[name] = {field: jnp.array(a, param_dtype) for field, a in arrays if a is not None}
 
     def per_layer(values: list[Any]) -> Any:
         return values[0] if len(set(values)) == 1 else tuple(values)
@@ -136,9 +137,14 @@ def from_weights(
     return attributes, tree
 
 
-def to_weights(layers: Sequence[Layer], read: Callable[[str], Mapping[str, Array]]) -> Layers:
-    """The weights, given a function from a direction's name to its parameters."""
-    return tuple(tuple(LSTMWeights(**read(name)) for name in layer.names) for layer in layers)
+def to_weights(layers: Sequence[Layer], read: Callable[[str, str], Array]) -> Layers:
+    """The weights, given a function from the names of a direction and a field to the array."""
+
+    def direction(name: str, peephole: bool) -> LSTMWeights:
+        fields = LSTMWeights._fields if peephole else LSTMWeights._fields[:3]
+        return LSTMWeights(*(read(name, field) for field in fields))
+
+    return tuple(tuple(direction(name, layer.peephole) for name in layer.names) for layer in layers)
 
 
 def zero_carries(module: Any, layers: Sequence[Layer], batch_shape: int | Sequence[int]) -> Carries:

@@ -56,6 +56,13 @@ class LSTM(nn.Module):
     bias_init: Initializer = nn.initializers.zeros
     implementation: Implementation | None = None
 
+    def __post_init__(self) -> None:
+        # With a list, the module could not be hashed, and so not be a static argument of `jit`.
+        for name in "features", "bidirectional", "peephole":
+            if isinstance(value := getattr(self, name), list):
+                object.__setattr__(self, name, tuple(value))
+        super().__post_init__()
+
     @classmethod
     def from_weights(
         cls, layers: LayersLike, *, param_dtype: Dtype | None = None, **options: Any
@@ -79,8 +86,14 @@ class LSTM(nn.Module):
         """A bound module's parameters, for `jaxops.stacked_lstm` or `jaxops.convert`."""
         if self.scope is None:
             raise ValueError("to_weights needs variables: call model.bind(variables).to_weights()")
-        params = nn.meta.unbox(self.variables["params"])
-        return lstm.to_weights(self._layout(), params.__getitem__)
+        params = nn.meta.unbox(self.variables.get("params", {}))
+
+        def read(name: str, field: str) -> Array:
+            if field not in params.get(name, {}):
+                raise ValueError(f"the variables bound to this LSTM lack params/{name}/{field}")
+            return params[name][field]
+
+        return lstm.to_weights(self._layout(), read)
 
     @nn.nowrap
     def zero_carry(self, batch_shape: int | Sequence[int] = ()) -> Carries:
@@ -109,13 +122,17 @@ class LSTM(nn.Module):
             name: _Direction(name=name)(parameters, dtype)
             for name, parameters in lstm.parameters(layout, inputs.shape[-1], *inits)
         }
+        for function in self.gate_fn, self.activation_fn:
+            if isinstance(function, nn.Module) and self.is_initializing():
+                # Its parameters cannot be made inside the time loop.
+                function(jnp.zeros((1, layout[0].hidden), dtype))
         key = None
         if check_dropout(self.dropout):
             deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
             if not checks.boolean("deterministic", deterministic):
                 key = self.make_rng("dropout")
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        layers = lstm.to_weights(layout, tree.__getitem__)
+        layers = lstm.to_weights(layout, lambda name, field: tree[name][field])
         return lstm.run(self, layers, inputs, initial_carry, key, **flags)
 
     @nn.nowrap

@@ -93,11 +93,7 @@ class LSTM(nnx.Module):
 
         inits = kernel_init, recurrent_kernel_init, bias_init
         for name, parameters in lstm.parameters(self._layout, in_features, *inits):
-            direction = {
-                field: nnx.Param(init(rngs.params(), shape, self.param_dtype))
-                for field, (init, shape) in parameters.items()
-            }
-            setattr(self, name, nnx.Dict(direction))
+            setattr(self, name, _Direction(parameters, self.param_dtype, rngs))
         self._keep_stream(rngs)
 
     @classmethod
@@ -109,7 +105,7 @@ class LSTM(nnx.Module):
         rngs: nnx.Rngs | None = None,
         **options: Any,
     ) -> Self:
-        """The module that holds these weights, such as those from `jaxops.convert`.
+        """The module that holds a copy of these weights, such as those from `jaxops.convert`.
 
         >>> layers = [(jaxops.lstm_init(jax.random.key(0), 3, 8),)]
         >>> model = LSTM.from_weights(layers, dtype=jnp.bfloat16)
@@ -128,15 +124,15 @@ class LSTM(nnx.Module):
         module = cls(in_features, **sizes, **(zeros | options), rngs=nnx.Rngs(0))
         for name, direction in tree.items():
             for field, value in direction.items():
-                getattr(module, name)[field][...] = value
+                getattr(getattr(module, name), field)[...] = value
         module._keep_stream(rngs)
         return module
 
     def to_weights(self) -> Layers:
         """The parameters as `layers`, for `jaxops.stacked_lstm` or `jaxops.convert`."""
 
-        def read(name: str) -> dict[str, Array]:
-            return {field: param[...] for field, param in getattr(self, name).items()}
+        def read(name: str, field: str) -> Array:
+            return getattr(getattr(self, name), field)[...]
 
         return lstm.to_weights(self._layout, read)
 
@@ -183,6 +179,14 @@ class LSTM(nnx.Module):
         """Without dropout, the module's state is its parameters and nothing else."""
         stream = rngs.dropout.fork() if self.dropout and rngs is not None else None
         self.rngs: nnx.RngStream | None = nnx.data(stream)
+
+
+class _Direction(nnx.Module):
+    """Gives one direction's parameters a level of their own in the tree."""
+
+    def __init__(self, parameters: dict[str, lstm.Parameter], dtype: Dtype, rngs: nnx.Rngs) -> None:
+        for field, (init, shape) in parameters.items():
+            setattr(self, field, nnx.Param(init(rngs.params(), shape, dtype)))
 
 
 def _next_key(rngs: nnx.Rngs | nnx.RngStream | Array | None) -> Array:

@@ -115,6 +115,39 @@ def test_weights_come_back_as_they_went_in(api):
     assert_same(ported(api, layers).to_weights(), layers, tolerance=0)
 
 
+@both_apis
+def test_a_step_may_donate_the_parameters_and_leave_the_callers_weights(api):
+    weights = jax.tree.map(jnp.array, LAYERS[0][0])
+    model = ported(api, [(weights, weights)])
+    params = nnx.state(model) if api == "nnx" else model.variables
+    jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(params)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(params))
+    assert_identical(weights, LAYERS[0][0])
+
+
+def test_linen_with_lists_can_be_a_static_argument():
+    lists = {name: [True, False] for name in ("bidirectional", "peephole")}
+    tuples = {name: tuple(values) for name, values in lists.items()}
+    assert hash(jaxops.linen.LSTM([4, 2], **lists)) == hash(jaxops.linen.LSTM((4, 2), **tuples))
+
+
+def test_linen_learns_an_activation_that_is_a_module():
+    layers = [LAYERS[0][:1]]
+    model, variables = jaxops.linen.LSTM.from_weights(layers, activation_fn=nn.PReLU())
+    new = jax.eval_shape(model.init, KEY, X)["params"]
+    assert new.keys() == {"forward_0", "activation_fn"}
+
+    def loss(slope):
+        params = variables["params"] | {"activation_fn": {"negative_slope": slope}}
+        return model.apply({"params": params}, X)[1].sum()
+
+    def expected(slope):
+        leaky = functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+        return jaxops.stacked_lstm(layers, X, activation_fn=leaky)[1].sum()
+
+    assert_close(*(jax.jit(jax.grad(f))(np.float32(0.3)) for f in (loss, expected)))
+
+
 def test_gradients_reach_the_parameters_of_both_apis():
     def loss(run):
         return jnp.sum(run(X)[1] ** 2)
@@ -265,3 +298,11 @@ def test_bad_weights_and_inputs(api):
 def test_linen_has_no_weights_until_it_is_bound():
     with pytest.raises(ValueError, match=r"model.bind\(variables\)"):
         jaxops.linen.LSTM(4).to_weights()
+
+
+def test_linen_gives_the_weights_that_a_call_would_use():
+    _, variables = jaxops.linen.LSTM.from_weights(LAYERS)
+    ((weights,),) = jaxops.linen.LSTM(4).bind(variables).to_weights()
+    assert weights.peephole is None
+    with pytest.raises(ValueError, match="lack params/backward_1/kernel"):
+        jaxops.linen.LSTM((4, 2), bidirectional=True).bind(variables).to_weights()
