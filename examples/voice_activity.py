@@ -146,6 +146,8 @@ def open_audio(path: Path) -> soundfile.SoundFile:
     """Exits if the file is not a whole recording of at least one frame."""
     try:
         with path.open("rb") as file:  # soundfile would only say "System error".
+            if not file.seekable():
+                sys.exit(f"{path} is a pipe: save the sound to a file first.")
             if not file.read(1):
                 sys.exit(f"{path} is empty.")
         audio = soundfile.SoundFile(path)

@@ -17,7 +17,10 @@ _MOST_LISTED = 12
 
 def weight(name: str, value: Any, axes: Sequence[str]) -> Array:
     """An array, tensor or variable of any framework, as a JAX array of floats with these axes."""
-    value = [*map(_adopt, value)] if isinstance(value, list | tuple) else _adopt(value)
+    try:
+        value = [*map(_adopt, value)] if isinstance(value, list | tuple) else _adopt(value)
+    except (TypeError, NotImplementedError) as error:  # Quantized, or on PyTorch's "meta" device.
+        raise TypeError(f"{name} must be a dense array of 16- to 64-bit floats: {error}") from error
     value = checks.ranked(name, value, axes)
     checks.float_dtype(f"the type of {name}", value.dtype)
     return value

@@ -41,6 +41,11 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
         )
     _check_prefix(prefix)
     keys = [key for key in map(str, state_dict) if key.startswith(prefix)]
+    if quantized := [key for key in keys if key.startswith(f"{prefix}_all_weight_values.")]:
+        raise TypeError(
+            f"state_dict has quantized weights, which jaxops cannot hold: {listing(quantized)}; "
+            "convert the model as it was before quantization"
+        )
     found = [match for key in keys if (match := _PARAMETER.match(key, len(prefix)))]
     if not found:
         raise ValueError(f"state_dict has no LSTM at prefix {prefix!r}. {_contents(state_dict)}")

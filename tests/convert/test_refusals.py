@@ -155,6 +155,7 @@ def test_what_the_other_framework_cannot_hold(function, layers, options, message
     [
         (convert.from_torch, [object()], "such as model.state_dict(), got object"),
         (convert.from_torch, [{}, None], "prefix must be a string"),
+        (convert.from_torch, [{"_all_weight_values.0.param": 0}], "has quantized weights"),
         (convert.from_keras, [object()], "such as layer.get_weights(), got object"),
         (convert.from_flax, [object()], "nnx.state(module), got object"),
         (convert.from_onnx, [object(), *zeros(R)], "w must be an array of numbers, got object"),

@@ -82,3 +82,11 @@ def test_other_recurrent_modules_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             convert.from_torch(model.state_dict())
+
+
+@pytest.mark.parametrize("target", [torch.float8_e4m3fn, "meta"])
+def test_a_tensor_that_cannot_be_read_is_named(target):
+    state_dict = module().state_dict()
+    state_dict["weight_ih_l0"] = state_dict["weight_ih_l0"].to(target)
+    with pytest.raises(TypeError, match="weight_ih_l0 must be a dense array of 16- to 64-bit"):
+        convert.from_torch(state_dict)

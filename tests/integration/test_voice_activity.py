@@ -3,6 +3,7 @@
 The recording and its labels are the sample in pyannote.audio (MIT), fetched from its wheel.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -169,6 +170,14 @@ def test_unusable_sound_is_named(samples, rate, message, run, tmp_path):
     soundfile.write(tmp_path / "a.wav", samples, rate, "FLOAT")
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "a.wav")
+
+
+def test_a_pipe_is_named(run):
+    reading, writing = os.pipe()
+    with os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0) as pipe:
+        pipe.write(b"RIFF")
+        with pytest.raises(SystemExit, match="is a pipe"):
+            run(f"/dev/fd/{reading}")
 
 
 def test_missing_files_and_wrong_weights_are_named(run, sample, silero, tmp_path):
