@@ -1,6 +1,12 @@
-"""Trains a byte-level LSTM language model on a file, scores it on held-out text and samples it."""
+"""Trains a byte-level LSTM language model on a file, scores it on held-out text and samples it.
+
+Each batch is split over all the devices there are, those of other processes included.
+"""
 
 import argparse
+import contextlib
+import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -11,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from numpy.lib.stride_tricks import sliding_window_view
 from rich.progress import Progress, TextColumn
 
@@ -104,11 +111,19 @@ def bigram_bits_per_byte(training: np.ndarray, windows: np.ndarray) -> float:
     return float(-np.log2(probabilities[windows[:-1], windows[1:]]).mean())
 
 
+def split_over_devices(windows: Bytes) -> jax.Array:
+    """`windows` [time, batch], with blank ones added until the devices can share them evenly."""
+    devices = jax.sharding.get_abstract_mesh().shape["batch"]
+    padded = jnp.pad(windows, ((0, 0), (0, -windows.shape[1] % devices)))
+    return jax.lax.with_sharding_constraint(padded, jax.P(None, "batch"))
+
+
 @nnx.jit
 def bits_per_byte(model: LanguageModel, windows: Bytes) -> jax.Array:
-    _, logits = model(windows[:-1])
-    labels = windows[1:].astype(jnp.int32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean() / jnp.log(2)
+    padded = split_over_devices(windows).astype(jnp.int32)
+    _, logits = model(padded[:-1])
+    nats = optax.softmax_cross_entropy_with_integer_labels(logits, padded[1:]).mean(axis=0)
+    return nats.mean(where=jnp.arange(len(nats)) < windows.shape[1]) / jnp.log(2)
 
 
 @nnx.jit
@@ -134,7 +149,7 @@ def train(
     schedule = optax.cosine_decay_schedule(LEARNING_RATE, steps, alpha=0.05)
     update_rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     optimizer = nnx.Optimizer(model, update_rule, wrt=nnx.Param)
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(0)  # Every process draws the same batches, and takes its part.
     best_model, best_bits = model, np.inf
     seconds = rate = 0.0
 
@@ -197,25 +212,37 @@ def parse_arguments() -> argparse.Namespace:
         default=STEPS,
         help="training steps (default: %(default)s)",
     )
+    group = parser.add_argument_group("several processes, each given the same text and steps")
+    group.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 will listen")
+    group.add_argument("--processes", metavar="N", type=int, help="how many there are")
+    group.add_argument("--process-id", metavar="I", type=int, help="which one this is, from 0")
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, not {arguments.steps}")
+    cluster = arguments.coordinator, arguments.processes, arguments.process_id
+    if cluster != (None, None, None):
+        if None in cluster:
+            parser.error("--coordinator, --processes and --process-id go together")
+        if not re.fullmatch(r".+:\d+", arguments.coordinator):
+            parser.error(f"--coordinator must be HOST:PORT, not {arguments.coordinator}")
+        if not 0 <= arguments.process_id < arguments.processes:
+            parser.error("--process-id must be at least 0 and less than --processes")
     return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    training, validation, held_out = split_text(read_text(arguments.text_file))
+def train_and_report(text: np.ndarray, steps: int) -> None:
+    training, validation, held_out = split_text(text)
     print(
         f"Text: {len(training):,} bytes to train on, {len(validation):,} to validate, "
         f"{len(held_out):,} held out"
     )
+    print(f"Devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
 
     model = LanguageModel(nnx.Rngs(0))
     batch = jnp.zeros((TRAINING_WINDOW + 1, BATCH), jnp.uint8)
     (choice,) = jaxops.explain(bits_per_byte, model, batch)
     print(f"LSTM implementation: {choice.implementation} ({choice.reason})")
-    model = train(model, training, validation, arguments.steps)
+    model = train(model, training, validation, steps)
 
     prompt = held_out[:PROMPT_BYTES]
     continuation = sample(model, prompt, jax.random.key(0))
@@ -226,6 +253,26 @@ def main() -> None:
         f"Held-out bits per byte: LSTM {bits_per_byte(model, windows):.3f}, "
         f"bigram {bigram_bits_per_byte(training, windows):.3f}"
     )
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    text = read_text(arguments.text_file)
+    if arguments.coordinator:
+        jax.distributed.initialize(
+            arguments.coordinator,
+            arguments.processes,
+            arguments.process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=arguments.coordinator,  # Or it listens on every interface.
+        )
+    # Every process takes part in every computation and gets the same results. The first prints.
+    with (
+        jax.set_mesh(Mesh(jax.devices(), "batch")),
+        Path(os.devnull).open("w") as nowhere,
+        contextlib.redirect_stdout(nowhere if jax.process_index() else sys.stdout),
+    ):
+        train_and_report(text, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
 
 from examples import language_model
+from tests.support.meshes import exchanged, make_mesh
 
 ROOT = Path(__file__).parents[1]
 TEXT = language_model.read_text(None)
@@ -59,10 +62,40 @@ def test_an_unusable_file_gets_one_line(monkeypatch, tmp_path, content, message)
     assert "\n" not in stop.value.code
 
 
-def test_steps_must_be_positive(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--steps 0", "--steps must be at least 1, not 0"),
+        ("--processes 2", "go together"),
+        ("--coordinator 127.0.0.1 --processes 2 --process-id 0", "must be HOST:PORT"),
+        ("--coordinator 127.0.0.1:0 --processes 2 --process-id 2", "less than --processes"),
+    ],
+)
+def test_bad_options(monkeypatch, capsys, arguments, message):
+    monkeypatch.delattr(jax.distributed, "initialize")  # Nothing may try to connect.
     with pytest.raises(SystemExit):
-        run_main(monkeypatch, "--steps", 0)
-    assert "--steps must be at least 1, not 0" in capsys.readouterr().err
+        run_main(monkeypatch, *arguments.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.optimize(False)
+def test_three_devices_share_a_batch_of_four_and_get_the_gradient_of_one(cpu):
+    graph, state = nnx.split(language_model.LanguageModel(nnx.Rngs(0)))
+    windows = TEXT[:36].reshape(9, 4)
+
+    def run(devices):
+        def step(state):
+            model = nnx.merge(graph, state)
+            return nnx.value_and_grad(language_model.bits_per_byte)(model, windows)
+
+        with jax.set_mesh(make_mesh(AxisType.Auto, batch=devices)):
+            compiled = jax.jit(step).lower(state).compile()
+            return jax.tree.leaves(compiled(state)), exchanged(compiled.as_text())
+
+    (expected, _), (found, sent) = run(1), run(3)
+    for x, y in zip(found, expected, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-6)
+    assert set(sent) == {"all-reduce"}
 
 
 @pytest.mark.parametrize("size", [language_model.MIN_BYTES, 12_345, 1_000_000])
@@ -92,10 +125,10 @@ def test_bigram_scores_unseen_bytes_finitely():
 def test_the_sample_continues_what_the_model_learnt():
     text = np.frombuffer(b"abacad" * 400, np.uint8)
     training, validation, _ = language_model.split_text(text)
-    model = language_model.train(
-        language_model.LanguageModel(nnx.Rngs(0)), training, validation, 30
-    )
-    sample = language_model.sample(model, text[:32], nnx.Rngs(0)())
+    with jax.set_mesh(make_mesh(AxisType.Auto, batch=1)):
+        model = language_model.LanguageModel(nnx.Rngs(0))
+        model = language_model.train(model, training, validation, 30)
+        sample = language_model.sample(model, text[:32], nnx.Rngs(0)())
     np.testing.assert_array_equal(sample[:24], text[32:56])
 
 
