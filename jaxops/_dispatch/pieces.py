@@ -166,7 +166,8 @@ def _lower(
     devices = tuple(module.backend.devices()[: mesh.size]) if module.backend else ()
     spans_mesh = getattr(module.axis_context, "num_devices", None) == len(devices) == mesh.size
     run = functools.partial(_whole, function=function, signature=signature)
-    if spans_mesh and not module.lowering_parameters.for_export:
+    shardy = jax.config.values.get("jax_use_shardy_partitioner", True)  # GSPMD would abort.
+    if spans_mesh and shardy and not module.lowering_parameters.for_export:
         # It wants devices only to number them, so any will do.
         known = dataclasses.replace(
             module.axis_context, device_assignment=devices, abstract_mesh=mesh

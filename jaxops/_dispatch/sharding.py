@@ -21,7 +21,7 @@ def typed_axes(x: Array) -> list[MeshAxes]:
 
 
 def type_of_whole(like: Any, shape: Sequence[int], dtype: Any) -> Any:
-    """For a primitive's result: the type `like`, with this shape and split over no explicit axis."""
+    """For a primitive's result: the type `like`, in this shape and split over no explicit axis."""
     whole = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
     return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
 
@@ -45,6 +45,27 @@ def spec_beside(x: Array, other: Array) -> list[MeshAxes]:
     """How the axes of `x` can stay split in one array with those of `other`, which come first."""
     taken = {name for axes in typed_axes(other) for name in axes}
     return [tuple(name for name in axes if name not in taken) for axes in typed_axes(x)]
+
+
+def split_alike(*pairs: tuple[Any, Sequence[int]]) -> list[Any]:
+    """Takes arrays (or None) with axes that match, and splits each such axis in all if in any.
+
+    On an explicit mesh, `vmap`, `where` and a gather's derivative demand it, and `*` does not.
+    """
+    splits = ([typed_axes(x)[axis] for axis in axes] for x, axes in pairs if x is not None)
+    shared = [next(filter(None, choices), ()) for choices in zip(*splits, strict=True)]
+
+    def place(x: Array, axes: Sequence[int]) -> Array:
+        spec = typed_axes(x)
+        for axis, names in zip(axes, shared, strict=True):
+            if not spec[axis] and all(name not in taken for name in names for taken in spec):
+                spec[axis] = names
+        if spec == typed_axes(x):
+            return x
+        mesh = find_target([x for x, _ in pairs]).mesh
+        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    return [None if x is None else place(x, axes) for x, axes in pairs]
 
 
 def count_shards(mesh: AbstractMesh, *split: MeshAxes) -> int:

@@ -81,6 +81,7 @@ def _layer(x: Array, w: Array, b: Array | None, options: _Options) -> Array:
     default = None if options.target.platform == "gpu" else "xla"
     if (options.implementation or default) == "xla":
         return _choose_and_run(x, w, b, options)
+    x, w, b = sharding.split_alike((x, [options.slot_axis]), (w, [0]), (b, [0]))
     # For a kernel, a `vmap` over x alone must add rows, and not a gradient of w for each example.
     args, batch_axis = sharding.vary_alike((x, w, b), like=(x, w, b)), 1 - options.slot_axis
     return call_with_batch_axes(
@@ -167,4 +168,5 @@ def _affine(
         y = jnp.dot(x, w, precision=precision, preferred_element_type=wide)
         return y if b is None else y + b.astype(wide)[None]
 
+    x, w, b = sharding.split_alike((x, [slot_axis]), (w, [0]), (b, [0]))
     return jax.vmap(dense, (slot_axis, 0, 0), slot_axis)(x, w, b)

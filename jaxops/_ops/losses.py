@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.sharding import split_alike
 from jaxops._ops import checks, dtypes, ids, rowwise
 from jaxops._ops.sparse.matrix import CSC, CSR
 
@@ -79,6 +80,10 @@ def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple
     return scores, checks.shaped("labels", labels, scores.shape[:-1], f"one a row of {name}")
 
 
+def _split_alike(scores: Array, labels: Array) -> list[Array]:
+    return split_alike((scores, range(labels.ndim)), (labels, range(labels.ndim)))
+
+
 def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     if scores.shape[-1] == 0:
         return jnp.full_like(labels, fill, scores.dtype)
@@ -94,7 +99,7 @@ def _by_label_rules(losses: Array, labels: Array, classes: int) -> Array:
 def _cross_entropy(probs: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(probs, float), probs.shape[-1]
     probs = record_no_kernel("cross_entropy", probs).astype(dtype)
-    labels = ids.reported("labels", labels, classes)
+    probs, labels = _split_alike(probs, ids.reported("labels", labels, classes))
     losses = -jnp.log(_at_labels(probs, labels, 1).astype(dtypes.accumulator(dtype)))
     return _by_label_rules(losses, labels, classes).astype(dtype)
 
@@ -103,7 +108,7 @@ def _cross_entropy(probs: Array, labels: Array) -> Array:
 def _cross_entropy_with_logits(logits: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
     logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
-    labels = ids.reported("labels", labels, classes)
+    logits, labels = _split_alike(logits, ids.reported("labels", labels, classes))
     return _by_label_rules(_from_logits(logits, labels), labels, classes).astype(dtype)
 
 
@@ -154,8 +159,7 @@ def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
         positive = dataclasses.replace(positive, data=None).todense() != 0
     dtype = jnp.result_type(probs, float)
     probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
-    positive = positive | jnp.zeros_like(probs, bool)  # On an explicit mesh, split like `probs`.
-    return _from_flags(probs, positive).astype(dtype)
+    return _from_flags(*_split_alike(probs, positive)).astype(dtype)
 
 
 def _likelihood(probs: Array, positive: Array) -> Array:

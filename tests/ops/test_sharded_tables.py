@@ -194,3 +194,20 @@ def test_a_batch_split_over_part_of_a_mesh_axis():
     table, ids, _ = example(3)
     found, _ = run(pool, make_mesh(AxisType.Auto, a=4), (table, ids.ravel()), (P("a"), P("a")))
     np.testing.assert_array_equal(found, (ids[..., None] == np.arange(ROWS)).sum(2) @ table)
+
+
+def test_the_devices_of_a_mesh_may_be_any_in_any_order():
+    devices, args = jax.devices("cpu"), example(3)
+    mesh = jax.sharding.Mesh([devices[3], devices[1]], "a")
+    results, text = run(step, mesh, args, (P("a"), P(None, "a"), P(None, "a")))
+    jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
+    assert_no_whole_table(text)
+
+
+def test_with_the_older_partitioner(request):
+    flag, args = "jax_use_shardy_partitioner", example(3)
+    if flag in jax.config.values:
+        jax.config.update(flag, False)
+        request.addfinalizer(lambda: jax.config.update(flag, True))
+    results, _ = run(lambda *args: step(*args), make_mesh(AUTO, a=4), args, (P("a"), P(), P()))
+    jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))

@@ -212,7 +212,7 @@ class CSC(Compressed):
 
 @dataclasses.dataclass(frozen=True)
 class _Sizes:
-    """The static part of the pytree. `indptr` has the outer size, so an export may leave it open."""
+    """The static part of the pytree. `indptr` has the outer size, so it may be symbolic."""
 
     inner: int
     outer: int | None = dataclasses.field(compare=False)  # For when the leaves are not arrays.

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._dispatch.sharding import vary_alike
 from jaxops._ops import ids
 from jaxops._ops.checks import INT32_MAX
 
@@ -75,6 +76,7 @@ def count_offsets(outer: Array, outer_size: int) -> Array:
 def sort(outer: Array, inner: Array) -> tuple[Array, Array, Array]:
     """The coordinates in order, and where each came from. Equal ones keep their order."""
     entries = outer, inner, jnp.arange(outer.shape[0], dtype=jnp.int32)
+    entries = vary_alike(entries, like=entries)  # Or the two branches differ inside `shard_map`.
     ties_ascend = (outer[:-1] == outer[1:]) & (inner[:-1] <= inner[1:])
     in_order = ((outer[:-1] < outer[1:]) | ties_ascend).all()  # Usual, and sorting is slow.
     return lax.cond(in_order, lambda xs: xs, lambda xs: tuple(lax.sort(xs, num_keys=2)), entries)

@@ -1,0 +1,134 @@
+"""One small call of every public operation on arrays, for the tests that must leave none out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxops
+from tests.matrix.cases import normal
+
+BATCH = 8
+
+
+class Call(NamedTuple):
+    """`function(*batched, *shared)`. The batch is the first axis of `batched` and each result."""
+
+    function: Callable
+    batched: tuple
+    shared: tuple = ()
+
+    @property
+    def args(self):
+        return *self.batched, *self.shared
+
+
+def with_gradients(function):
+    """`function`'s results, and the gradient of their squares for each float in its argument."""
+
+    def run(args):
+        def loss(args):
+            results = function(args)
+            floats = [y for y in jax.tree.leaves(results) if y.dtype.kind == "f"]
+            return sum(jnp.sum(y * y) for y in floats), results
+
+        grads, results = jax.grad(loss, has_aux=True, allow_int=True)(args)
+        return results, jax.tree.map(lambda g: None if g.dtype == jax.float0 else g, grads)
+
+    return run
+
+
+X, CUBE, STATE = normal(BATCH, 6), normal(BATCH, 2, 6), normal(BATCH, 2)
+PROBS = 0.5 + 0.4 * np.tanh(X)
+LABELS, LENGTHS = np.int32([5, -1, 0, 3, 1, 1, 4, 2]), np.int32([2, 0, 1, 2, 2, 1, 0, 2])
+IDS, TABLE = np.arange(2 * BATCH, dtype=np.int32).reshape(BATCH, 2) * 3 % 11 - 1, normal(10, 6)
+WEIGHTS = normal(6, 8), normal(2, 8), normal(8)
+BLOCK_WEIGHTS = normal(8, 8), normal(8)
+
+
+def _lstm(x, lengths, *weights):
+    return jaxops.lstm(jaxops.LSTMWeights(*weights), x, seq_lengths=lengths)
+
+
+def _stacked_lstm(x, lengths, *weights):
+    return jaxops.stacked_lstm([(jaxops.LSTMWeights(*weights),) * 2], x, seq_lengths=lengths)
+
+
+def _lstm_cell(x, c, *weights):
+    return jaxops.lstm_cell(jaxops.LSTMWeights(*weights), (c, c), x, reset=x.sum(1) > 0)
+
+
+def _lstm_block_time_loop(x, c, w, b):
+    return jaxops.lstm_block_time_loop(x, c, c, w, b, data_format="NTS")
+
+
+def _sequence_softmax(x):
+    return jax.vmap(jaxops.sequence_softmax, (0, None))(x, np.int32([0, 2, 6]))
+
+
+def _sparse(dense):
+    """A matrix with a row for each example, as a device would build from its part of a batch."""
+    return jaxops.CSR.fromdense(jnp.where(dense > -0.5, dense, 0), capacity=dense.size)
+
+
+def _sampled_matmul(a, b):
+    return jaxops.sampled_matmul(a, b, _sparse(a)).todense()
+
+
+def _embedding_scatter_add(ids, rows, table):
+    return jax.vmap(jaxops.embedding_scatter_add, (None, 0, 0))(table, ids, rows)
+
+
+CALLS = {
+    "add_n": Call(lambda x, y: jaxops.add_n([x, y]), (X, PROBS)),
+    "add_shared_bias": Call(jaxops.add_shared_bias, (X,), (normal(2),)),
+    "aggregate": Call(lambda *xs: jaxops.aggregate(jnp.multiply, *xs, axis=1), (X,), (X[0],)),
+    "apply": Call(lambda *xs: jaxops.apply(jnp.multiply, *xs), (X,), (X[0],)),
+    "batch_fc": Call(
+        lambda *args: jaxops.batch_fc(*args, activation="tanh", slot_axis=1),
+        (CUBE,),
+        (normal(2, 6, 2), normal(2, 2)),
+    ),
+    "batch_transpose": Call(jaxops.batch_transpose, (CUBE,)),
+    "classification_error": Call(lambda *args: jaxops.classification_error(*args, 3), (X, LABELS)),
+    "col2vol": Call(lambda x: jaxops.col2vol(x, (1, 1, 2, 4), (1, 1, 2)), (CUBE,)),
+    "concat": Call(lambda x, y: jaxops.concat([x, y], 1), (X, STATE)),
+    "cosine_similarity": Call(jaxops.cosine_similarity, (X, PROBS)),
+    "cross_entropy": Call(jaxops.cross_entropy, (PROBS, LABELS)),
+    "cross_entropy_with_logits": Call(jaxops.cross_entropy_with_logits, (X, LABELS)),
+    "embedding_bag": Call(
+        lambda ids, w, table: jaxops.embedding_bag(table, ids, weights=w), (IDS, STATE), (TABLE,)
+    ),
+    "embedding_lookup": Call(lambda ids, t: jaxops.embedding_lookup(t, ids), (IDS,), (TABLE,)),
+    "embedding_scatter_add": Call(_embedding_scatter_add, (IDS, CUBE), (TABLE,)),
+    "fill_any_like": Call(lambda x: jaxops.fill_any_like(x, 3), (X,)),
+    "fill_zeros_like": Call(jaxops.fill_zeros_like, (X,)),
+    "linear": Call(jaxops.linear, (X,)),
+    "lstm": Call(_lstm, (CUBE, LENGTHS), WEIGHTS),
+    "lstm_block_cell": Call(
+        lambda x, c, w, b: jaxops.lstm_block_cell(x, c, c, w, b), (X, STATE), BLOCK_WEIGHTS
+    ),
+    "lstm_block_time_loop": Call(_lstm_block_time_loop, (CUBE, STATE), BLOCK_WEIGHTS),
+    "lstm_cell": Call(_lstm_cell, (X, STATE), WEIGHTS),
+    "multi_label_cross_entropy": Call(jaxops.multi_label_cross_entropy, (PROBS, X > 0)),
+    "prelu": Call(jaxops.prelu, (X,), (normal(2),)),
+    "reduce_max": Call(lambda x: jaxops.reduce_max(x, 1), (CUBE,)),
+    "reduce_min": Call(lambda x: jaxops.reduce_min(x, 2), (CUBE,)),
+    "reduce_sum": Call(lambda x: jaxops.reduce_sum(x, 1), (CUBE,)),
+    "relu": Call(jaxops.relu, (X,)),
+    "sampled_matmul": Call(_sampled_matmul, (X,), (normal(6, 6),)),
+    "sequence_softmax": Call(_sequence_softmax, (X,)),
+    "sigmoid": Call(jaxops.sigmoid, (X,)),
+    "softmax": Call(lambda x, where: jaxops.softmax(x, where=where), (X, X > -1)),
+    "sparse_add_stored": Call(
+        lambda x, bias: jaxops.sparse_add_stored(_sparse(x), bias).todense(), (X,), (X[0],)
+    ),
+    "sparse_matmul": Call(lambda x, w: (x @ _sparse(w), _sparse(x) @ w), (X,), (normal(6, 2),)),
+    "sparse_top_k": Call(lambda x: jaxops.sparse_top_k(_sparse(abs(x)), 2), (X,)),
+    "stacked_lstm": Call(_stacked_lstm, (CUBE, LENGTHS), WEIGHTS),
+    "tanh": Call(jaxops.tanh, (X,)),
+    "top_k": Call(lambda x: jaxops.top_k(x, 2), (CUBE,)),
+    "vol2col": Call(lambda x: jaxops.vol2col(x, (1, 2, 2)), (normal(BATCH, 2, 2, 2, 4),)),
+}
