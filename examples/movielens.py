@@ -14,6 +14,8 @@ GENRES = (
     *("Sci-Fi", "Thriller", "War", "Western"),
 )
 
+Line = tuple[str, list[str]]  # Its place, for errors, and its fields.
+
 
 class User(NamedTuple):
     id: str
@@ -45,19 +47,23 @@ class MovieLens(NamedTuple):
 def read(folder: Path) -> MovieLens:
     """Raises `OSError` or `ValueError`, naming the file and the line at fault."""
     if any(folder.glob("u.*")):
-        users = [User(*row) for _, row in _rows(folder / "u.user", "|", 5, "latin-1")]
-        movies = [_movie(*line) for line in _rows(folder / "u.item", "|", 24, "latin-1")]
+        user_rows = _by_id(_rows(folder / "u.user", "|", 5, "latin-1"))
+        movie_rows = _by_id(_rows(folder / "u.item", "|", 24, "latin-1"))
+        movies = {id: _movie(*line) for id, line in movie_rows.items()}
         rating_rows = _rows(folder / "u.data", "\t", 4, "latin-1")
     elif any(folder.glob("ml-100k.[iu]*")):
-        users = [User(*row) for _, row in _rows(folder / "ml-100k.user", "\t", 5, "utf-8-sig")]
-        movie_rows = _rows(folder / "ml-100k.item", "\t", 4, "utf-8-sig")
-        movies = [Movie(row[0], row[1], row[2], row[3].split()) for _, row in movie_rows]
+        user_rows = _by_id(_rows(folder / "ml-100k.user", "\t", 5, "utf-8-sig"))
+        movie_rows = _by_id(_rows(folder / "ml-100k.item", "\t", 4, "utf-8-sig"))
+        movies = {
+            id: Movie(id, title, year, genres.split())
+            for _, (id, title, year, genres) in movie_rows.values()
+        }
         rating_rows = _rows(folder / "ml-100k.inter", "\t", 4, "utf-8-sig")
     else:
         problem = "has no u.data or ml-100k.inter" if folder.is_dir() else "is not a folder"
         raise FileNotFoundError(f"{folder} {problem}. Name the folder that ml-100k.zip unpacks to.")
 
-    data = MovieLens({user.id: user for user in users}, {movie.id: movie for movie in movies}, [])
+    data = MovieLens({id: User(*row) for id, (_, row) in user_rows.items()}, movies, [])
     for place, (user, movie, stars, _) in rating_rows:
         if user not in data.users:
             raise ValueError(f"{place} names user {user!r}, who is not in the file of users.")
@@ -77,17 +83,28 @@ def _movie(place: str, row: list[str]) -> Movie:
     return Movie(movie, title, release_date[-4:], genres)
 
 
-def _rows(path: Path, separator: str, count: int, encoding: str) -> Iterator[tuple[str, list[str]]]:
-    """Each line's place and fields, without blank lines and RecBole's header."""
+def _by_id(lines: Iterator[Line]) -> dict[str, Line]:
+    found: dict[str, Line] = {}
+    for place, row in lines:
+        if row[0] in found:
+            raise ValueError(f"{place} repeats the id {row[0]!r}.")
+        found[row[0]] = place, row
+    return found
+
+
+def _rows(path: Path, separator: str, count: int, encoding: str) -> Iterator[Line]:
+    """The file's lines, without blank ones and RecBole's header."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing.")
     text = path.read_text(encoding, errors="replace")
     if not text.strip():
         raise ValueError(f"{path} is empty.")
     for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip() or (number == 1 and ":token" in line):
+        if not line.strip() or (number == 1 and ":token" in line.lower()):
             continue
         place, row = f"Line {number} of {path}", [field.strip() for field in line.split(separator)]
         if len(row) != count:
             raise ValueError(f"{place} needs {count} fields between {separator!r}, not {len(row)}.")
+        if not row[0].isdecimal():
+            raise ValueError(f"{place} must start with an id, a whole number, not {row[0]!r}.")
         yield place, row
