@@ -2,6 +2,7 @@
 #include <bit>
 #include <cstddef>
 #include <numeric>
+#include <type_traits>
 #include <vector>
 
 #include "halves.h"
@@ -88,7 +89,7 @@ void merge(const ThreadPool& pool, Ids ids, Index limit, Array rows, View<std::i
 // Calls visit(i, row) for each id, with the table's row or else null, and loads the rows ahead.
 template <class T, class Visit>
 void for_each_row(const ThreadPool& pool, Ids ids, View<T> table, const Visit& visit) {
-  constexpr Index kAhead = 16;
+  constexpr Index kAhead = 32;
   const auto is_real = [&](Index i) { return 0 <= ids.data[i] && ids.data[i] < table.rows; };
   const Index floats = table.cols * sizeof(T) / sizeof(float);
   Team team(pool, sparse::count_threads(pool, ids.cols, floats));
@@ -120,11 +121,15 @@ template <class T>
 void add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
   for_each_row(pool, ids, table, [&](Index i, T* row) {
     if (!row) return;
-    for_each_vector(rows.cols, [&](Lanes at) {
-      const bool whole = at.count == kLanes;
-      const Vector x = whole ? load(row + at.offset) : load_first(row + at.offset, at.count);
-      store_first(row + at.offset, x + at.load(rows[i]), at.count);
-    });
+    if constexpr (std::is_same_v<T, float>) {
+      add_row(row, 1, rows[i], rows.cols);  // With no masked store, which is slow on AMD's cores.
+    } else {
+      for_each_vector(rows.cols, [&](Lanes at) {
+        const bool whole = at.count == kLanes;
+        const Vector x = whole ? load(row + at.offset) : load_first(row + at.offset, at.count);
+        store_first(row + at.offset, x + at.load(rows[i]), at.count);
+      });
+    }
   });
 }
 
