@@ -2,11 +2,19 @@
 
 A step looks the rows up, differentiates their squared distance from a target, and updates the table
 in place. PyTorch has `nn.Embedding(sparse=True)`, with `SGD`, `Adagrad` or `SparseAdam`.
+
+Each library allocates its own table. Run with `GLIBC_TUNABLES=glibc.malloc.hugetlb=1` to give all
+of them huge pages.
 """
+
+import os
+
+os.environ.setdefault("KMP_BLOCKTIME", "2")  # As in lstm_cpu.py, before PyTorch loads.
 
 import argparse
 import functools
 import itertools
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,7 +96,7 @@ def in_torch(problem: Problem) -> Contender:
     """The loss's gradient is written out, which is faster than autograd's."""
     import torch
 
-    table, target = torch.from_numpy(problem.table()), torch.from_numpy(problem.target())
+    table, target = torch.tensor(problem.table()), torch.tensor(problem.target())
     embed = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
     optimizer = {
         "SGD": lambda p: torch.optim.SGD(p, RATE),
@@ -110,36 +118,48 @@ def in_torch(problem: Problem) -> Contender:
 
 def first_changes(problem: Problem, contender: Contender) -> np.ndarray:
     """What the first step adds to its rows. In later ones, dense Adam is not lazy Adam."""
-    ids = np.unique(problem.batches()[0])
-    return np.asarray(jnp.asarray(contender()[ids.astype(np.int64)])) - problem.table()[ids]
+    ids = np.unique(problem.batches()[0]).astype(np.int64)
+    return np.asarray(contender()[ids]) - problem.table()[ids]
 
 
 def peers(problems: list[Problem], seconds: float) -> None:
-    columns = ["Dense optax", "PyTorch", 'Our "xla"']
+    columns = ["Dense optax", "PyTorch", "XLA path"]
     print_header("Their time over ours", ["Optimizer, table, ids", "Ours, ms", *columns])
     for problem in problems:
         contenders = {
             "ours": in_jax(problem, sparse_step),
             "Dense optax": in_jax(problem, dense_step),
             "PyTorch": in_torch(problem),
-            'Our "xla"': in_jax(problem, functools.partial(sparse_step, implementation="xla")),
+            "XLA path": in_jax(problem, functools.partial(sparse_step, implementation="xla")),
         }
         check_agreement({name: first_changes(problem, c) for name, c in contenders.items()}, 1e-3)
         times = race(contenders, rounds=5, seconds=seconds)
         print_row(problem, times.milliseconds("ours"), *(times.ratio(c, "ours") for c in columns))
 
 
+def peak_mebibytes(step: Contender) -> int:
+    """JAX frees the host's table and a step's scratch late, which would hide a second table."""
+
+    def settled() -> None:
+        step()
+        time.sleep(0.5)
+
+    settled()
+    return round(resident.peak_mebibytes(settled))
+
+
 def growth(seconds: float) -> None:
-    columns = ["Optimizer", "Ours, ms", "Over 1,000,000 rows", "PyTorch over ours", "Peak MiB"]
-    print_header("10,000,000 rows, which are 1221 MiB", columns)
+    columns = ["Ours, ms", "Over 1,000,000 rows", "PyTorch", "Peak MiB", "Dense optax's peak"]
+    print_header("10,000,000 rows, which are 1221 MiB", ["Optimizer", *columns])
     for name in OPTIMIZERS:
         small, large = Problem(name, 10**6), Problem(name, 10**7)
+        dense_peak = peak_mebibytes(in_jax(large, dense_step))
         ours = in_jax(large, sparse_step)
-        peak = resident.peak_mebibytes(ours)
+        peak = peak_mebibytes(ours)
         others = {"small": in_jax(small, sparse_step), "PyTorch": in_torch(large)}
         times = race({"ours": ours, **others}, rounds=5, seconds=seconds)
         ratios = times.ratio("ours", "small"), times.ratio("PyTorch", "ours")
-        print_row(name, times.milliseconds("ours"), *ratios, peak)
+        print_row(name, times.milliseconds("ours"), *ratios, peak, dense_peak)
         del ours, others
 
 
@@ -155,7 +175,11 @@ def main() -> None:
         problems = [
             Problem("SGD", 10**6, kind="uniform"),
             Problem("Adam", 10**6, kind="uniform"),
+            Problem("SGD", 10**6, count=256),
+            Problem("Adagrad", 10**6, count=256),
             Problem("Adagrad", 200_000, 100, 4096),
+            Problem("SGD", 50_000, 512, 8192),
+            Problem("Adam", 50_000, 512, 8192),
             Problem("Adagrad", 3000, 10),
         ]
         peers(problems, arguments.seconds)
