@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_report FOLDER [--stages test tune race] [--kernels lstm top_k ...]
 
 Run it from the root of a clone. It needs no install, no network and no built C++. FOLDER receives
-tests.log, jaxops/<card>.json (the table to ship) and race.md (the figures for docs/gpu.md).
+tests.log, jaxops/<card>.json (the table to ship) and race.md (for docs/performance.md).
 """
 
 import argparse
@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks import gpu_lstm, gpu_race, lineup
+from benchmarks import gpu_lstm, lineup
 from jaxops._tuning.children import Failure, Job, default_workers, measure_each, share_the_card
 from jaxops._tuning.command import add_kernels_option
 from jaxops._tuning.tune import trials_of, tune
@@ -112,7 +112,7 @@ def _race(run: Run) -> bool:
 def _heats(kernel: str, rehearse: bool) -> list[tuple[Any, Job]]:
     module = importlib.import_module(f"benchmarks.gpu_{kernel}")
     if kernel == "lstm":
-        prepare = gpu_race.prepare
+        prepare = gpu_lstm.prepare
     else:
         prepare = functools.partial(lineup.prepare, module.lineup, rehearse=rehearse)
     heats = [module.REHEARSAL] if rehearse else module.HEATS

@@ -1,7 +1,7 @@
 """One heat of a GPU kernel's race, timed on the device, and the table of several.
 
 Each `gpu_<kernel>.py` but the LSTM's has `HEATS`, a `REHEARSAL` that is small enough to interpret,
-and `lineup(heat)`. A heat is a record whose `str` labels its row.
+and `lineup(heat)`. A *heat* is one problem to race on: a record whose `str` labels its row.
 """
 
 import functools

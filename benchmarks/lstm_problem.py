@@ -15,6 +15,7 @@ import numpy as np
 
 import jaxops
 from benchmarks.race import Contender, jitted
+from jaxops import convert
 from jaxops._tuning.lstm_problem import Problem as Problem
 from jaxops._tuning.lstm_problem import Shape as Shape
 from jaxops._tuning.lstm_problem import make_problem as make_problem
@@ -48,21 +49,11 @@ def ours(
     return jax_contender(outputs, problem.weights, problem, train, lengths, resets)
 
 
-def flax_params(weights: jaxops.LSTMWeights) -> dict[str, Any]:
-    gates = zip("ifgo", *(np.split(array, 4, axis=-1) for array in weights[:3]), strict=True)
-    params = {}
-    for gate, kernel, recurrent_kernel, bias in gates:
-        params[f"i{gate}"] = {"kernel": kernel}
-        params[f"h{gate}"] = {"kernel": recurrent_kernel, "bias": bias}
-    return params
-
-
 def from_flax_result(result: Any) -> Any:
     """A training result of `flax_rnn` in the common order. This is not timed."""
     ys, d_x, d_params = result
-    parts = [("i", "kernel"), ("h", "kernel"), ("h", "bias")]
-    joined = [np.hstack([d_params[side + gate][name] for gate in "ifgo"]) for side, name in parts]
-    return ys, d_x, joined
+    ((d_weights,),) = convert.from_flax(d_params)
+    return ys, d_x, d_weights
 
 
 def _make_flax_cell(problem: Problem) -> nn.OptimizedLSTMCell:
@@ -80,7 +71,7 @@ def flax_rnn(problem: Problem, train: bool, unroll: int = 1) -> Contender:
     def outputs(params: Any, x: jax.Array) -> Any:
         return rnn.apply({"params": {"cell": params}}, x)
 
-    return jax_contender(outputs, flax_params(problem.weights), problem, train)
+    return jax_contender(outputs, convert.to_flax([(problem.weights,)]), problem, train)
 
 
 def _cell_inputs(problem: Problem) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
@@ -93,5 +84,5 @@ def our_cell(problem: Problem, implementation: Any) -> Contender:
 
 
 def flax_cell(problem: Problem) -> Contender:
-    cell = _make_flax_cell(problem)
-    return jitted(cell.apply, {"params": flax_params(problem.weights)}, *_cell_inputs(problem))
+    cell, params = _make_flax_cell(problem), convert.to_flax([(problem.weights,)])
+    return jitted(cell.apply, {"params": params}, *_cell_inputs(problem))

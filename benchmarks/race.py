@@ -1,5 +1,6 @@
 """Time contenders against each other, and print the results as Markdown tables."""
 
+import os
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,9 @@ from jaxops._tuning import agreement, clock
 from jaxops._tuning.clock import Contender as Contender
 from jaxops._tuning.clock import Times as Times
 from jaxops._tuning.clock import jitted as jitted
+
+# The cores that XLA uses, and so the threads that a peer gets.
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 _SETTLE_SECONDS = 0.005  # For the last contender's threads to stop spinning.
 _TURN_SECONDS = 0.025

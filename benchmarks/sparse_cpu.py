@@ -1,7 +1,7 @@
 """Race the sparse products and the table operations on a CPU.
 
-Run `KMP_BLOCKTIME=2 python -m benchmarks.sparse_cpu TABLE...`. Each column is a contender's time
-over ours, so more than 1 is a win.
+Run `python -m benchmarks.sparse_cpu TABLE...`. Each column is a contender's time over ours, so more
+than 1 is a win.
 """
 
 import argparse
@@ -17,8 +17,15 @@ import torch
 from jax.experimental import sparse as jax_sparse
 
 import jaxops
-from benchmarks.lstm_peers import THREADS
-from benchmarks.race import Contender, check_agreement, jitted, print_header, print_row, race
+from benchmarks.race import (
+    THREADS,
+    Contender,
+    check_agreement,
+    jitted,
+    print_header,
+    print_row,
+    race,
+)
 from benchmarks.sparse_problems import Bags, Product, draw_ids, normal, with_gradients
 
 PRODUCT = "Size, per row, width, kind"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.sparse
 
 from benchmarks.race import Contender, jitted
 
@@ -50,8 +51,6 @@ class Product(NamedTuple):
 
     def matrix(self) -> Any:
         """Its columns are sorted and unique, as PyTorch requires, which drops some entries."""
-        import scipy.sparse  # The GPU's race does without it.
-
         rows, cols = self.coordinates()
         return scipy.sparse.csr_array((normal(len(rows)), (rows, cols)), (self.size, self.size))
 

@@ -15,6 +15,7 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
+from benchmarks import gpu_lstm
 from jaxops._dispatch import table
 from jaxops._ops.lstm import xla
 from jaxops._tuning import agreement, gpu_clock, lstm, trial, tune
@@ -198,6 +199,16 @@ def test_a_shard_map_must_cover_the_whole_mesh(tuned_card, axes, implementation)
     with jax.sharding.use_abstract_mesh(mesh):
         (choice,) = jaxops.explain(jax.shard_map(jaxops.lstm, **specs), weights, x)
     assert choice.implementation == implementation
+
+
+@pytest.mark.parametrize("wrong_with", [set(), {"lengths"}, {"resets"}], ids=str)
+def test_an_lstm_that_disagrees_with_xla_is_not_raced(monkeypatch, wrong_with):
+    def ours(problem, train, implementation, **options):
+        return lambda: np.ones(3) + (implementation != "xla" and set(options) == wrong_with)
+
+    monkeypatch.setattr(gpu_lstm.lstm_problem, "ours", ours)
+    with pytest.raises(ArithmeticError, match="disagrees with XLA"):
+        gpu_lstm.prepare(gpu_lstm.REHEARSAL)
 
 
 @pytest.mark.long

@@ -13,12 +13,16 @@ import numpy as np
 
 from benchmarks.lstm_problem import Problem, jax_contender
 from benchmarks.race import Contender
+from jaxops import convert
 
 Peer = tuple[Contender, Callable[[Any], Any]]
 
 
 def pytorch(problem: Problem, lengths: np.ndarray | None = None, device: str = "cuda") -> Peer:
-    """Ragged rows are packed beforehand and never unpacked, so neither is timed."""
+    """Ragged rows are packed beforehand and never unpacked, so neither is timed.
+
+    `device="cpu"` tries this function out on a machine with no card.
+    """
     import torch
     from torch.nn.utils import rnn
 
@@ -27,10 +31,10 @@ def pytorch(problem: Problem, lengths: np.ndarray | None = None, device: str = "
     def tensor(array: Any) -> Any:
         return torch.tensor(np.asarray(array, np.float32), dtype=dtype, device=device)
 
-    kernel, recurrent_kernel, bias = map(tensor, problem.weights[:3])
-    lstm = torch.nn.LSTM(len(kernel), len(recurrent_kernel), device=device, dtype=dtype)
-    values = kernel.T, recurrent_kernel.T, bias, torch.zeros_like(bias)
-    lstm.load_state_dict(dict(zip(lstm.state_dict(), values, strict=True)))
+    sizes = problem.x.shape[-1], problem.d_outputs.shape[-1]
+    lstm = torch.nn.LSTM(*sizes, device=device, dtype=dtype)
+    state_dict = convert.to_torch([(problem.weights,)])
+    lstm.load_state_dict({key: tensor(array) for key, array in state_dict.items()})
     lstm.flatten_parameters()
     x, d_outputs, packed = tensor(problem.x), tensor(problem.d_outputs), None
     if lengths is not None:
