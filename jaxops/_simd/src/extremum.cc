@@ -1,4 +1,6 @@
 // The maximum or the minimum along the middle axis of [outer, length, inner]. NaN propagates.
+#include <algorithm>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -90,7 +92,7 @@ struct Keys {
       const Unsigned next = Unsigned(bits(x + i));
       most_positive = larger(most_positive, Signed(next));
       most_negative = larger(most_negative, next);
-      nearest_zero = next < nearest_zero ? next : nearest_zero;
+      nearest_zero = smaller(next, nearest_zero);
     }
     return larger(keys(most_positive),
                   larger(keys(Signed(most_negative)), keys(Signed(nearest_zero))));
@@ -172,7 +174,7 @@ void reduce(Team& team, const T* x, Index results, Options shape, T* out) {
 
 void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
   const Array x = arrays.input(), out = arrays.output();
-  Team team(pool, std::clamp<Index>(x.rows * x.cols / kNumbersPerThread, 1, pool.size));
+  Team team(pool, pool.threads_for(x.rows * x.cols, kNumbersPerThread));
   const auto run = [&]<class T>(T) {
     reduce(team, static_cast<const T*>(x.data), out.rows * out.cols, options,
            static_cast<T*>(out.data));

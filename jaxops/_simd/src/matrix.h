@@ -1,4 +1,4 @@
-// Matrices of floats: views, and scratch that owns its memory.
+// Matrices: views of any type, and scratch of floats that owns its memory.
 #pragma once
 
 #include <algorithm>
@@ -38,10 +38,9 @@ inline void zero_row(Matrix matrix, Index row) { std::fill_n(matrix[row], matrix
 class Scratch : public Matrix {
  public:
   Scratch(Index row_count, Index col_count) {
-    constexpr Index kLine = kCacheLine / sizeof(float);
     rows = row_count;
     cols = col_count;
-    stride = (ceil_div(cols, kLine) | 1) * kLine;
+    stride = (ceil_div(cols, kFloatsPerLine) | 1) * kFloatsPerLine;
     memory_ = allocate_floats(rows * stride);
     data = memory_.get();
   }

@@ -9,6 +9,7 @@
 namespace jaxops {
 
 constexpr std::size_t kCacheLine = 64;
+constexpr Index kFloatsPerLine = kCacheLine / sizeof(float);
 
 struct ReleaseFloats {
   Index size;

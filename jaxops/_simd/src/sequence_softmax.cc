@@ -158,7 +158,7 @@ void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
   std::fill(out.data, out.data + *offsets, 0.0f);
   std::fill(out.data + *last, out.data + out.cols, 0.0f);
 
-  Team team(pool, std::clamp<Index>(in.cols / kScoresPerThread, 1, pool.size));
+  Team team(pool, pool.threads_for(in.cols, kScoresPerThread));
   const Index tasks = team.size() * kTasksPerThread;
   team.run(tasks, [&](Index task) {
     // A task takes the sequences that start in its share of the scores.

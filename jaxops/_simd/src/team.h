@@ -11,6 +11,11 @@
 namespace jaxops {
 
 struct ThreadPool {
+  // How many threads to use, if it takes `per_thread` of the work to repay waking one.
+  Index threads_for(Index work, Index per_thread) const {
+    return std::clamp<Index>(work / per_thread, 1, size);
+  }
+
   Index size;
   std::function<void(std::function<void()>)> schedule;
 };

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <limits>
 
 #if defined(__AVX2__)
@@ -103,8 +102,9 @@ JAXOPS_INLINE auto lane_numbers() {
   return numbers;
 }
 
-// Of two vectors of any one width. It may drop a NaN.
+// Of two vectors of any one type. They may drop a NaN.
 inline constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
+inline constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 
 template <class Combine>
 JAXOPS_INLINE float reduce_lanes(Vector x, Combine combine) {

@@ -10,7 +10,7 @@
 
 namespace jaxops::lstm {
 
-// The two kernels as right-hand factors, packed if more than one round will read them.
+// The two weight matrices as right-hand factors, packed if more than one round will read them.
 struct Kernels {
   Kernels(const ThreadPool& pool, const Inputs& in, const Plan& plan, Factor input_kernel,
           Factor recurrent_kernel)
@@ -68,8 +68,8 @@ struct RankedCarry {
 // Starts loading a row that a later round will need. Once the first few lines of a long row are
 // read, the processor fetches the rest by itself.
 inline void prefetch_row(const ConstMatrix& matrix, Index row) {
-  constexpr Index kLine = kCacheLine / sizeof(float), kMostLines = 16;
-  for (Index col = 0; col < std::min(matrix.cols, kMostLines * kLine); col += kLine) {
+  constexpr Index kMostCols = 16 * kFloatsPerLine;
+  for (Index col = 0; col < std::min(matrix.cols, kMostCols); col += kFloatsPerLine) {
     prefetch(matrix[row], col);
   }
 }

@@ -27,6 +27,7 @@ void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
   const Structure structure =
       offsets ? Structure{indices.data, capacity, offsets.cols - 1, checked.data()}
               : Structure{indices.data, capacity, indices.rows, nullptr, 0, indices.cols};
+  // The two parts that are not wanted, in the order of `Part`.
   const Array first = arrays.input(), second = arrays.input(), initial = arrays.input();
   const Array result = arrays.output();  // Where there is an initial value, this holds it.
   switch (options.want) {

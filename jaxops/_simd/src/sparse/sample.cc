@@ -5,7 +5,8 @@
 namespace jaxops::sparse {
 namespace {
 
-// The dot product of two rows, after the end of which `y` may be read.
+// The dot product of two rows. `y` is read up to a whole vector, so there must be room after it.
+// `x_end` is the last vector of x, padded with zeros, and `is_end` marks its real lanes.
 template <class T>
 JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_end, Bits is_end) {
   const Index last = round_up(size, kLanes) - kLanes;

@@ -98,13 +98,13 @@ void scatter(const ThreadPool& pool, const Structure& structure, Values values, 
   std::atomic<bool> out_of_memory = false;
   with_float_type(outer.type, [&]<class From>(From) {
     with_float_type(inner.type, [&]<class To>(To) {
-      const View<const From> terms = outer;
+      const View<const From> addends = outer;
       const View<To> sums = inner;
       team.run(team.size(), [&](Index part) {
         const Range rows = even_part(sums.rows, team.size(), part);
         if (from_zero) std::fill(sums[rows.first], sums[rows.last], To{});
         try {
-          scatter_part(structure, values, terms, sums, rows);
+          scatter_part(structure, values, addends, sums, rows);
         } catch (const std::bad_alloc&) {
           out_of_memory = true;
         }

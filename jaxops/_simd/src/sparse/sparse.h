@@ -55,7 +55,7 @@ constexpr Index kTasksPerThread = 8;  // So that a thread that starts late holds
 // How many threads repay their waking, for so many visits to rows of this width.
 inline Index count_threads(const ThreadPool& pool, Index visits, Index width) {
   constexpr Index kWorkPerThread = 1 << 17, kWorkPerVisit = 16;
-  return std::clamp<Index>(visits * (width + kWorkPerVisit) / kWorkPerThread, 1, pool.size);
+  return pool.threads_for(visits * (width + kWorkPerVisit), kWorkPerThread);
 }
 
 // Masked loads are slow, so a row's last vector reads on into the next row, and the lanes past the
@@ -69,8 +69,8 @@ std::size_t count_roomy_rows(View<T> matrix) {
 // Starts to load `count` numbers from `array[first]` on, which need not exist.
 template <class T>
 JAXOPS_INLINE void prefetch_row(const T* array, Index first, Index count) {
-  count =
-      std::min<Index>(count, 8 * kCacheLine / sizeof(T));  // Then the processor sees the pattern.
+  // After a few lines, the processor sees the pattern and fetches the rest by itself.
+  count = std::min<Index>(count, 8 * kCacheLine / sizeof(T));
   for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(array, first + i);
   prefetch(array, first + count - 1);
 }

@@ -54,16 +54,6 @@ JAXOPS_INLINE Keys load_strided(const T* from, Index stride) {
 
 JAXOPS_INLINE void store_lanes(std::int32_t* to, Keys keys) { std::memcpy(to, &keys, sizeof keys); }
 
-template <class V>
-JAXOPS_INLINE V larger(V a, V b) {
-  return a > b ? a : b;
-}
-
-template <class V>
-JAXOPS_INLINE V smaller(V a, V b) {
-  return a < b ? a : b;
-}
-
 #if defined(__AVX2__)
 
 constexpr Keys kLane = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -134,12 +124,12 @@ JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
 
 template <class V>
 JAXOPS_INLINE auto largest_lane(V x) {
-  return fold(x, [](V a, V b) { return larger(a, b); });
+  return fold(x, larger);
 }
 
 template <class V>
 JAXOPS_INLINE auto smallest_lane(V x) {
-  return fold(x, [](V a, V b) { return smaller(a, b); });
+  return fold(x, smaller);
 }
 
 JAXOPS_INLINE Key sum_of_lanes(Keys x) {

@@ -153,7 +153,7 @@ struct Selection {
   void run(const ThreadPool& pool) const {
     // A result costs far more than an entry that is only read.
     const Index work_per_row = plan.width + 32 * plan.k;
-    const Index threads = std::clamp<Index>(x.rows * work_per_row / kWorkPerThread, 1, pool.size);
+    const Index threads = pool.threads_for(x.rows * work_per_row, kWorkPerThread);
     const Index count = std::min(threads, x.rows);
     const Index per_row =
         std::clamp<Index>(plan.tiles * plan.tile / kWorkPerThread, 1, threads / count);
