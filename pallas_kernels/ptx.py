@@ -53,6 +53,6 @@ def pack(values: Sequence[ir.Value]) -> ir.Value:
     return utils.bitcast(joined, ir.IntegerType.get_signless(len(values) * mgpu.bitwidth(element)))
 
 
-def address(shared: ir.Value) -> ir.Value:
-    """Where a ref to shared memory begins."""
-    return utils.memref_ptr(shared)
+def address(ref: ir.Value) -> ir.Value:
+    """Where a ref begins, in shared or in global memory."""
+    return utils.memref_ptr(ref)

@@ -1,6 +1,7 @@
-"""What the kernels' launch choices have in common."""
+"""The sizes of an H100, and what else the kernels' launch choices have in common."""
 
-MULTIPROCESSORS = 132  # Of an H100.
+MULTIPROCESSORS = 132
+BLOCK_SHARED_BYTES = 227 * 1024  # The most shared memory that one block can have.
 
 
 def power_of_2_within(n: int) -> int:

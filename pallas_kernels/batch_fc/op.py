@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.batch_fc import backward, forward, tiling
-from pallas_kernels.examples import counting_examples
+from pallas_kernels.batching import counting_examples
 from pallas_kernels.launch import PyTree
 from pallas_kernels.options import Activation, reason_against_layer
 

@@ -11,6 +11,7 @@ from pallas_kernels.lanes.memory import VECTOR_BYTES, launch, load, store, sync
 from pallas_kernels.lanes.values import (
     THREADS,
     WARP,
+    Vector,
     count_ones,
     divide,
     full,
@@ -23,6 +24,7 @@ __all__ = [
     "THREADS",
     "VECTOR_BYTES",
     "WARP",
+    "Vector",
     "ballot",
     "count_ones",
     "divide",

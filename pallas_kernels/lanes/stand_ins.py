@@ -18,10 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.lanes.races import Accesses
 from pallas_kernels.launch import PyTree, Ref
+from pallas_kernels.sizes import BLOCK_SHARED_BYTES
 
 _Kind = Literal["input", "output", "scratch", "scoped"]
 
-_SHARED_BYTES = 227 * 1024
 _current = ContextVar["StandIns"]("stand_ins")
 current = _current.get
 
@@ -67,7 +67,7 @@ class _Record:
         if buffer.kind == "scoped":
             # A card gives every scope the same bytes, so scopes must not nest.
             places = offsets * memory.itemsize // 4
-            self.by_threads.add("scoped memory", _SHARED_BYTES // 4, places, threads, store)
+            self.by_threads.add("scoped memory", BLOCK_SHARED_BYTES // 4, places, threads, store)
         else:
             self.by_threads.add(buffer.name, memory.size, offsets, threads, store)
         if buffer.kind == "output":

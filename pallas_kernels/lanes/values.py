@@ -19,6 +19,7 @@ from pallas_kernels.launch import Ref, interpreted
 
 THREADS = 128
 WARP = 32
+Vector = list[Array]
 _LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), 1)
 # Newer releases refuse to hand an input to inline code that might write it. Older ones cannot ask.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}

@@ -40,7 +40,7 @@ class Gradients(NamedTuple):
 
 class _State(NamedTuple):
     dc: Array
-    dh: Array  # What reaches `h` past padded steps, and so not by the mail.
+    dh: Array  # What reaches `h` past padded steps, and so not by the cluster's mail.
     last: flags.Flags  # Of the step just done. If it was a reset, its mail is void.
     bias: list[Array]
     peephole: list[Array]

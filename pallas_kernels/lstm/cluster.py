@@ -1,8 +1,8 @@
 """Launching clusters of blocks that swap tiles at every step.
 
-In a *round*, each block sends one tile to every block, itself included, and then receives theirs.
-Rounds alternate between two slots. No further barrier is needed: a peer can send round n + 2 only
-after it has our round n + 1, which we computed from round n, so that slot is free by then.
+In a *round*, each block sends one tile to every block, itself included, and then receives theirs:
+its *mail*. Rounds alternate between two slots. No further barrier is needed: a peer can send round
+n + 2 only after it has our round n + 1, which we computed from round n, so that slot is free.
 
 On the GPU a thread stores straight into its peers' shared memory, and the hardware counts the
 bytes. `plgpu.async_store_smem` does that too, but with a GPU-wide fence for every peer. The
@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir.dialects import arith
 
 from pallas_kernels import ptx
-from pallas_kernels.examples import counting_examples
+from pallas_kernels.batching import counting_examples
 from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.launch import launch as _launch
 from pallas_kernels.lstm import tiles

@@ -10,13 +10,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.lstm.cell import GATES, Cell
 from pallas_kernels.options import reason_against_layer
+from pallas_kernels.sizes import BLOCK_SHARED_BYTES
 
 ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
 UNITS = 32  # Hidden units per block: 8 for each of its four warps.
 MAX_BLOCKS = 16  # The largest cluster that Hopper can launch.
 PEEPHOLE_REGISTERS = 24  # What peepholes take from the weights in the backward kernel.
 
-_SHARED_BYTES = 227 * 1024
 _WEIGHT_REGISTERS = 160  # Of a thread's 255. The rest hold a step's values and addresses.
 _CHUNKS = (8, 4, 2)
 
@@ -88,7 +88,7 @@ def _fits(config: Config, hidden: int, dtype: DTypeLike, sharers: int = 1) -> bo
         config.chunk in _CHUNKS
         and PEEPHOLE_REGISTERS <= config.weight_registers <= _WEIGHT_REGISTERS
         and blocks <= MAX_BLOCKS
-        and sharers * _shared_bytes(config, blocks, dtype) <= _SHARED_BYTES
+        and sharers * _shared_bytes(config, blocks, dtype) <= BLOCK_SHARED_BYTES
     )
 
 

@@ -55,7 +55,7 @@ def lstm(
         None if peephole is None else pad(peephole.astype(jnp.float32)).ravel(),
     )
     if live is not None:
-        x = jnp.where(live[..., None], x, 0)  # A NaN here would reach the kernel's gradient.
+        x = jnp.where(live[..., None], x, 0)  # A NaN here would reach the weights' gradient.
     options = _Options(cell, reverse, return_cells, hidden, config)
     codes = flags.encode(live, clear, x.dtype)
     result = _padded_lstm(options, weights, (pad(carry[0]), pad(carry[1])), x, codes)

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from pallas_kernels import lanes
+from pallas_kernels.lanes import Vector
 from pallas_kernels.launch import Ref
 from pallas_kernels.reduce.tiling import Tiling
 
-Vector = list[Array]
 Reader = Callable[[Array], Vector]  # Loads a thread's vector of one item at a given step.
 
 

@@ -20,6 +20,8 @@ _MONOIDS = {
 
 
 class Config(NamedTuple):
+    """How to run the kernels. Their tilings follow from the sizes."""
+
     interpret: bool = False
 
 
@@ -27,6 +29,7 @@ def plan(
     *, dtype: DTypeLike, outer: int, length: int, inner: int, interpret: bool = False
 ) -> Config | str:
     """A configuration for the middle axis of `[outer, length, inner]`, or why there is none."""
+    del outer, inner  # Any will do.
     if reason := reason_against_type(dtype):
         return reason
     if length > _MOST:

@@ -15,12 +15,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import lanes
+from pallas_kernels.lanes import Vector
 from pallas_kernels.launch import Ref
 from pallas_kernels.sparse import tiles
 from pallas_kernels.sparse.teams import (
     Share,
     Teams,
-    Vector,
     add,
     aligned_span,
     board,
@@ -29,10 +29,10 @@ from pallas_kernels.sparse.teams import (
 )
 from pallas_kernels.sparse.tiles import Entries, Staged, Tiling
 
-_LARGEST_TEAM = 32
+_LARGEST_TEAM = 32  # Threads. A wider row is cut into slices, each with blocks of its own.
 _SMALL_TEAM = 16  # Down to this size, a team's threads take several narrow pieces each.
-_BATCH = 8
-_TAILS_AT_ONCE = 4
+_BATCH = 8  # Rows that a team has in flight.
+_TAILS_AT_ONCE = 4  # Likewise, in the second kernel.
 
 
 def choose_tiling(indices: Array, dense: Array, *, adds: bool, interpret: bool) -> Tiling:

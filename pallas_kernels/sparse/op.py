@@ -1,6 +1,6 @@
 """The three products that `jaxops/_ops/sparse/contraction.py` defines, from two kernels."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,16 @@ from pallas_kernels.sparse.tiles import Entries
 
 
 class Config(NamedTuple):
-    """The launch is not here: derivatives and `vmap` bring other shapes than were planned for."""
+    """It holds no tiling, since derivatives and `vmap` bring other shapes than `plan` saw."""
 
     interpret: bool = False
 
 
-def plan(*, dtype: np.dtype, width: int, interpret: bool = False, **_: Any) -> Config | str:
+def plan(
+    *, dtype: np.dtype, op: str, entries: int, width: int, interpret: bool = False
+) -> Config | str:
     """Return a configuration, or the reason why there is none."""
+    del op, entries  # Any will do.
     if reason := reason_against_type(dtype):
         return reason
     if width >= 2**31:

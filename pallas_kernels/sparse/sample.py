@@ -8,9 +8,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import lanes
+from pallas_kernels.lanes import Vector
 from pallas_kernels.launch import Ref
 from pallas_kernels.sparse import tiles
-from pallas_kernels.sparse.teams import Teams, Vector, aligned_span, load_many, store_many
+from pallas_kernels.sparse.teams import Teams, aligned_span, load_many, store_many
 from pallas_kernels.sparse.tiles import Entries, Staged, Tiling
 
 _BATCH, _PIECES = 4, 2  # With both operands, a thread has 16 loads in flight.

@@ -11,9 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import lanes
+from pallas_kernels.lanes import Vector
 from pallas_kernels.launch import Ref
-
-Vector = list[Array]
 
 
 class Teams(NamedTuple):

@@ -1,4 +1,8 @@
-"""The candidates of each level: groups of a row, each with its position and its best key."""
+"""The candidates of each level: groups of a row, each with its position and its best key.
+
+A *tier* is an array that a level can read: `tiers[n]` has the best of every n entries of each row,
+and `tiers[1]` is the input.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple

@@ -22,7 +22,7 @@ _HALF = 0xFFFF
 
 
 def select(tiers: Mapping[int, Array], k: int, order: Order, config: Config) -> tuple[Array, Array]:
-    """The bits and columns of the best entries of `tiers[1]`, given its maxima over other spans."""
+    """The bits and columns of the best entries of `tiers[1]`. `levels.py` explains the tiers."""
     height, width = tiers[1].shape
     slots, threads = config.slots, config.threads
     team = pl.cdiv(pl.next_power_of_2(k), slots)  # The threads that hold k entries between them.

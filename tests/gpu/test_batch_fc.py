@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxops
-from pallas_kernels import examples
+from pallas_kernels import batching
 from pallas_kernels.batch_fc import forward, product, tiling
 from pallas_kernels.batch_fc.stream import Tiling
 from tests.support import oracle
@@ -219,8 +219,8 @@ def test_vmap_over_weights(kernel):
 
 @pytest.mark.parametrize(("counts", "most"), [((0,), 0), ((5,), 4), ((3, 2), 3), ((2, 5), 4)])
 def test_vmap_keeps_each_launch_within_the_grid(counts, most, monkeypatch):
-    monkeypatch.setattr(examples, "MOST_EXAMPLES", 4)
-    function = examples.counting_examples(lambda together, x, y: (x + y, together))
+    monkeypatch.setattr(batching, "MOST_EXAMPLES", 4)
+    function = batching.counting_examples(lambda together, x, y: (x + y, together))
     for _ in counts:
         function = jax.vmap(function, (0, None))
     x = np.arange(np.prod(counts), dtype=np.int32).reshape(counts)

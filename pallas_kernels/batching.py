@@ -1,4 +1,4 @@
-"""Launches under `vmap`, which adds an axis to the grid."""
+"""Launches under `vmap`, which adds an axis to the grid. An *example* is one place along it."""
 
 import functools
 from collections.abc import Callable
