@@ -155,12 +155,12 @@ def _bag(
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
     weights = None if weights is None else weights.astype(wide)
-    work = {"entries": _entries(target, ids, ids.ndim - 1), "width": _width(table)}
-    plan = contraction.plan("embedding_bag", requested, target, table, weights, **work)
-    split, sum_type = (
-        _split(target, table, ids, ids.ndim - 1),
-        wide if combiner == "mean" else dtype,
+    entries, width = _entries(target, ids, ids.ndim - 1), _width(table)
+    plan = contraction.plan(
+        "embedding_bag", requested, target, table, weights, entries=entries, width=width
     )
+    split = _split(target, table, ids, ids.ndim - 1)
+    sum_type = wide if combiner == "mean" else dtype
 
     def pool(table: Array, ids: Array, weights: Array | None) -> Array:
         bags, weights = jax.tree.map(jnp.atleast_2d, (ids, weights))

@@ -6,16 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 import jaxops
 from tests.support.cases import assert_close, make_case
+from tests.support.meshes import make_mesh
 from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
-
-
-def make_mesh(axis_type, **sizes):
-    devices = np.reshape(jax.devices("cpu"), tuple(sizes.values()))
-    return Mesh(devices, tuple(sizes), axis_types=(axis_type,) * len(sizes))
 
 
 def check_training_step(case, implementation, mesh, rows, *, ambient=True, wrap=lambda f: f):

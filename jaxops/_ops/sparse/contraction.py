@@ -259,8 +259,8 @@ def _transpose(cotangent: Any, *bound: Any, spec: _Spec) -> list[Any]:
     return list(itertools.compress(gradients, spec.present))
 
 
-def _batch(bound: Sequence[Array], axes: Sequence[int | None], *, spec: _Spec) -> tuple[Array, int]:
-    operands, axes = spec.restore(bound), spec.restore(axes)
+def _batch(bound: Sequence[Array], dims: Sequence[int | None], *, spec: _Spec) -> tuple[Array, int]:
+    operands, axes = spec.restore(bound), spec.restore(dims)
     if axes.column is not None:
         operands = operands._replace(column=jnp.take(operands.column, 0, axes.column))
     only_dense = spec.want != "values" and all(axis is None for axis in axes[:3])
@@ -294,7 +294,7 @@ def _batch_as_rows(operands: Operands, axes: Any, spec: _Spec) -> Array:
 
     structure = stack(indices, offsets, None if shared else spec.inner_size)
     merge = functools.partial(jax.tree.map, lambda part: lax.collapse(part, 0, 2))
-    parts = (
+    parts: Any = (
         (merge(mapped.first), mapped.second, None, operands.column) if shared else merge(mapped[2:])
     )
     stacked = Operands(structure.indices, None if offsets is None else structure.offsets, *parts)
