@@ -171,7 +171,7 @@ def test_a_serialized_sparse_matrix_may_have_any_number_of_rows():
 
 def test_a_symbolic_number_of_columns_is_refused_by_name():
     build = jax.jit(lambda dense: jaxops.CSR.fromdense(dense, capacity=4))
-    exported = jax.export.export(build)(*jax.export.symbolic_args_specs((np.eye(2),), "2, n"))
+    exported = jax.export.export(build)(*jax.export.symbolic_args_specs((jnp.eye(2),), "2, n"))
     with pytest.raises(ValueError, match=r"fixed number of columns.* got n; pass data"):
         exported.serialize()
 
