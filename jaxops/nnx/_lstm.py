@@ -120,8 +120,9 @@ class LSTM(nnx.Module):
         """
         sizes, tree = lstm.from_weights(layers, "hidden_features", param_dtype)
         in_features = tree["forward_0"]["kernel"].shape[0]
-        zeros = dict.fromkeys(("kernel_init", "recurrent_kernel_init"), nnx.initializers.zeros)
-        module = cls(in_features, **sizes, **(zeros | options), rngs=nnx.Rngs(0))
+        for name in "kernel_init", "recurrent_kernel_init":  # Nothing need be drawn.
+            options.setdefault(name, nnx.initializers.zeros)
+        module = cls(in_features, **sizes, **options, rngs=nnx.Rngs(0))
         for name, direction in tree.items():
             for field, value in direction.items():
                 getattr(getattr(module, name), field)[...] = value
