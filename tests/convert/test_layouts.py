@@ -3,7 +3,6 @@
 import doctest
 import inspect
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxops import convert
 from tests.convert.stacks import BATCH, FEATURES, HIDDEN, X, outputs, random_layers
 from tests.flax_modules.pairs import CELLS
 from tests.support.cases import assert_close, assert_identical
-from tests.test_package import imports
+from tests.test_package import MODULES, imports
 
 pytestmark = pytest.mark.optimize(False)
 
@@ -153,6 +152,6 @@ def test_docstring_example(name):
 
 
 def test_no_other_framework_is_imported():
-    paths = Path(convert.__file__).parent.glob("*.py")
-    packages = {module.split(".")[0] for path in paths for module in imports(path)}
+    modules = [name for name in MODULES if name.startswith(convert.__name__)]
+    packages = {name.split(".")[0] for module in modules for name in imports(module)}
     assert packages - sys.stdlib_module_names == {"jax", "jaxops", "numpy"}
