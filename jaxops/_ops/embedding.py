@@ -16,12 +16,14 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._dispatch import pieces, sharding
-from jaxops._dispatch.choice import Choice, Implementation, record, record_no_kernel
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch.choice import Choice, Implementation, record
 from jaxops._dispatch.pieces import Split
-from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops import checks, dtypes
 from jaxops._ops import ids as id_rules
+from jaxops._ops.rows.moves import Moves
 from jaxops._ops.sparse import contraction, devices
 from jaxops._ops.sparse.structure import Structure, of_bags
 
@@ -68,17 +70,20 @@ def _missing(dtype: np.dtype) -> Any:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _take(records: bool, split: Split | None, table: Array, ids: Array, fill_value: Array) -> Array:
-    """It `records` its own choice, because only its derivative can use a kernel."""
+    """It `records` its own choice, because its derivative makes another."""
+    mesh = (target := find_target((table, ids))).mesh
+    plan = _plan_copy(target, ids, table)
     if records:
-        table = record_no_kernel("embedding_lookup", table)
+        table = plan.recorded(table)
     at = ids.reshape(*ids.shape, *[1] * (table.ndim - 1))
     missing = jnp.where(at < 0, jnp.zeros_like(fill_value), fill_value)
     if table.shape[0] == 0:
         return jnp.broadcast_to(missing, (*ids.shape, *table.shape[1:]))
-    mesh = (target := find_target((table, ids))).mesh
     if sharding.can_split(mesh) and (split is None or any(map(dict(split).get, devices.INNER))):
         # Left to itself, XLA gathers a table for a batch that is split over the same devices.
         rows = _read(_plan_scatter("xla", target, ids, table), split, ids, table)
+    elif plan.kernel:
+        rows = Moves(plan, mesh).take(ids.ravel(), table).reshape(*ids.shape, *table.shape[1:])
     else:
         rows = table.at[ids].get(mode="clip", wrap_negative_indices=False)
     return jnp.where((at >= 0) & (at < table.shape[0]), rows, missing)
@@ -232,6 +237,24 @@ def _checked_ids(ids: ArrayLike, limit: int | None) -> Array:
     ids = id_rules.checked("ids", ids, limit)
     checks.within_int32("the number of ids", ids.size)
     return ids
+
+
+def _plan_copy(target: Target, ids: Array, table: Array) -> Plan:
+    """XLA waits for each row that misses the cache, where the CPU kernel loads them ahead.
+
+    The processor does that by itself within a long row, and XLA's fusion saves more on a tiny one.
+    """
+    sizes, row_bytes = (ids.size, *table.shape), _width(table) * table.dtype.itemsize
+    kernel_wins = (
+        not any(map(jax.export.is_symbolic_dim, sizes))
+        and (target.mesh.empty or target.mesh.are_all_axes_manual)
+        and 64 <= row_bytes <= 512
+        and table.shape[0] * row_bytes >= 2**24
+        and ids.size >= 2**13
+    )
+    xla_wins = None if kernel_wins else "the CPU kernel is for many short rows of a large table"
+    cpu = Offer("rows", {"dtype": table.dtype}, xla_wins)
+    return planning.plan("embedding_lookup", None, target, sizes, cpu=cpu)
 
 
 def _plan_scatter(
