@@ -70,7 +70,7 @@ def integers_fit(name: str, value: Any, dtype: np.dtype | None = None) -> None:
                 integers_fit(name, item, dtype)
         return
     if dtype is None:
-        dtype = np.dtype(jax.dtypes.canonicalize_dtype(getattr(value, "dtype", int)))
+        dtype = jax.dtypes.canonicalize_dtype(host.dtype if hasattr(value, "dtype") else int)
     if not jnp.issubdtype(dtype, jnp.integer):
         return
     if (outside := first_outside(host, *dtypes.extremes(dtype).tolist())) is not None:

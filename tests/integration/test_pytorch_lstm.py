@@ -105,3 +105,12 @@ def test_a_new_module_goes_to_pytorch():
     assert_close(
         model(x.numpy(), seq_lengths=LENGTHS)[1], run_packed(module, x)[1].detach().numpy()
     )
+
+
+def test_tensors_of_integers_serve_as_lengths_and_are_range_checked():
+    weights = jaxops.lstm_init(jax.random.key(0), FEATURES, HIDDEN)
+    x, lengths = torch.ones(len(LENGTHS), STEPS, FEATURES), torch.tensor(LENGTHS)
+    _, outputs = jaxops.lstm(weights, x, seq_lengths=lengths)
+    np.testing.assert_array_equal(outputs.any(axis=-1), ~PADDING.T)
+    with pytest.raises(ValueError, match=r"x holds \d+, which does not fit int32"):
+        jaxops.reduce_sum(lengths << 40)
