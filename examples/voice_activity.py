@@ -156,9 +156,12 @@ def open_audio(path: Path) -> soundfile.SoundFile:
     except (soundfile.LibsndfileError, TypeError) as error:
         sys.exit(f"{path} is not audio that can be read, such as WAV or FLAC. {error}")
     # libsndfile only logs this. A WAV written to a pipe claims 2 GB or more, but is whole.
-    sizes = re.search(r"(?:data|SSND|Riff size) : (\d+) \(should be (\d+)\)", audio.extra_info)
+    log = audio.extra_info
+    sizes = re.search(r"(?:data|SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)\)", log)
     if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
         sys.exit(f"{path} is truncated: it has {sizes[2]} of its {sizes[1]} bytes of sound.")
+    if "lacks an end-of-stream bit" in log:
+        sys.exit(f"{path} is truncated: its last page of sound is missing.")
     if audio.samplerate < MIN_RATE:
         sys.exit(f"{path} has a rate of {audio.samplerate} Hz: speech needs at least {MIN_RATE}.")
     if audio.frames * RATE < FRAME * audio.samplerate:

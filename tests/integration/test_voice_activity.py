@@ -145,7 +145,10 @@ def test_silence_in_a_wav_from_a_pipe_which_does_not_know_its_length(run, tmp_pa
         ("a.wav", lambda data: b"Some notes.\n" * 9, "a.wav is not audio"),
         ("a.wav", lambda data: data[:20], "a.wav is not audio .* Malformed"),
         ("a.wav", lambda data: data[:1044], "truncated: it has 1000 of its 960000 bytes"),
-        *((f"a.{kind}", lambda data: data[:9999], "truncated") for kind in ("flac", "mp3", "rf64")),
+        *(
+            (f"a.{kind}", lambda data: data[:9999], "truncated")
+            for kind in ("flac", "mp3", "rf64", "w64", "au", "ogg")
+        ),
     ],
 )
 def test_a_damaged_file_is_named(name, damage, message, speech, run, tmp_path):
