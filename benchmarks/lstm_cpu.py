@@ -2,8 +2,6 @@
 
 import os
 
-# PyTorch's idle threads would otherwise spin for 200 ms, into the next contender's turn.
-os.environ.setdefault("KMP_BLOCKTIME", "2")
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import time
 from pathlib import Path
 
 import jax
@@ -22,8 +23,10 @@ def mebibytes(field: str = "VmRSS") -> float:
 
 
 def peak_mebibytes(contender: Contender) -> float:
-    """How far the second call raises resident memory. XLA's own estimate is too low on a CPU."""
-    contender()
+    """How far a later call raises resident memory. XLA's own estimate is too low on a CPU."""
+    for _ in range(2):
+        contender()
+        time.sleep(0.5)  # JAX frees large buffers late, which would hide the next call's.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = mebibytes("VmHWM")

@@ -7,14 +7,9 @@ Each library allocates its own table. Run with `GLIBC_TUNABLES=glibc.malloc.huge
 of them huge pages.
 """
 
-import os
-
-os.environ.setdefault("KMP_BLOCKTIME", "2")  # As in lstm_cpu.py, before PyTorch loads.
-
 import argparse
 import functools
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -137,25 +132,14 @@ def peers(problems: list[Problem], seconds: float) -> None:
         print_row(problem, times.milliseconds("ours"), *(times.ratio(c, "ours") for c in columns))
 
 
-def peak_mebibytes(step: Contender) -> int:
-    """JAX frees the host's table and a step's scratch late, which would hide a second table."""
-
-    def settled() -> None:
-        step()
-        time.sleep(0.5)
-
-    settled()
-    return round(resident.peak_mebibytes(settled))
-
-
 def growth(seconds: float) -> None:
     columns = ["Ours, ms", "Over 1,000,000 rows", "PyTorch", "Peak MiB", "Dense optax's peak"]
     print_header("10,000,000 rows, which are 1221 MiB", ["Optimizer", *columns])
     for name in OPTIMIZERS:
         small, large = Problem(name, 10**6), Problem(name, 10**7)
-        dense_peak = peak_mebibytes(in_jax(large, dense_step))
+        dense_peak = round(resident.peak_mebibytes(in_jax(large, dense_step)))
         ours = in_jax(large, sparse_step)
-        peak = peak_mebibytes(ours)
+        peak = round(resident.peak_mebibytes(ours))
         others = {"small": in_jax(small, sparse_step), "PyTorch": in_torch(large)}
         times = race({"ours": ours, **others}, rounds=5, seconds=seconds)
         ratios = times.ratio("ours", "small"), times.ratio("PyTorch", "ours")

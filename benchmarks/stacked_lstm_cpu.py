@@ -5,7 +5,6 @@ Run `python -m benchmarks.stacked_lstm_cpu --help` in the repository's root.
 
 import os
 
-os.environ.setdefault("KMP_BLOCKTIME", "2")  # As in lstm_cpu.py, before PyTorch loads.
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse
