@@ -1,11 +1,11 @@
 """The `LSTM` modules: their stored tree, their call, dropout, types and checkpoints."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import linen as nn
 from flax import nnx
@@ -15,6 +15,10 @@ import jaxops.linen
 import jaxops.nnx
 from tests.flax_modules.pairs import assert_same, chosen
 from tests.support.cases import EVERYTHING, assert_close, assert_identical, make_case, make_stack
+
+with warnings.catch_warnings():  # Orbax uses a name that jax 0.12.1 has deprecated.
+    warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning)
+    import orbax.checkpoint as ocp
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 both_apis = pytest.mark.parametrize("api", ["nnx", "linen"])
