@@ -53,6 +53,12 @@ def test_tables_of_any_shape(shape):
 
 def test_extra_args():
     check_steps(optax.polyak_sgd(), lazy_step, value=0.3)
+    with pytest.raises(TypeError, match="'value'"):
+        check_steps(optax.polyak_sgd(), lazy_step)
+
+
+def test_columns_may_be_picked_by_their_place():
+    check_steps(optax.stateless(lambda g, _: g.at[:, 0].set(0) * jnp.arange(5)), lazy_step)
 
 
 def test_state_of_another_shape_and_type_and_fillers_with_fresh_state():
@@ -161,6 +167,8 @@ def test_a_second_eager_call_does_not_compile():
         (optax.clip_by_block_rms(1.0), "must not depend on the number of rows"),
         (optax.adaptive_grad_clip(1.0), "must not depend on the number of rows"),
         (optax.contrib.muon(0.1), "must not depend on the number of rows"),
+        (optax.stateless(lambda g, _: g.at[0].set(0)), "on a row's place"),
+        (optax.stateless(lambda g, _: g * jnp.arange(g.shape[0])[:, None]), "on a row's place"),
     ],
 )
 def test_refused_optimizers(tx, message):
@@ -168,6 +176,12 @@ def test_refused_optimizers(tx, message):
     table = normal(10, 10)
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda x: update_rows(tx, x, tx.init(x), np.arange(10), x), table)
+
+
+def test_a_rate_for_each_row_is_refused_though_it_does_not_fit_the_batch():
+    tx = optax.stateless(lambda g, _: g * np.ones((13, 1)))
+    with pytest.raises(ValueError, match="on a row's place"):
+        update_rows(tx, TABLE, tx.init(TABLE), [1, 2], TABLE[:2])
 
 
 @pytest.mark.parametrize(

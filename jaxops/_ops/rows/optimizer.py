@@ -73,20 +73,23 @@ def check_state(tx: Transformation, state: Any, table: Array) -> None:
 
 
 def check_update(tx: Transformation, table: Array, extra_args: Mapping[str, Any]) -> None:
-    """Raise if the step needs the number of rows, as a mean does: it would count the fillers.
-
-    Call it once `tx.update` has been traced, so that only the symbolic size can make it fail.
-    """
-    message = f"tx must not depend on the number of rows, as a mean over the table does. {_TRY}"
+    """Raise if the step needs the number of rows, or a row's place: it sees only the batch's."""
+    message = (
+        "tx must not depend on the number of rows or on a row's place, as a mean over the table or "
+        f"a mask of rows does. To freeze a row, pass -1 for its id. {_TRY}"
+    )
 
     def step(rows: Array) -> Any:
         return tx.update(rows, tx.init(rows), rows, **extra_args)
 
+    probe = _like(table, "rows, ...")
     try:
-        traced = jax.make_jaxpr(step)(_like(table, "rows, ..."))
+        traced = jax.make_jaxpr(step)(probe)
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+        # What fails on the whole table too has another cause, which optax's own error names.
+        jax.eval_shape(step, jax.ShapeDtypeStruct(table.shape, probe.dtype))
         raise ValueError(message) from error
-    if _reads_a_size(traced.jaxpr):
+    if _needs_all_rows(traced.jaxpr):
         raise ValueError(message)
 
 
@@ -103,9 +106,21 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return f"state{jax.tree_util.keystr(path)}"
 
 
-def _reads_a_size(jaxpr: Jaxpr) -> bool:
+def _needs_all_rows(jaxpr: Jaxpr) -> bool:
     return any(
         equation.primitive.name == "dim_as_value"
-        or any(map(_reads_a_size, jaxprs_in_params(equation.params)))
+        or any(map(jax.export.is_symbolic_dim, _indexed_sizes(equation)))
+        or any(map(_needs_all_rows, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
+
+
+def _indexed_sizes(equation: Any) -> list[Any]:
+    """The sizes of the axes whose places an equation numbers, or writes to by number."""
+    name, params = equation.primitive.name, equation.params
+    if name == "iota":
+        return [params["shape"][params["dimension"]]]
+    if name.startswith("scatter"):
+        axes = params["dimension_numbers"].scatter_dims_to_operand_dims
+        return [equation.invars[0].aval.shape[axis] for axis in axes]
+    return []

@@ -84,6 +84,7 @@ def _update(
 ) -> tuple[Array, Any]:
     layout = optimizer.state_layout(tx, table)
     optimizer.check_state(tx, state, table)
+    optimizer.check_update(tx, table, extra_args)
     wide = dtypes.accumulator(table.dtype)
     cpu = Offer("rows", {"dtype": table.dtype})
     plan = planning.plan("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
@@ -110,7 +111,6 @@ def _update(
 
     few = jax.tree.map(take, layout, state, tx.init(jnp.zeros(grads.shape, wide)))
     updates, few = tx.update(grads, few, moves.take(ids, table).astype(wide), **extra_args)
-    optimizer.check_update(tx, table, extra_args)
     return moves.add(ids, table, updates.astype(wide)), jax.tree.map(put, layout, state, few)
 
 
