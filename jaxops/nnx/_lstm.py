@@ -91,6 +91,7 @@ class LSTM(nnx.Module):
         self.precision = precision
         self.implementation: Implementation | None = implementation
 
+        _check_rngs(rngs)
         inits = kernel_init, recurrent_kernel_init, bias_init
         for name, parameters in lstm.parameters(self._layout, in_features, *inits):
             setattr(self, name, _Direction(parameters, self.param_dtype, rngs))
@@ -118,6 +119,8 @@ class LSTM(nnx.Module):
             rngs: for dropout only.
             **options: the constructor's others.
         """
+        if rngs is not None:
+            _check_rngs(rngs)
         sizes, tree = lstm.from_weights(layers, "hidden_features", param_dtype)
         in_features = tree["forward_0"]["kernel"].shape[0]
         for name in "kernel_init", "recurrent_kernel_init":  # Nothing need be drawn.
@@ -188,6 +191,11 @@ class _Direction(nnx.Module):
     def __init__(self, parameters: dict[str, lstm.Parameter], dtype: Dtype, rngs: nnx.Rngs) -> None:
         for field, (init, shape) in parameters.items():
             setattr(self, field, nnx.Param(init(rngs.params(), shape, dtype)))
+
+
+def _check_rngs(rngs: Any) -> None:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be an nnx.Rngs, such as nnx.Rngs(0), got {type(rngs).__name__}")
 
 
 def _next_key(rngs: nnx.Rngs | nnx.RngStream | Array | None) -> Array:

@@ -79,7 +79,7 @@ class RowOptimizer(nnx.Pytree):
         variables = jax.tree.leaves(self.opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
         for variable, value in zip(variables, jax.tree.leaves(state), strict=True):
             variable.set_value(value)
-        self.step[...] += 1
+        self.step.set_value(jnp.add(self.step[...], 1))  # Restored, it may be a NumPy array.
 
 
 def _initial_state(tx: optax.GradientTransformation, table: Array) -> Any:

@@ -310,3 +310,11 @@ def test_linen_gives_the_weights_that_a_call_would_use():
     assert weights.peephole is None
     with pytest.raises(ValueError, match="lack params/backward_1/kernel"):
         jaxops.linen.LSTM((4, 2), bidirectional=True).bind(variables).to_weights()
+
+
+def test_a_seed_or_a_key_in_the_place_of_rngs_is_named():
+    layers = [(jaxops.LSTMWeights(np.ones((1, 4)), np.ones((1, 4)), np.ones(4)),)]
+    with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs"):
+        jaxops.nnx.LSTM(1, 1, rngs=0)
+    with pytest.raises(TypeError, match=r"rngs must be an nnx\.Rngs"):
+        jaxops.nnx.LSTM.from_weights(layers, dropout=0.1, rngs=jax.random.key(0))

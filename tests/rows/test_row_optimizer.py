@@ -51,6 +51,15 @@ def test_it_equals_flax_s_optimizer_and_updates_in_place():
     assert_close(jax.tree.leaves(ours), jax.tree.leaves(flax))
 
 
+def test_it_resumes_from_numpy_arrays():
+    embed = embed_of(jnp.ones((9, 2)))
+    both = embed, (optimizer := RowOptimizer(embed, optax.sgd(0.5)))
+    nnx.update(both, jax.device_get(nnx.state(both)))
+    optimizer.update(embed, [1], np.ones((1, 2)))
+    assert embed.embedding[:3, 0].tolist() == [1, 0.5, 1]
+    assert (optimizer.step[...], optimizer.step.dtype) == (1, np.uint32)
+
+
 def test_a_16_bit_table_gets_float32_state_and_hyperparameters():
     """In bfloat16, Adam's decay of 0.999 is 1, and its step NaN."""
     embed = embed_of(jnp.ones((9, 2), jnp.bfloat16))
