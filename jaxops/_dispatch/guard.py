@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 PyTree = Any
 Function = Callable[..., PyTree]
@@ -76,9 +76,23 @@ def _batch(
     return outputs, [0] * len(outputs)
 
 
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, fallback: Function, **_: Any
+) -> list[Array | None]:
+    """A look-up is linear in its table, so a caller's own derivative rule may transpose it."""
+    unknown = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def linear(arrays: dict[int, Array]) -> list[Array]:
+        return fallback(*(arrays.get(i, x) for i, x in enumerate(operands)))
+
+    (grads,) = jax.linear_transpose(linear, unknown)(list(map(ad.instantiate_zeros, cotangents)))
+    return [grads.get(i) for i in range(len(operands))]
+
+
 _guard_p = Primitive("jaxops_guard")
 _guard_p.multiple_results = True
 _guard_p.def_impl(lambda *operands, kernel, **_: jaxpr_as_fun(kernel)(*operands))
 _guard_p.def_abstract_eval(lambda *types, kernel, **_: kernel.out_avals)
 mlir.register_lowering(_guard_p, _lower)
+ad.primitive_transposes[_guard_p] = _transpose
 batching.primitive_batchers[_guard_p] = _batch

@@ -49,6 +49,13 @@ def test_it_keeps_the_kernel(transform, case):
     assert_close(compiled(*case), jax.jit(transform(plain))(*case))
 
 
+def test_a_caller_may_transpose_it(case):
+    table, ids = case
+    cotangent = normal(*ids.shape, *table.shape[1:])
+    found = jax.linear_transpose(lambda table: ours(table, ids), table)(cotangent)
+    assert_close(found, jax.vjp(lambda table: plain(table, ids), table)[1](cotangent))
+
+
 def test_explain_and_export(case):
     table, ids = case
     assert explain(ours, table, ids)[0].implementation == "simd"
