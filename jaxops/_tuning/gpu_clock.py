@@ -9,6 +9,7 @@ import functools
 import itertools
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -97,7 +98,9 @@ def _turns(profile: Any) -> Iterator[float]:
 
 
 def _is_hold_up(event: Any) -> bool:
-    return ("hlo_module", "jit__hold_up") in event.stats
+    with warnings.catch_warnings():  # Raised as an error, jaxlib's warning aborts the process.
+        warnings.filterwarnings("ignore", "builtin type event_stats", DeprecationWarning)
+        return ("hlo_module", "jit__hold_up") in event.stats
 
 
 @functools.cache

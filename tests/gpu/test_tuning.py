@@ -86,6 +86,7 @@ def test_the_check_fails_on_any_wrong_array(wrong):
         agreement.check([right[0], right[1] * wrong], right, 0.01)
 
 
+@pytest.mark.filterwarnings("error")
 def test_a_turn_lasts_from_its_first_kernel_to_its_last_on_any_stream():
     def stream(number, *events):
         """Each event is a start and a length in microseconds, and a program."""
