@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import sys
+import warnings
 
 # Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
 os.environ.setdefault("PJRT_NPROC", "32")
@@ -58,6 +59,15 @@ def cpu():
     """Make the CPU the default device, even beside a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def ocp():
+    """Orbax, excused for using a name that jax 0.12.1 has deprecated."""
+    warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning)
+    import orbax.checkpoint
+
+    return orbax.checkpoint
 
 
 @pytest.fixture

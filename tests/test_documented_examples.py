@@ -28,6 +28,7 @@ MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**
 @pytest.mark.parametrize("page", ["README.md", *filter(python_blocks, MANUAL)])
 @pytest.mark.long
 @pytest.mark.optimize(False)
+@pytest.mark.usefixtures("ocp")
 def test_page_runs(page):
     blocks = python_blocks(page)
     assert blocks

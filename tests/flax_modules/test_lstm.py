@@ -1,7 +1,6 @@
 """The `LSTM` modules: their stored tree, their call, dropout, types and checkpoints."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,6 @@ import jaxops.linen
 import jaxops.nnx
 from tests.flax_modules.pairs import assert_same, chosen
 from tests.support.cases import EVERYTHING, assert_close, assert_identical, make_case, make_stack
-
-with warnings.catch_warnings():  # Orbax uses a name that jax 0.12.1 has deprecated.
-    warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding", DeprecationWarning)
-    import orbax.checkpoint as ocp
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 both_apis = pytest.mark.parametrize("api", ["nnx", "linen"])
@@ -232,7 +227,7 @@ def test_the_zero_carry_is_the_default_and_has_stable_types(api, dtype):
     assert_same(model.zero_carry(len(X)), carries, tolerance=0)
 
 
-def test_nnx_survives_orbax_and_goes_on_with_the_same_dropout(tmp_path):
+def test_nnx_survives_orbax_and_goes_on_with_the_same_dropout(ocp, tmp_path):
     model = ported("nnx", dropout=0.5, rngs=nnx.Rngs(1))
     model(X)  # The stream moves on.
     graph, abstract = nnx.split(
@@ -246,7 +241,7 @@ def test_nnx_survives_orbax_and_goes_on_with_the_same_dropout(tmp_path):
     assert_identical(restored(X), model(X))
 
 
-def test_linen_survives_orbax_and_its_checkpoint_loads_into_nnx(tmp_path):
+def test_linen_survives_orbax_and_its_checkpoint_loads_into_nnx(ocp, tmp_path):
     model, twin = jaxops.linen.LSTM((4, 2), **SIZES), ported("nnx")
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "model", jaxops.linen.LSTM.from_weights(LAYERS)[1])

@@ -5,6 +5,7 @@ It needs the `test-gpu` extra. Nothing is run.
 
 import collections
 import gc
+import importlib.util
 import os
 import pathlib
 import pickle
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import topologies
 
 KIND = "NVIDIA H100 80GB HBM3"
@@ -63,6 +65,8 @@ def compile_in_child(build, *args, gpus=1):
     A process compiles each kernel only once, and only then shows its machine code. It must also
     never have looked for a driver. So each call gets a new one.
     """
+    if importlib.util.find_spec("jax_plugins") is None:
+        pytest.skip("compiling for an H100 needs the test-gpu extra")
     with tempfile.TemporaryDirectory() as folder:
         environment = {**os.environ, **_DUMPS, "JAX_PLATFORMS": "cpu"}
         environment["XDG_CACHE_HOME"] = folder  # Keeps the user's table out of it.

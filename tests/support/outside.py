@@ -3,6 +3,7 @@
 import importlib
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 from onnx.backend.test.case import node
 
@@ -19,7 +20,8 @@ class OnnxCase(NamedTuple):
 def onnx_cases(operator):
     """ONNX's own tests (Apache-2.0) of one operator, such as "TopK"."""
     # Importing a module builds its cases. The public loader would build those of every operator.
-    importlib.import_module(f"{node.__name__}.{_MODULES.get(operator, operator.lower())}")
+    with np.errstate(divide="ignore"):  # Some make an infinity that way.
+        importlib.import_module(f"{node.__name__}.{_MODULES.get(operator, operator.lower())}")
     cases = []
     for case in node._NodeTestCases:
         first, *others = case.model.graph.node
