@@ -16,7 +16,7 @@ from jaxops._tuning.jobs import Step, Steps
 CORES = [count for count in (16, 1, 4, 8, 2) if count <= default_workers()]  # In order of worth.
 
 _ROOT = Path(__file__).parents[1]
-_TESTS = ["tests/simd", "tests/ops/test_lstm_values.py", "tests/ops/test_lstm_rules.py"]
+_TESTS = ["tests/simd", "tests/recurrent/test_lstm_values.py", "tests/recurrent/test_lstm_rules.py"]
 
 
 def build(copy: Path, rehearse: bool) -> Steps:

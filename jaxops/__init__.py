@@ -7,28 +7,32 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jaxops._dispatch.choice import Choice, explain
-from jaxops._ops.activations import ACTIVATIONS, Activation, linear, relu, sigmoid, tanh
-from jaxops._ops.batch_fc import batch_fc
-from jaxops._ops.embedding import embedding_bag, embedding_lookup, embedding_scatter_add
-from jaxops._ops.hashing import hash_ids
-from jaxops._ops.layout import batch_transpose, col2vol, vol2col
-from jaxops._ops.losses import cross_entropy, cross_entropy_with_logits, multi_label_cross_entropy
-from jaxops._ops.lstm.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
-from jaxops._ops.lstm.layer import lstm, lstm_cell
-from jaxops._ops.lstm.stack import stacked_lstm
-from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
-from jaxops._ops.mapping import aggregate, apply
-from jaxops._ops.reductions import reduce_max, reduce_min, reduce_sum
-from jaxops._ops.rows.update import update_rows
-from jaxops._ops.selection import classification_error, top_k
-from jaxops._ops.sequence_softmax import sequence_softmax
-from jaxops._ops.shared import add_shared_bias, prelu
-from jaxops._ops.similarity import cosine_similarity
-from jaxops._ops.softmax import softmax
+from jaxops._ops.dense.activations import ACTIVATIONS, Activation, linear, relu, sigmoid, tanh
+from jaxops._ops.dense.batch_fc import batch_fc
+from jaxops._ops.dense.cosine_similarity import cosine_similarity
+from jaxops._ops.dense.per_channel import add_shared_bias, prelu
+from jaxops._ops.losses.cross_entropy import (
+    cross_entropy,
+    cross_entropy_with_logits,
+    multi_label_cross_entropy,
+)
+from jaxops._ops.losses.sequence_softmax import sequence_softmax
+from jaxops._ops.losses.softmax import softmax
+from jaxops._ops.recurrent.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
+from jaxops._ops.recurrent.lstm import lstm, lstm_cell
+from jaxops._ops.recurrent.stack import stacked_lstm
+from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
+from jaxops._ops.reduce.mapping import aggregate, apply
+from jaxops._ops.reduce.reductions import reduce_max, reduce_min, reduce_sum
 from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
 from jaxops._ops.sparse.matrix import CSC, CSR
 from jaxops._ops.sparse.products import sampled_matmul, sparse_matmul
-from jaxops._ops.tensors import add_n, concat, fill_any_like, fill_zeros_like
+from jaxops._ops.tables.embedding import embedding_bag, embedding_lookup, embedding_scatter_add
+from jaxops._ops.tables.hashing import hash_ids
+from jaxops._ops.tables.update import update_rows
+from jaxops._ops.tensors.arrays import add_n, concat, fill_any_like, fill_zeros_like
+from jaxops._ops.tensors.patches import batch_transpose, col2vol, vol2col
+from jaxops._ops.top_k.top_k import classification_error, top_k
 
 __all__ = [
     "ACTIVATIONS",

@@ -30,7 +30,7 @@ hypothesis.settings.load_profile("seeded")
 # these tests on machines that have no beartype.
 if sys.version_info < (3, 15) and importlib.util.find_spec("beartype"):
     jaxtyping.install_import_hook(
-        ["jaxops._ops.lstm.reference", "jaxops._ops.lstm.xla"], "beartype.beartype"
+        ["jaxops._ops.recurrent.reference", "jaxops._ops.recurrent.xla"], "beartype.beartype"
     )
 pytest.register_assert_rewrite("tests.support")
 

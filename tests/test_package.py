@@ -25,7 +25,7 @@ LAYERS = [
     ("jaxops._flax", "jaxops.convert"),
     ("jaxops",),
     ("jaxops._ops",),
-    ("jaxops._dispatch",),
+    ("jaxops._dispatch", "jaxops._checks", "jaxops._display"),
     ("jaxops._simd", "pallas_kernels"),
 ]
 DEPTH = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}

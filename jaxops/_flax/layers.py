@@ -5,30 +5,30 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._ops import checks
-from jaxops._ops.shared import prelu
+from jaxops._checks import check
+from jaxops._ops.dense.per_channel import prelu
 
 # Without `batch_axis`, the number of slots would count towards the fan-in.
 PER_SLOT_LECUN_NORMAL = jax.nn.initializers.lecun_normal(batch_axis=0)
 
 
-def kernel_shape(num_slots: int, in_features: int, out_features: int) -> checks.Shape:
+def kernel_shape(num_slots: int, in_features: int, out_features: int) -> check.Shape:
     sizes = {"num_slots": num_slots, "in_features": in_features, "out_features": out_features}
-    return tuple(checks.integer(name, size, at_least=1) for name, size in sizes.items())
+    return tuple(check.integer(name, size, at_least=1) for name, size in sizes.items())
 
 
 def slot_inputs(inputs: ArrayLike, slot_axis: int, num_slots: int, in_features: int) -> Array:
     """Checked here, since `batch_fc` would blame the weights."""
-    checks.one_of("slot_axis", slot_axis, (0, 1))
-    inputs = checks.ranked("inputs", inputs, ("N", "S", "I") if slot_axis else ("S", "N", "I"))
+    check.one_of("slot_axis", slot_axis, (0, 1))
+    inputs = check.ranked("inputs", inputs, ("N", "S", "I") if slot_axis else ("S", "N", "I"))
     batch = inputs.shape[1 - slot_axis]
     shape = (batch, num_slots, in_features) if slot_axis else (num_slots, batch, in_features)
-    return checks.shaped("inputs", inputs, shape, "to match the layer")
+    return check.shaped("inputs", inputs, shape, "to match the layer")
 
 
 def initial_slopes(value: float, num_slopes: int | None, dtype: DTypeLike) -> Array:
     """Without `num_slopes` it is a scalar, as in Flax's checkpoints."""
-    shape = () if num_slopes is None else (checks.integer("num_slopes", num_slopes, at_least=1),)
+    shape = () if num_slopes is None else (check.integer("num_slopes", num_slopes, at_least=1),)
     if callable(value):
         raise TypeError("negative_slope_init must be a number, as in Flax, got a function")
     return jnp.full(shape, value, dtype)
@@ -36,6 +36,6 @@ def initial_slopes(value: float, num_slopes: int | None, dtype: DTypeLike) -> Ar
 
 def prelu_in_input_type(inputs: ArrayLike, slope: Array) -> Array:
     """As in Flax, float32 slopes do not widen 16-bit inputs."""
-    inputs = checks.array("inputs", inputs)
+    inputs = check.array("inputs", inputs)
     is_float = jnp.issubdtype(inputs.dtype, jnp.floating)
     return prelu(inputs, jnp.asarray(slope, inputs.dtype) if is_float else slope)

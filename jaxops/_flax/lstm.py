@@ -12,10 +12,10 @@ from flax.typing import Initializer
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._ops import checks
-from jaxops._ops.lstm import stack
-from jaxops._ops.lstm.stack import Carries, CarriesLike, Layers, LayersLike
-from jaxops._ops.lstm.weights import LSTMCarry, LSTMWeights, lstm_init, zero_carry
+from jaxops._checks import check
+from jaxops._ops.recurrent import stack
+from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike
+from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, lstm_init, zero_carry
 
 LECUN_NORMAL = jax.nn.initializers.lecun_normal()
 
@@ -49,7 +49,7 @@ class Parameter(NamedTuple):
     """How to make one of a direction's arrays."""
 
     init: Initializer
-    shape: checks.Shape
+    shape: check.Shape
 
 
 def per_gate_orthogonal(key: Array, shape: Sequence[int], dtype: Any = jnp.float32) -> Array:
@@ -65,7 +65,7 @@ def layout(
     lists = {name: value for name, value in settings.items() if isinstance(value, tuple | list)}
     if count is None:
         count = max([1, *map(len, lists.values())])
-    count = checks.integer("num_layers", count, at_least=1)
+    count = check.integer("num_layers", count, at_least=1)
     for name, values in lists.items():
         if len(values) != count:
             raise ValueError(f"{name} must be one value, or {count} for the layers, got {values}")
@@ -73,9 +73,9 @@ def layout(
     columns = [lists.get(name, [value] * count) for name, value in settings.items()]
     return tuple(
         Layer(
-            checks.integer(hidden_name, hidden, at_least=1),
-            checks.boolean("peephole", peephole),
-            _names(n, checks.boolean("bidirectional", bidirectional)),
+            check.integer(hidden_name, hidden, at_least=1),
+            check.boolean("peephole", peephole),
+            _names(n, check.boolean("bidirectional", bidirectional)),
         )
         for n, (hidden, peephole, bidirectional) in enumerate(zip(*columns, strict=True))
     )
@@ -89,7 +89,7 @@ def parameters(
     bias_init: Initializer,
 ) -> Iterator[tuple[str, dict[str, Parameter]]]:
     """The name of each direction of each layer, and its parameters."""
-    features = checks.integer("in_features", in_features, at_least=1)
+    features = check.integer("in_features", in_features, at_least=1)
     for layer in layers:
         hidden = layer.hidden
         direction = {
@@ -110,7 +110,7 @@ def from_weights(
     layers = stack.check_layers(layers)
     if param_dtype is None:
         param_dtype = jnp.result_type(*jax.tree.leaves(layers))
-    param_dtype = checks.float_dtype("param_dtype", param_dtype)
+    param_dtype = check.float_dtype("param_dtype", param_dtype)
 
     tree = {}
     for n, layer in enumerate(layers):
@@ -148,9 +148,7 @@ def to_weights(layers: Sequence[Layer], read: Callable[[str, str], Array]) -> La
 
 
 def zero_carries(module: Any, layers: Sequence[Layer], batch_shape: int | Sequence[int]) -> Carries:
-    dtype = checks.float_dtype(
-        "dtype", module.param_dtype if module.dtype is None else module.dtype
-    )
+    dtype = check.float_dtype("dtype", module.param_dtype if module.dtype is None else module.dtype)
     return tuple(
         tuple(zero_carry(batch_shape, layer.hidden, dtype) for _ in layer.names) for layer in layers
     )
@@ -167,7 +165,7 @@ def run(
     """`stacked_lstm` in the module's `dtype`, with dropout if there is a key."""
     x, carries = stack.check_inputs("inputs", inputs, initial_carry, layers, module.time_major)
     if module.dtype is not None:
-        dtype = checks.float_dtype("dtype", module.dtype)
+        dtype = check.float_dtype("dtype", module.dtype)
         layers, x = jax.tree.map(lambda a: a.astype(dtype), (layers, x))
         carries = [[_with_h_in(dtype, carry) for carry in row] for row in carries]
     return stack.stacked_lstm(

@@ -9,10 +9,10 @@ from flax.nnx.nn.recurrent import flip_sequences
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
-from jaxops._ops import checks
-from jaxops._ops.lstm.layer import lstm
-from jaxops._ops.lstm.weights import LSTMWeights, check_carry
+from jaxops._ops.recurrent.lstm import lstm
+from jaxops._ops.recurrent.weights import LSTMWeights, check_carry
 
 Carry = tuple[Array, Array]
 
@@ -25,7 +25,7 @@ class LSTMCell(Protocol):
     dtype: DTypeLike | None
 
 
-class Options(NamedTuple):
+class RNNOptions(NamedTuple):
     """The settings that a module is built with and a call may override."""
 
     return_carry: bool
@@ -35,13 +35,13 @@ class Options(NamedTuple):
     implementation: Implementation | None
 
 
-def resolve_options(rnn: Any, **overrides: Any) -> Options:
+def resolve_options(rnn: Any, **overrides: Any) -> RNNOptions:
     """Takes each option from the call, or from the module where the call gave None."""
-    built = Options(*(getattr(rnn, name) for name in Options._fields))
+    built = RNNOptions(*(getattr(rnn, name) for name in RNNOptions._fields))
     return built._replace(**{name: value for name, value in overrides.items() if value is not None})
 
 
-def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: Options) -> None:
+def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: RNNOptions) -> None:
     """Refuses what Flax's own loop would have to ignore."""
     cause = f"needs an unmodified LSTM cell, but this {type(cell).__name__} runs in Flax's own loop"
     if resets is not None:
@@ -71,12 +71,12 @@ def run_lstm(
     inputs: Array,
     seq_lengths: ArrayLike | None,
     resets: ArrayLike | None,
-    options: Options,
+    options: RNNOptions,
 ) -> Array | tuple[Carry, Array]:
     """Returns what Flax's `RNN` returns for this cell, in the same order and types."""
     *batch_shape, _ = step_shape(inputs, options.time_major)
     in_features, hidden = weights.kernel.shape[0], weights.recurrent_kernel.shape[0]
-    checks.shaped("inputs", inputs, (*inputs.shape[:-1], in_features), "the cell's features last")
+    check.shaped("inputs", inputs, (*inputs.shape[:-1], in_features), "the cell's features last")
     c0, h0 = check_carry("initial_carry", carry, (*batch_shape, hidden))
     dtype = cell.dtype
     if dtype is None:
@@ -100,7 +100,7 @@ def run_lstm(
     steps = inputs.shape[0 if options.time_major else -2]
     lengths = None
     if seq_lengths is not None:  # Clamped, exactly as `lstm` has read them.
-        lengths = checks.steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
+        lengths = check.steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
     if options.reverse and not options.keep_order:
         outputs = flip_sequences(outputs, lengths, inputs.ndim - 2, options.time_major)
     outputs = outputs.astype(result_dtype)

@@ -11,12 +11,12 @@ from jaxops._simd import library
 from jaxops._simd.call import call
 
 
-def plan(*, dtype: np.dtype) -> library.Config | str:
+def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
     """Return a configuration, or the reason why the kernel cannot run."""
     return library.widest(floats=[dtype])
 
 
-def extremum(x: Array, *, axes: range, largest: bool, config: library.Config) -> Array:
+def extremum(x: Array, *, axes: range, largest: bool, config: library.SimdConfig) -> Array:
     """Reduce adjacent axes of a non-empty array. It has no derivative."""
     before, after = x.shape[: axes.start], x.shape[axes.stop :]
     options = {

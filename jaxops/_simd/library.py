@@ -31,18 +31,18 @@ _BASELINE = "baseline"  # The width that every processor of the architecture can
 _lock = threading.Lock()
 
 
-class Config(NamedTuple):
+class SimdConfig(NamedTuple):
     """For a kernel that lays out its own work, all there is to choose is the library."""
 
     width: str  # One of `widths()`.
 
 
-def widest(*, floats: Sequence[np.dtype] = ()) -> Config | str:
+def widest(*, floats: Sequence[np.dtype] = ()) -> SimdConfig | str:
     """The best library for this processor and these operands, or the reason why there is none."""
     for dtype in floats:
         if dtype.name not in _FLOATS:
             return f"the SIMD kernel takes {', '.join(_FLOATS)}, not {dtype.name}"
-    return unavailable() or Config(widths()[0])
+    return unavailable() or SimdConfig(widths()[0])
 
 
 def widths() -> tuple[str, ...]:

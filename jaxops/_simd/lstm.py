@@ -33,7 +33,7 @@ _SINGLE_STEP_GROUP = 64  # The sequences that a group needs if it has only one r
 _MAX_COPIES_SIZE = 2**24
 
 
-class Config(NamedTuple):
+class SimdLSTMConfig(NamedTuple):
     """How to run the kernel. src/lstm/schedule.h explains groups, rounds and chunks."""
 
     width: str  # One of `library.widths()`.
@@ -52,7 +52,7 @@ def plan(
     dtype: DTypeLike,
     cell: Any,
     time_major: bool = True,
-) -> Config | str:
+) -> SimdLSTMConfig | str:
     """Return a configuration for these sizes, or the reason why the kernel cannot run them."""
     if cell.gate_fn.name not in _ACTIVATIONS or cell.activation_fn.name not in _ACTIVATIONS:
         return f"the SIMD kernel has no custom activations, only {', '.join(_ACTIVATIONS)}"
@@ -68,7 +68,7 @@ def plan(
     smallest_group = 1 if hidden <= _MAX_CACHED_HIDDEN else hidden // _HIDDEN_PER_SEQUENCE
     groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUP)
     copies = max(1, _MAX_COPIES_SIZE // weights_size)
-    return Config(
+    return SimdLSTMConfig(
         width=best.width,
         time_major=time_major,
         max_groups=min(max(groups, 1), 1 + copies, threads),
@@ -88,7 +88,7 @@ def lstm(
     cell: Any,
     reverse: bool,
     return_cells: bool,
-    config: Config,
+    config: SimdLSTMConfig,
 ) -> Outputs:
     """Run the LSTM over time-major `x`, skipping steps that are not `live`.
 
@@ -96,7 +96,7 @@ def lstm(
     rounded at every step to the type's precision but not to its range: a float16 `h` that
     overflows or underflows in the output still reaches the next step with float32's range.
     """
-    options = _Options(
+    options = _Attributes(
         gate_fn=np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),
         activation_fn=np.int32(_ACTIVATIONS.index(cell.activation_fn.name)),
         cell_clip=np.float32(cell.cell_clip or 0),
@@ -115,7 +115,7 @@ def lstm(
     return _lstm(_Static(config.width, return_cells, options), inputs)
 
 
-class _Options(NamedTuple):
+class _Attributes(NamedTuple):
     """`Options` in src/lstm/lstm.h."""
 
     gate_fn: np.int32
@@ -132,7 +132,7 @@ class _Options(NamedTuple):
 class _Static(NamedTuple):
     width: str
     return_cells: bool
-    options: _Options
+    options: _Attributes
 
 
 class _Inputs(NamedTuple):

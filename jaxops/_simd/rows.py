@@ -1,4 +1,4 @@
-"""The moves of a row-sparse step for CPUs, which `jaxops/_ops/rows/xla.py` defines."""
+"""The moves of a row-sparse step for CPUs, which `jaxops/_ops/tables/xla.py` defines."""
 
 import functools
 import math
@@ -16,13 +16,13 @@ from jaxops._simd.call import call
 _MOVES = ("merge", "take", "put", "add")  # In the order of src/rows.cc.
 
 
-def plan(*, dtype: np.dtype) -> library.Config | str:
+def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
     """Return a configuration for a table of this type, or the reason why there is none."""
     return library.widest(floats=[dtype])
 
 
 def rows(
-    ids: Array, *arrays: Array, move: str, limit: int = 0, size: int = 0, config: library.Config
+    ids: Array, *arrays: Array, move: str, limit: int = 0, size: int = 0, config: library.SimdConfig
 ) -> Any:
     """One move, on arrays with no empty axis. `limit` and `size` are for "merge".
 

@@ -10,12 +10,12 @@ from jaxops._simd import library
 from jaxops._simd.call import call
 
 
-def plan(*, dtype: np.dtype) -> library.Config | str:
+def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
     """Return a configuration, or the reason why the kernel cannot run."""
     return library.widest(floats=[dtype])
 
 
-def sequence_softmax(x: Array, offsets: Array, *, config: library.Config) -> Array:
+def sequence_softmax(x: Array, offsets: Array, *, config: library.SimdConfig) -> Array:
     """For float32 `x` [N], with N at least 1, and offsets of any values."""
     return _softmax(config.width, x, offsets)
 

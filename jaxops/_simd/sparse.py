@@ -13,7 +13,7 @@ from jaxops._simd.call import call
 _PARTS = ("values", "outer", "inner")  # In the order of src/sparse/handlers.cc.
 
 
-def plan(*, dtypes: Sequence[np.dtype]) -> library.Config | str:
+def plan(*, dtypes: Sequence[np.dtype]) -> library.SimdConfig | str:
     """Return a configuration for operands of these types, or the reason why there is none."""
     return library.widest(floats=dtypes)
 
@@ -27,7 +27,7 @@ def sparse(
     *,
     want: str,
     like: jax.ShapeDtypeStruct,
-    config: library.Config,
+    config: library.SimdConfig,
 ) -> Array:
     """The part `want`, from the other two. "values" is float32. Only "inner" has an `initial`."""
     args = indices, offsets, first.astype(jnp.float32), second, initial

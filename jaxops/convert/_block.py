@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.stack import Layers, LayersLike, check_layers
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
+from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import lstm_weights, reorder, weight
 from jaxops.convert._writing import only_layer
 
@@ -35,7 +35,7 @@ def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
     kernel, recurrent_kernel = jnp.split(w, [len(w) - hidden])
     weights = lstm_weights(("w", kernel), ("w", recurrent_kernel), ("b", b))
     if peephole is not None:
-        peephole = checks.shaped(
+        peephole = check.shaped(
             "peephole", weight("peephole", peephole, ["3", "H"]), (3, hidden), "wci, wcf and wco"
         )
     arrays = (reorder(array, _GATES, "ifgo") for array in weights[:3])

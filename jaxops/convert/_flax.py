@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.stack import Layers, LayersLike, check_layers
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
+from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import listing, lstm_weights, weight
 from jaxops.convert._writing import only_layer, refuse_peepholes
 
-Cell = Literal["linen.LSTMCell", "linen.OptimizedLSTMCell", "nnx.LSTMCell", "nnx.OptimizedLSTMCell"]
+FlaxCellName = Literal[
+    "linen.LSTMCell", "linen.OptimizedLSTMCell", "nnx.LSTMCell", "nnx.OptimizedLSTMCell"
+]
 
 # The dense layers that read x and those that read h. Only the latter have biases.
 _LINEN = ("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho")
@@ -53,7 +55,7 @@ def from_flax(params: Mapping[str, Any]) -> Layers:
     return ((_read_cell("params", tree),),)
 
 
-def to_flax(layers: LayersLike, cell: Cell = "linen.LSTMCell") -> dict[str, Any]:
+def to_flax(layers: LayersLike, cell: FlaxCellName = "linen.LSTMCell") -> dict[str, Any]:
     """The parameters of a Flax cell, or for two directions those of a `Bidirectional`.
 
     They go under "params" in Linen, and to `nnx.update` in NNX. Peepholes raise `ValueError`.
@@ -70,7 +72,7 @@ def to_flax(layers: LayersLike, cell: Cell = "linen.LSTMCell") -> dict[str, Any]
     True
     """
     layers = check_layers(layers)
-    checks.one_of("cell", cell, get_args(Cell))
+    check.one_of("cell", cell, get_args(FlaxCellName))
     refuse_peepholes(layers, "Flax's LSTM")
     cells = [_write_cell(weights, cell) for weights in only_layer(layers, "a Flax cell")]
     if len(cells) == 1:
@@ -124,7 +126,7 @@ def _read_cell(name: str, tree: Any) -> LSTMWeights:
     def join(paths: list[str]) -> tuple[str, Array]:
         parts = [weight(f"{path} in {name}", arrays[path], ["*inputs", "H"]) for path in paths]
         for path, part in zip(paths, parts, strict=True):
-            checks.shaped(f"{path} in {name}", part, parts[0].shape, f"that of {paths[0]}")
+            check.shaped(f"{path} in {name}", part, parts[0].shape, f"that of {paths[0]}")
         return f"{' | '.join(paths)} in {name}", jnp.concatenate(parts, axis=-1)
 
     return lstm_weights(*map(join, _fields(cell)))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.stack import Layers, LayersLike, check_layers, hidden_size
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
+from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import lstm_weights, weight
 from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes
 
@@ -72,7 +72,7 @@ def to_keras(layers: LayersLike, *, use_bias: bool = True) -> list[np.ndarray]:
     """
     layers = check_layers(layers)
     refuse_peepholes(layers, "Keras's LSTM")
-    if not checks.boolean("use_bias", use_bias):
+    if not check.boolean("use_bias", use_bias):
         refuse_biases(layers, "use_bias")
     count = 3 if use_bias else 2
     return [np.array(array) for _, weights in named_weights(layers) for array in weights[:count]]

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.stack import Layers, LayersLike, check_layers, hidden_size
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
+from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import lstm_weights, reorder, weight
 from jaxops.convert._writing import only_layer
 
@@ -41,9 +41,9 @@ def from_onnx(w: Any, r: Any, b: Any = None, p: Any = None) -> Layers:
         for d in range(directions)
     ]
     if b is not None:
-        b = checks.shaped("b", weight("b", b, ["D", "8H"]), (directions, 8 * hidden), "[D, 8H]")
+        b = check.shaped("b", weight("b", b, ["D", "8H"]), (directions, 8 * hidden), "[D, 8H]")
     if p is not None:
-        p = checks.shaped("p", weight("p", p, ["D", "3H"]), (directions, 3 * hidden), "[D, 3H]")
+        p = check.shaped("p", weight("p", p, ["D", "3H"]), (directions, 3 * hidden), "[D, 3H]")
 
     def complete(d: int) -> LSTMWeights:
         kernel, recurrent_kernel, bias, _ = layer[d]

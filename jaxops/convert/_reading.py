@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.weights import LSTMWeights
 
 Named = tuple[str, Any]
 
@@ -21,8 +21,8 @@ def weight(name: str, value: Any, axes: Sequence[str]) -> Array:
         value = [*map(_adopt, value)] if isinstance(value, list | tuple) else _adopt(value)
     except (TypeError, NotImplementedError) as error:  # Quantized, or on PyTorch's "meta" device.
         raise TypeError(f"{name} must be a dense array of 16- to 64-bit floats: {error}") from error
-    value = checks.ranked(name, value, axes)
-    checks.float_dtype(f"the type of {name}", value.dtype)
+    value = check.ranked(name, value, axes)
+    check.float_dtype(f"the type of {name}", value.dtype)
     return value
 
 
@@ -56,8 +56,8 @@ def lstm_weights(
         )
     meaning = f"{recurrent_kernel[0]} has H = {hidden}"
     inputs = weight(*kernel, oriented("I", "4H"))
-    checks.shaped(kernel[0], inputs, oriented(oriented(*inputs.shape)[0], gates), meaning)
-    terms = [checks.shaped(n, weight(n, b, ["4H"]), (gates,), meaning) for n, b in biases]
+    check.shaped(kernel[0], inputs, oriented(oriented(*inputs.shape)[0], gates), meaning)
+    terms = [check.shaped(n, weight(n, b, ["4H"]), (gates,), meaning) for n, b in biases]
     bias = sum(terms[1:], terms[0]) if terms else jnp.zeros(gates, inputs.dtype)
     if gates_first:
         inputs, recurrent = inputs.T, recurrent.T

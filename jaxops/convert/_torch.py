@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxops._ops import checks
-from jaxops._ops.lstm.stack import Layers, LayersLike, check_layers, hidden_size
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._checks import check
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
+from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import listing, lstm_weights
 from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes
 
@@ -96,9 +96,9 @@ def to_torch(
     layers = check_layers(layers)
     _check_prefix(prefix)
     refuse_peepholes(layers, "PyTorch's LSTM")
-    if not checks.boolean("bias", bias):
+    if not check.boolean("bias", bias):
         refuse_biases(layers, "bias")
-    if checks.boolean("cell", cell) and (count := len(list(named_weights(layers)))) != 1:
+    if check.boolean("cell", cell) and (count := len(list(named_weights(layers)))) != 1:
         raise ValueError(f"cell=True takes one direction of one layer, but layers has {count}")
     sizes = [[hidden_size(weights) for weights in layer] for layer in layers]
     if any(layer != [sizes[0][0]] * len(sizes[0]) for layer in sizes):

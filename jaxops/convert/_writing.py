@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxops._ops.lstm.stack import LayersLike
-from jaxops._ops.lstm.weights import LSTMWeights
+from jaxops._ops.recurrent.stack import LayersLike
+from jaxops._ops.recurrent.weights import LSTMWeights
 
 
 def only_layer(layers: LayersLike, target: str) -> Sequence[LSTMWeights]:

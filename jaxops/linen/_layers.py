@@ -10,10 +10,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import batch_fc, embedding_bag, embedding_lookup
+from jaxops._checks import check
 from jaxops._dispatch.choice import GpuImplementation, Implementation
 from jaxops._flax import layers
-from jaxops._ops import checks
-from jaxops._ops.activations import ActivationLike
+from jaxops._ops.dense.activations import ActivationLike
 
 
 class BatchFC(nn.Module):
@@ -36,7 +36,7 @@ class BatchFC(nn.Module):
     use_bias: bool = True
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
-    precision: checks.PrecisionLike = None
+    precision: check.PrecisionLike = None
     kernel_init: Initializer = layers.PER_SLOT_LECUN_NORMAL
     bias_init: Initializer = nn.initializers.zeros
     implementation: GpuImplementation | None = None
@@ -44,9 +44,9 @@ class BatchFC(nn.Module):
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
         """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
-        checks.one_of("slot_axis", self.slot_axis, (0, 1))
-        x = checks.ranked("inputs", inputs, ("N", "S", "I") if self.slot_axis else ("S", "N", "I"))
-        slots, features = x.shape[self.slot_axis], checks.integer("features", self.features)
+        check.one_of("slot_axis", self.slot_axis, (0, 1))
+        x = check.ranked("inputs", inputs, ("N", "S", "I") if self.slot_axis else ("S", "N", "I"))
+        slots, features = x.shape[self.slot_axis], check.integer("features", self.features)
         shape = layers.kernel_shape(slots, x.shape[2], features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         bias = None
@@ -121,7 +121,7 @@ class PReLU(nn.PReLU):
     def __call__(self, inputs: ArrayLike) -> Array:
         options = self.negative_slope_init, self.num_slopes, self.param_dtype
         slope = self.param("negative_slope", lambda _: layers.initial_slopes(*options))
-        inputs = checks.array("inputs", inputs)
+        inputs = check.array("inputs", inputs)
         if self.dtype is not None:
             inputs, slope = promote_dtype(inputs, slope, dtype=self.dtype)
         return layers.prelu_in_input_type(inputs, slope)

@@ -9,12 +9,12 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import lstm
-from jaxops._ops import checks
-from jaxops._ops.activations import ActivationLike
-from jaxops._ops.lstm.layer import check_sequences
-from jaxops._ops.lstm.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
+from jaxops._ops.dense.activations import ActivationLike
+from jaxops._ops.recurrent.lstm import check_sequences
+from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
 
 
 class LSTM(nn.Module):
@@ -50,7 +50,7 @@ class LSTM(nn.Module):
     activation_fn: ActivationLike = "tanh"
     dtype: Dtype | None = None
     param_dtype: Dtype = jnp.float32
-    precision: checks.PrecisionLike = None
+    precision: check.PrecisionLike = None
     kernel_init: Initializer = lstm.LECUN_NORMAL
     recurrent_kernel_init: Initializer = lstm.per_gate_orthogonal
     bias_init: Initializer = nn.initializers.zeros
@@ -116,7 +116,7 @@ class LSTM(nn.Module):
     ) -> tuple[Carries, Array]:
         """The last carries and the outputs, as from `jaxops.stacked_lstm`."""
         inputs = check_sequences("inputs", inputs, self.time_major)
-        layout, dtype = self._layout(), checks.float_dtype("param_dtype", self.param_dtype)
+        layout, dtype = self._layout(), check.float_dtype("param_dtype", self.param_dtype)
         inits = self.kernel_init, self.recurrent_kernel_init, self.bias_init
         tree = {
             name: _Direction(name=name)(parameters, dtype)
@@ -129,7 +129,7 @@ class LSTM(nn.Module):
         key = None
         if check_dropout(self.dropout):
             deterministic = nn.merge_param("deterministic", self.deterministic, deterministic)
-            if not checks.boolean("deterministic", deterministic):
+            if not check.boolean("deterministic", deterministic):
                 key = self.make_rng("dropout")
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
         layers = lstm.to_weights(layout, lambda name, field: tree[name][field])

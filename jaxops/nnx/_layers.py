@@ -12,10 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops import batch_fc, embedding_bag, embedding_lookup
+from jaxops._checks import check
 from jaxops._dispatch.choice import GpuImplementation, Implementation
 from jaxops._flax import layers
-from jaxops._ops import checks
-from jaxops._ops.activations import ActivationLike
+from jaxops._ops.dense.activations import ActivationLike
 
 
 class BatchFC(nnx.Module):
@@ -43,7 +43,7 @@ class BatchFC(nnx.Module):
         use_bias: bool = True,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
-        precision: checks.PrecisionLike = None,
+        precision: check.PrecisionLike = None,
         kernel_init: Initializer = layers.PER_SLOT_LECUN_NORMAL,
         bias_init: Initializer = nnx.initializers.zeros,
         implementation: GpuImplementation | None = None,
@@ -162,7 +162,7 @@ class PReLU(nnx.PReLU):
         self.num_slopes = num_slopes
 
     def __call__(self, inputs: ArrayLike) -> Array:
-        inputs, slope = checks.array("inputs", inputs), self.negative_slope[...]
+        inputs, slope = check.array("inputs", inputs), self.negative_slope[...]
         if self.dtype is not None:
             inputs, slope = self.promote_dtype((inputs, slope), dtype=self.dtype)
         return layers.prelu_in_input_type(inputs, slope)

@@ -9,11 +9,11 @@ from flax.typing import Dtype, Initializer
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import lstm
-from jaxops._ops import checks
-from jaxops._ops.activations import ActivationLike
-from jaxops._ops.lstm.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
+from jaxops._ops.dense.activations import ActivationLike
+from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
 
 
 class LSTM(nnx.Module):
@@ -64,7 +64,7 @@ class LSTM(nnx.Module):
         activation_fn: ActivationLike = "tanh",
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
-        precision: checks.PrecisionLike = None,
+        precision: check.PrecisionLike = None,
         kernel_init: Initializer = lstm.LECUN_NORMAL,
         recurrent_kernel_init: Initializer = lstm.per_gate_orthogonal,
         bias_init: Initializer = nnx.initializers.zeros,
@@ -87,7 +87,7 @@ class LSTM(nnx.Module):
         self.gate_fn = gate_fn
         self.activation_fn = activation_fn
         self.dtype = dtype
-        self.param_dtype = checks.float_dtype("param_dtype", param_dtype)
+        self.param_dtype = check.float_dtype("param_dtype", param_dtype)
         self.precision = precision
         self.implementation: Implementation | None = implementation
 
@@ -165,7 +165,7 @@ class LSTM(nnx.Module):
         if deterministic is None:
             deterministic = self.deterministic
         key = None
-        if self.dropout and not checks.boolean("deterministic", deterministic):
+        if self.dropout and not check.boolean("deterministic", deterministic):
             key = _next_key(self.rngs if rngs is None else rngs)
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
         return lstm.run(self, self.to_weights(), inputs, initial_carry, key, **flags)

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jaxops import update_rows
+from jaxops._checks import dtypes
 from jaxops._dispatch.choice import CpuImplementation
-from jaxops._ops import dtypes
-from jaxops._ops.rows import optimizer
+from jaxops._ops.tables import optimizer
 
 
 class RowOptimizer(nnx.Pytree):

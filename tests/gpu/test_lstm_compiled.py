@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
-from jaxops._ops.lstm.options import check_cell
+from jaxops._ops.recurrent.options import check_cell
 from pallas_kernels import lstm as kernel
 from tests.gpu import h100
 from tests.support import tables, transforms

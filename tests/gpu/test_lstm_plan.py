@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxops._ops.lstm.options import check_cell
+from jaxops._ops.recurrent.options import check_cell
 from pallas_kernels.lstm import Config, candidates, plan
 
 

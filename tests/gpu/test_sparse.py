@@ -257,7 +257,7 @@ def test_a_row_too_wide_to_index_is_declined():
 
 def test_an_export_leaves_out_a_kernel_that_the_table_chose(monkeypatch):
     target = Target("gpu", "a card", jax.sharding.get_abstract_mesh())
-    monkeypatch.setattr("jaxops._ops.embedding.find_target", lambda _: target)
+    monkeypatch.setattr("jaxops._ops.tables.embedding.find_target", lambda _: target)
     monkeypatch.setattr("jaxops._dispatch.lookup.find", lambda *_: {})
     args = whole("float32", 5, 3), draw("uniform", 6, 5).reshape(3, 2)
     gradient = jax.jit(jax.grad(loss(pooling(None))))

@@ -12,7 +12,7 @@ import pytest
 
 import pallas_kernels
 from jaxops._dispatch import stamp
-from jaxops._ops.activations import IN_KERNELS
+from jaxops._ops.dense.activations import IN_KERNELS
 from jaxops._tuning import trial
 from pallas_kernels.reduce import probes
 

@@ -12,7 +12,7 @@ import pytest
 
 import jaxops
 from jaxops._dispatch import table
-from jaxops._ops.lstm import reference
+from jaxops._ops.recurrent import reference
 from jaxops._tuning import agreement, gpu_clock, trial, tune
 from jaxops._tuning.jobs import Failure
 from jaxops._tuning.kernels import NAMES

@@ -22,7 +22,7 @@ def check(arrays):
     def run(arrays):
         return [
             [extremum(x, axes=range(1, 2), largest=largest, config=config) for x in arrays]
-            for config in map(library.Config, library.widths())
+            for config in map(library.SimdConfig, library.widths())
             for largest in (True, False)
         ]
 

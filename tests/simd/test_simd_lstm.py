@@ -94,7 +94,9 @@ def with_gradients(function, **options):
 
 @functools.cache
 def kernel(cell=PLAIN, reverse=False, **overrides):
-    config = lstm.Config(library.widths()[0], True, max_groups=1, max_team=1, chunk_steps=16)
+    config = lstm.SimdLSTMConfig(
+        library.widths()[0], True, max_groups=1, max_team=1, chunk_steps=16
+    )
     options = {"cell": cell, "reverse": reverse, "config": config._replace(**overrides)}
     return functools.partial(lstm.lstm, return_cells=True, **options)
 
@@ -222,7 +224,7 @@ def test_the_gradient_of_x_is_skipped_when_nobody_wants_it():
 def test_plan_says_why_it_declines(change, reason):
     problem = {"steps": 2, "batch": 3, "in_features": 4, "hidden": 5}
     problem |= {"dtype": np.float32, "cell": PLAIN}
-    assert isinstance(lstm.plan(**problem), lstm.Config)
+    assert isinstance(lstm.plan(**problem), lstm.SimdLSTMConfig)
     assert reason in lstm.plan(**problem | change)
 
 

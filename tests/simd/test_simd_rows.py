@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops._ops.rows import xla
+from jaxops._ops.tables import xla
 from jaxops._simd import library
 from jaxops._simd.rows import rows
-from tests.rows.cases import assert_close
 from tests.support.programs import quick_jit
+from tests.tables.cases import assert_close
 
 pytestmark = pytest.mark.usefixtures("simd")
 
@@ -20,7 +20,7 @@ WILD = [-1, -(2**31), 2**31 - 1]
 
 def check(expected, *args, **options):
     def run(*args):
-        configs = map(library.Config, library.widths())
+        configs = map(library.SimdConfig, library.widths())
         return [rows(*args, config=config, **options) for config in configs]
 
     for actual in jax.device_get(quick_jit(run)(*args)):
@@ -81,7 +81,7 @@ def test_under_vmap_an_id_stays_in_its_own_table(axes):
         both = jax.vmap(lambda ids, table: (take(ids, table), add(ids, table, new)), axes)
         return quick_jit(jax.vmap(both, (None, 0)))(ids, tables)
 
-    kernel = functools.partial(rows, config=library.Config(library.widths()[0]))
+    kernel = functools.partial(rows, config=library.SimdConfig(library.widths()[0]))
     actual = run(*(functools.partial(kernel, move=move) for move in ("take", "add")))
     assert_close(actual, run(xla.take, xla.add), 0)
 

@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 from jaxops._simd import library
 from jaxops._simd.sequence_softmax import sequence_softmax
-from tests.matrix import oracles
-from tests.matrix.cases import assert_close, normal, with_gradients
+from tests.support import matrix_oracles
+from tests.support.matrix_cases import assert_close, normal, with_gradients
 
 pytestmark = pytest.mark.usefixtures("simd")
 
 
 @functools.cache
 def programs():
-    configs = map(library.Config, library.widths())
+    configs = map(library.SimdConfig, library.widths())
     return [with_gradients(functools.partial(sequence_softmax, config=c)) for c in configs]
 
 
@@ -25,8 +25,8 @@ def check(x, offsets):
     grad, meant = normal(x.size, seed=1), np.maximum.accumulate(offsets.clip(0, x.size))
     for program in programs():
         y, dx = program(grad, x, offsets)
-        assert_close(y, oracles.sequence_softmax(np.float64(x), meant), atol=0)
-        assert_close(dx, oracles.sequence_softmax_gradient(np.float64(x), meant, grad))
+        assert_close(y, matrix_oracles.sequence_softmax(np.float64(x), meant), atol=0)
+        assert_close(dx, matrix_oracles.sequence_softmax_gradient(np.float64(x), meant, grad))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("simd")
 
 def run(want, like, width, *operands):
     like = jax.ShapeDtypeStruct(like.shape, np.float32 if want == "values" else like.dtype)
-    return sparse.sparse(*operands, want=want, like=like, config=library.Config(width))
+    return sparse.sparse(*operands, want=want, like=like, config=library.SimdConfig(width))
 
 
 def products(indices, offsets, values, outer, inner):

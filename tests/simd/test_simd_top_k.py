@@ -23,7 +23,7 @@ def check_every_width(cases):
 
     def run(xs, width):
         return [
-            top_k(x, k=k, largest=largest, config=library.Config(width))
+            top_k(x, k=k, largest=largest, config=library.SimdConfig(width))
             for x, (_, k, largest) in zip(xs, cases, strict=True)
         ]
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from tests.matrix.cases import normal
+from tests.support.matrix_cases import normal
 
 BATCH = 8
 

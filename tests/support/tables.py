@@ -3,7 +3,7 @@
 import jax
 
 from jaxops._dispatch import stamp, table
-from jaxops._ops.activations import IN_KERNELS
+from jaxops._ops.dense.activations import IN_KERNELS
 
 
 def fresh_stamp(kernel="lstm"):

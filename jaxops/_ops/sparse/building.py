@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxops._checks import check, ids
+from jaxops._checks.check import INT32_MAX
+from jaxops._checks.debug_check import debug_checked
 from jaxops._dispatch.sharding import with_whole_results
-from jaxops._ops import checks, ids
-from jaxops._ops.checks import INT32_MAX
-from jaxops._ops.debug_check import debug_checked
 from jaxops._ops.sparse import structure
 
 Leaves = tuple[Array | None, Array, Array]
@@ -26,21 +26,21 @@ def checked_shape(shape: Any) -> tuple[int, int]:
     if len(shape) != 2:
         raise ValueError(f"shape must be a pair (rows, columns), got {shape!r}")
     rows, cols = map(_checked_size, shape)
-    checks.within_int32("the number of rows", rows)
-    checks.within_int32("the number of columns", cols)
+    check.within_int32("the number of rows", rows)
+    check.within_int32("the number of columns", cols)
     return rows, cols
 
 
 def _checked_size(size: Any) -> Any:
-    return size if jax.export.is_symbolic_dim(size) else checks.integer("shape", size, at_least=0)
+    return size if jax.export.is_symbolic_dim(size) else check.integer("shape", size, at_least=0)
 
 
 def checked_capacity(capacity: Any, entries: int) -> int:
     """The capacity of a matrix with this many entries."""
-    if capacity is not None and checks.integer("capacity", capacity) < entries:
+    if capacity is not None and check.integer("capacity", capacity) < entries:
         raise ValueError(f"capacity must be at least {entries}, the entries given, got {capacity}")
     capacity = entries if capacity is None else int(capacity)
-    checks.within_int32("the number of entries", capacity)
+    check.within_int32("the number of entries", capacity)
     return capacity
 
 
@@ -48,12 +48,12 @@ def checked_leaves(
     data: Any, indices: Any, indptr: Any, outer_size: int, inner_size: int
 ) -> Leaves:
     """A caller's own arrays. Spare entries may hold any index."""
-    host_indices, host_indptr = checks.host_integers(indices), checks.host_integers(indptr)
-    indices = checks.ranked("indices", ids.checked("indices", indices, None), ("capacity",))
-    checks.within_int32("the number of entries", indices.size)
+    host_indices, host_indptr = check.host_integers(indices), check.host_integers(indptr)
+    indices = check.ranked("indices", ids.checked("indices", indices, None), ("capacity",))
+    check.within_int32("the number of entries", indices.size)
     indptr = ids.offsets("indptr", indptr, indices.size)
     meaning = "one more than the rows of a CSR or the columns of a CSC"
-    indptr = checks.shaped("indptr", indptr, (outer_size + 1,), meaning)
+    indptr = check.shaped("indptr", indptr, (outer_size + 1,), meaning)
     if host_indptr is not None and host_indptr[0] != 0:
         raise ValueError(f"indptr must start at 0, got {host_indptr[0]}")
     if host_indices is not None:
@@ -64,13 +64,13 @@ def checked_leaves(
 
 def checked_triplets(data: Any, rows: Any, cols: Any, shape: tuple[int, int]) -> Leaves:
     """A caller's values, rows and columns."""
-    rows = checks.ranked("rows", ids.checked("rows", rows, shape[0]), ("entries",))
-    cols = checks.shaped("cols", ids.checked("cols", cols, shape[1]), rows.shape, "like rows")
+    rows = check.ranked("rows", ids.checked("rows", rows, shape[0]), ("entries",))
+    cols = check.shaped("cols", ids.checked("cols", cols, shape[1]), rows.shape, "like rows")
     return _checked_data(data, rows, "like rows"), rows, cols
 
 
 def _checked_data(data: Any, like: Array, meaning: str) -> Array | None:
-    return None if data is None else checks.shaped("data", data, like.shape, meaning)
+    return None if data is None else check.shaped("data", data, like.shape, meaning)
 
 
 def from_triplets(
@@ -109,7 +109,7 @@ def from_dense(dense: Array, capacity: Any) -> Leaves:
         return _take(dense, *jax.device_put((outer, np.pad(inner.astype(np.int32), spare))))
     if capacity is None:
         raise ValueError("capacity must be given when dense is traced, as it is under jit or vmap")
-    checks.within_int32("the size of a traced dense matrix", dense.size)
+    check.within_int32("the size of a traced dense matrix", dense.size)
     return _from_traced(dense, capacity=checked_capacity(capacity, 0))
 
 

@@ -32,16 +32,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh
 
-from jaxops._dispatch import pieces, sharding
+from jaxops._checks import check, dtypes
+from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch import plan as planning
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.lookup import Rule
-from jaxops._dispatch.pieces import Split
+from jaxops._dispatch.partitioning import Split
 from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, dtypes
-from jaxops._ops.sparse import devices, xla
-from jaxops._ops.sparse.devices import Operands
+from jaxops._ops.sparse import sharded, xla
+from jaxops._ops.sparse.sharded import Operands
 from jaxops._ops.sparse.structure import Structure, stack
 
 Part = Literal["values", "outer", "inner"]
@@ -124,7 +124,7 @@ def _start(
     *parts: Any,
 ) -> Array:
     mesh = find_target((structure, parts)).mesh
-    split = pieces.usable(split, mesh, interpreted=plan.is_interpreted)
+    split = partitioning.usable(split, mesh, interpreted=plan.is_interpreted)
     spec = _Spec(want, inner_size, dtype, plan, mesh, split)
     offsets = None if structure.is_bags else structure.offsets
     return _contract(spec, Operands(structure.indices, offsets, *parts))
@@ -184,7 +184,7 @@ def _evaluate(*bound: Array, spec: _Spec) -> Array:
     product = functools.partial(_on_one_device, want=spec.want, plan=spec.plan)
     # An update of a few rows stays in place, where a sum over the devices would take every row.
     few = operands.initial is not None and _touches_few(operands.indices, spec.inner_size)
-    return devices.spread(
+    return sharded.spread(
         product, operands, like, spec.mesh, spec.split, want=spec.want, gather_batch=few
     )
 
@@ -289,7 +289,7 @@ def _batch_as_rows(operands: Operands, axes: Any, spec: _Spec) -> Array:
     count = indices.shape[0]
     inner_size = spec.inner_size if shared else count * spec.inner_size
     for size in indices.size, 0 if offsets is None else offsets.size, inner_size:
-        checks.within_int32("under vmap, the number of entries or rows in all", size)
+        check.within_int32("under vmap, the number of entries or rows in all", size)
     if shared and offsets is None:  # The batch axes of bags stay apart, and so stay split.
         return _contract(spec, mapped._replace(column=operands.column))
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxops._checks import check, dtypes
+from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.sharding import with_whole_results
-from jaxops._ops import checks, dtypes
-from jaxops._ops.checks import INT32_MAX
-from jaxops._ops.order import order_keys
 from jaxops._ops.sparse import matrix, structure
 from jaxops._ops.sparse.matrix import CSC, CSR
+from jaxops._ops.top_k.order import order_keys
 
 
 def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
@@ -27,7 +27,7 @@ def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
     >>> jaxops.sparse_add_stored(s, jnp.array([10.0, 20.0])).todense().tolist()
     [[11.0, 0.0], [12.0, 23.0]]
     """
-    s, dense = matrix.checked("s", s), checks.array("dense", dense)
+    s, dense = matrix.checked("s", s), check.array("dense", dense)
     pairs = zip(reversed(dense.shape), reversed(s.shape), strict=False)
     if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
         raise ValueError(f"dense must broadcast to {s.shape}, the shape of s, got {dense.shape}")
@@ -64,8 +64,8 @@ def sparse_top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
     >>> values.tolist(), columns.tolist()
     ([[-1.0, -3.0], [5.0, -inf]], [[0, 2], [1, -1]])
     """
-    k = checks.integer("k", k, at_least=0)
-    checks.within_int32("k", k)
+    k = check.integer("k", k, at_least=0)
+    check.within_int32("k", k)
     return _top_k(matrix.checked("s", s), k=k)
 
 

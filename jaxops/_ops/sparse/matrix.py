@@ -12,10 +12,11 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxops._checks import check, dtypes, ids
+from jaxops._checks.check import INT32_MAX
+from jaxops._checks.debug_check import debug_checked
 from jaxops._dispatch.sharding import with_whole_results
-from jaxops._ops import checks, display, dtypes, ids
-from jaxops._ops.checks import INT32_MAX
-from jaxops._ops.debug_check import debug_checked
+from jaxops._display import brief
 from jaxops._ops.sparse import building
 from jaxops._ops.sparse.structure import Structure, coordinates
 
@@ -48,7 +49,7 @@ class Compressed:
         Under `jit`, `capacity` is required. If it then proves too small, `checkify` reports it, and
         float values become NaN.
         """
-        dense = checks.ranked("dense", dense, ("rows", "columns"))
+        dense = check.ranked("dense", dense, ("rows", "columns"))
         shape = building.checked_shape(dense.shape)
         return cls._of(shape, building.from_dense(dense.T if cls._outer_axis else dense, capacity))
 
@@ -109,7 +110,7 @@ class Compressed:
 
     def sum(self, axis: int | None = None) -> Array:
         """The dense sums along one axis, or the total, accumulated in at least float32."""
-        checks.one_of("axis", axis, (None, 0, 1, -1, -2))
+        check.one_of("axis", axis, (None, 0, 1, -1, -2))
         return _sum(checked("this", self), axis=None if axis is None else axis % 2)
 
     @property
@@ -139,7 +140,7 @@ class Compressed:
 
     def __repr__(self) -> str:
         if not self._is_one_matrix():
-            leaves = ", ".join(f"{name}={display.brief(getattr(self, name))}" for name in _LEAVES)
+            leaves = ", ".join(f"{name}={brief(getattr(self, name))}" for name in _LEAVES)
             return f"{type(self).__name__}({leaves}, shape={self.shape})"
         values = "pattern" if self.data is None else self.dtype
         sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"

@@ -11,11 +11,11 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._dispatch import pieces, sharding
+from jaxops._checks import check, dtypes
+from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops import checks, dtypes
-from jaxops._ops.sparse import contraction, devices, matrix
+from jaxops._ops.sparse import contraction, matrix, sharded
 from jaxops._ops.sparse.matrix import CSC, CSR, Compressed
 from jaxops._ops.sparse.structure import Structure
 
@@ -42,7 +42,7 @@ def sparse_matmul(
     >>> jaxops.sparse_matmul(jnp.array([[1.0, 10.0]]), s).tolist()
     [[30.0, 0.0, 2.0]]
     """
-    checks.implementation(implementation, Implementation)
+    check.implementation(implementation, Implementation)
     if isinstance(a, Compressed) == isinstance(b, Compressed):
         raise TypeError(
             "one of a and b must be a jaxops.CSR or CSC and the other dense, "
@@ -50,10 +50,10 @@ def sparse_matmul(
         )
     if isinstance(a, Compressed):
         sparse = a = matrix.checked("a", a)
-        dense = b = checks.ranked("b", b, ("*batch", "K"))
+        dense = b = check.ranked("b", b, ("*batch", "K"))
         axis = max(dense.ndim - 2, 0)
     else:
-        dense = a = checks.ranked("a", a, ("*batch", "K"))
+        dense = a = check.ranked("a", a, ("*batch", "K"))
         b = matrix.checked("b", b)
         sparse, axis = b.T, dense.ndim - 1
     if dense.shape[axis] != sparse.shape[1]:
@@ -76,8 +76,8 @@ def _multiply(
     plan = contraction.plan(
         "sparse_matmul", requested, target, dense, values, entries=sparse.capacity, width=width
     )
-    names = devices.INNER if isinstance(sparse, CSR) else ("outer", "width")
-    split = pieces.typed_split(target.mesh, (dense, names if axis == 0 else ()))
+    names = sharded.INNER if isinstance(sparse, CSR) else ("outer", "width")
+    split = partitioning.typed_split(target.mesh, (dense, names if axis == 0 else ()))
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
@@ -121,12 +121,12 @@ def sampled_matmul(
     >>> jaxops.sampled_matmul(a, a.T, diagonal).todense().tolist()
     [[5.0, 0.0], [0.0, 25.0]]
     """
-    checks.implementation(implementation, Implementation)
+    check.implementation(implementation, Implementation)
     pattern = matrix.checked("pattern", pattern)
     rows, cols = pattern.shape
-    a = checks.ranked("a", a, ("M", "K"))
-    a = checks.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
-    b = checks.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
+    a = check.ranked("a", a, ("M", "K"))
+    a = check.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
+    b = check.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
     data = _sample(a, b, pattern, implementation, find_target((a, b, pattern)))
     return matrix.with_data(pattern, data)
 
@@ -144,7 +144,7 @@ def _sample(
 
     a = plan.recorded(a)
     outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
-    split = pieces.typed_split(target.mesh, (inner, devices.INNER))
+    split = partitioning.typed_split(target.mesh, (inner, sharded.INNER))
     sample = functools.partial(contraction.sample, plan, split, dtype=dtype)
     return sharding.partitioned_by_xla(sample, target.mesh, PartitionSpec())(
         structure, outer, inner

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._checks import ids
+from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import vary_alike
-from jaxops._ops import ids
-from jaxops._ops.checks import INT32_MAX
 
 
 class Structure(NamedTuple):

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
+from jaxops._checks import dtypes, ids
+from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import vary_alike
-from jaxops._ops import dtypes, ids
-from jaxops._ops.checks import INT32_MAX
 from jaxops._ops.sparse.structure import Structure, coordinates
 
 # The most numbers in a chunk. A CPU wants it in its cache, and other devices want few launches.

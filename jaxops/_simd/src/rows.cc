@@ -1,4 +1,4 @@
-// The four moves of a row-sparse step, which jaxops/_ops/rows/xla.py defines.
+// The four moves of a row-sparse step, which jaxops/_ops/tables/xla.py defines.
 #include <bit>
 #include <cstddef>
 #include <numeric>

@@ -10,7 +10,7 @@ from jax import Array
 import jaxops
 from jaxops._dispatch.choice import GpuImplementation
 from jaxops._dispatch.guard import Function
-from jaxops._ops.activations import IN_KERNELS
+from jaxops._ops.dense.activations import IN_KERNELS
 
 ACTIVATIONS = IN_KERNELS
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._dispatch.choice import Implementation
-from jaxops._ops.activations import IN_KERNELS
-from jaxops._ops.lstm import xla
-from jaxops._ops.lstm.options import check_cell
+from jaxops._ops.dense.activations import IN_KERNELS
+from jaxops._ops.recurrent import xla
+from jaxops._ops.recurrent.options import check_cell
 from pallas_kernels import lstm as kernel
 
 ACTIVATIONS = IN_KERNELS

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._dispatch.choice import Implementation
-from jaxops._ops.selection import top_k
+from jaxops._ops.top_k.top_k import top_k
 
 # Rows, width and k. XLA has a kernel of its own for k up to 16, in rows of at least 1,024.
 _SIZES = (

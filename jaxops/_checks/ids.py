@@ -1,0 +1,92 @@
+"""Ids, labels and offsets: the integers that say where to read.
+
+Host values are range-checked before JAX can narrow them. The values of a JAX array are unknown
+while tracing, so they are made harmless, and reported under `checkify`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxops._checks import check
+from jaxops._checks.check import INT32_MAX
+from jaxops._checks.debug_check import debug_checked
+
+
+def checked(name: str, value: Any, limit: int | None) -> Array:
+    """`value` as int32 ids below `limit`, if there is one. A negative id is padding."""
+    host = check.host_integers(value)
+    if host is None:
+        return _narrow(check.integers(name, value))
+    if limit is not None:
+        check_below(name, host, limit)
+    if (outside := check.first_outside(host, -INT32_MAX - 1, INT32_MAX)) is not None:
+        raise ValueError(f"{name} must fit int32, got {outside}")
+    return jnp.asarray(host.astype(np.int32, copy=False))
+
+
+def check_below(name: str, host: np.ndarray, limit: int) -> None:
+    """Raise if any of these ids is past the end."""
+    if host.size and not jax.export.is_symbolic_dim(limit) and (highest := host.max()) >= limit:
+        raise ValueError(f"{name} must be less than {limit}, got {highest}")
+
+
+def reported(name: str, ids: Array, limit: int) -> Array:
+    """`ids`, of which `checkify` reports any past the end."""
+    return debug_checked(ids, lambda ids: ids < limit, f"{name} must be less than {limit}")
+
+
+def unwrapped(ids: Array) -> Array:
+    """`ids` with the padding moved past the end of any axis, where indexing does not wrap it."""
+    return jnp.where(ids < 0, INT32_MAX, ids)
+
+
+def offsets(name: str, value: Any, total: int) -> Array:
+    """`value` as int32 offsets that ascend from 0 or more to `total` or less."""
+    host = check.host_integers(value)
+    if host is not None and host.ndim == 1 and not jax.export.is_symbolic_dim(total):
+        if (outside := check.first_outside(host, 0, total)) is not None:
+            raise ValueError(f"{name} must be between 0 and {total}, got {outside}")
+        if (falls := np.flatnonzero(host[1:] < host[:-1])).size:
+            before, after = host[falls[0] : falls[0] + 2]
+            raise ValueError(f"{name} must be in ascending order, got {before} and then {after}")
+    value = checked(name, value, None)
+    if value.ndim != 1 or value.size == 0:
+        raise ValueError(f"{name} must be a vector of at least one offset, got shape {value.shape}")
+    return value
+
+
+def reported_offsets(name: str, offsets: Array, total: int) -> Array:
+    """`offsets`, of which `checkify` reports any out of range or out of order."""
+
+    def are_valid(offsets: Array) -> Array:
+        return (offsets == repaired(offsets, total)).all()
+
+    return debug_checked(offsets, are_valid, f"{name} must ascend, between 0 and {total}")
+
+
+def segments(offsets: Array, total: int) -> Array:
+    """For each of `total` positions, the `s` with `offsets[s] <= position < offsets[s + 1]`.
+
+    It is -1 before the first offset, and the number of segments from the last one on.
+    """
+    starts = jnp.zeros_like(offsets, shape=(total,))
+    starts = starts.at[repaired(offsets, total)].add(1, mode="drop", indices_are_sorted=True)
+    return jnp.cumsum(starts, dtype=jnp.int32) - 1
+
+
+def repaired(offsets: Array, total: int) -> Array:
+    """Each offset clamps to [0, total], and one that falls counts as the highest before it."""
+    return lax.cummax(jnp.clip(offsets, 0, total))
+
+
+def _narrow(ids: Array) -> Array:
+    """As int32, in which an id that does not fit is still padding, or still past the end."""
+    if ids.dtype == jnp.int32:
+        return ids
+    if ids.size != 0 and jnp.iinfo(ids.dtype).max > INT32_MAX:
+        ids = jnp.clip(ids, max(-1, jnp.iinfo(ids.dtype).min), INT32_MAX)
+    return ids.astype(jnp.int32)

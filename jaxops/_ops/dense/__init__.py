@@ -1,0 +1,1 @@
+"""Dense layers: `batch_fc`, activations, per-channel slopes and biases, and cosine similarity."""

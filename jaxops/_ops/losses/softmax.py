@@ -1,0 +1,66 @@
+"""Softmax along an axis."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxops._checks import check, dtypes
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._ops.reduce import rowwise
+
+
+def softmax(x: ArrayLike, axis: int = -1, *, where: ArrayLike | None = None) -> Array:
+    """`exp(x) / sum(exp(x))` along `axis`, computed in at least float32.
+
+    Args:
+        x: Scores of any shape.
+        axis: The axis along which the result adds up to 1.
+        where: Booleans that broadcast to `x`, or None. A False place gets 0, and what `x` holds
+            there reaches no output and no gradient. A fully masked row gives zeros.
+
+    >>> jaxops.softmax(jnp.array([1.0, jnp.nan, 1.0]), where=[True, False, True]).tolist()
+    [0.5, 0.0, 0.5]
+    """
+    x = check.array("x", x)
+    axis = check.axis("axis", axis, x)
+    return _softmax(x, None if where is None else _mask(where, x), axis=axis)
+
+
+def _mask(where: ArrayLike, x: Array) -> Array | None:
+    where = check.array("where", where)
+    sizes = zip(reversed(where.shape), reversed(x.shape), strict=False)
+    if where.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(f"where must broadcast to the shape of x, {x.shape}, got {where.shape}")
+    return check.flags("where", where, where.shape, "its own")
+
+
+@functools.partial(jax.jit, static_argnames="axis")
+def _softmax(x: Array, where: Array | None, *, axis: int) -> Array:
+    x = record_no_kernel("softmax", x).astype(jnp.result_type(x, float))
+    return _along_axis(x, None if where is None else lax.broadcast_to_rank(where, x.ndim), axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _along_axis(x: Array, where: Array | None, axis: int) -> Array:
+    x, wide = _masked(x, where, -np.inf), dtypes.accumulator(x.dtype)
+    weights = jnp.exp(x.astype(wide) - rowwise.largest(jnp.positive, x, axis=axis).astype(wide))
+    y = weights / rowwise.total(jnp.positive, weights, axis=axis)
+    return _masked(y, where, 0).astype(x.dtype)
+
+
+@_along_axis.defjvp
+def _along_axis_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    x, where = primals
+    y = _along_axis(x, where, axis)
+    wide = y.astype(dtypes.accumulator(y.dtype))
+    moved = wide * _masked(tangents[0], where, 0).astype(wide.dtype)
+    dy = moved - wide * jnp.sum(moved, axis, keepdims=True)
+    return y, _masked(dy, where, 0).astype(y.dtype)
+
+
+def _masked(x: Array, where: Array | None, fill: float) -> Array:
+    return x if where is None else jnp.where(where, x, fill)

@@ -1,0 +1,1 @@
+"""Sums, maxima and minima, of an array or of a caller's function."""

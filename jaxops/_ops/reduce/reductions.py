@@ -1,0 +1,127 @@
+"""Sums, maxima and minima along any axes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._checks import check
+from jaxops._dispatch.choice import GpuImplementation, Implementation
+from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.reduce import extrema, sums
+
+Axis = int | Sequence[int] | None
+Axes = tuple[int, ...]
+Kind = Literal["sum", "max", "min"]
+
+
+def reduce_sum(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: GpuImplementation | None = None,
+) -> Array:
+    """The sum along `axis`, accumulated in at least float32. An empty sum is 0.
+
+    Args:
+        x: Booleans, integers or floats. Booleans and narrow integers widen as in `jnp.sum`.
+        axis: One axis, several, or None for all. `()` reduces nothing.
+        keepdims: Keep the reduced axes, with size 1.
+        implementation: "xla", "pallas", "interpret", or None for the fastest. On a GPU, XLA can
+            fuse a reduction with what computes `x`, and a kernel cannot: see `aggregate`.
+
+    >>> float(jaxops.reduce_sum(jnp.ones(1000, jnp.bfloat16)))
+    1000.0
+    """
+    return _check_and_reduce("sum", x, axis, keepdims, implementation)
+
+
+def reduce_max(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """The maximum along `axis`, with the arguments of `reduce_sum`.
+
+    NaN propagates, ties share the gradient, and an empty axis gives the type's lowest value.
+    `implementation` may also be "simd".
+
+    >>> jaxops.reduce_max(jnp.array([[1.0, 5.0], [4.0, 2.0]]), axis=1).tolist()
+    [5.0, 4.0]
+    >>> float(jaxops.reduce_max(jnp.zeros(0)))
+    -inf
+    """
+    return _check_and_reduce("max", x, axis, keepdims, implementation)
+
+
+def reduce_min(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    implementation: Implementation | None = None,
+) -> Array:
+    """The minimum along `axis`, with the arguments of `reduce_max`.
+
+    NaN propagates, ties share the gradient, and an empty axis gives the type's highest value.
+
+    >>> jaxops.reduce_min(jnp.array([[1, 5], [4, 2]]), axis=0, keepdims=True).tolist()
+    [[1, 2]]
+    """
+    return _check_and_reduce("min", x, axis, keepdims, implementation)
+
+
+def _check_and_reduce(
+    kind: Kind, x: ArrayLike, axis: Axis, keepdims: bool, implementation: Implementation | None
+) -> Array:
+    check.implementation(implementation, GpuImplementation if kind == "sum" else Implementation)
+    x = check.array("x", x)
+    axes, keepdims = checked_axes(axis, x.shape, "x"), check.boolean("keepdims", keepdims)
+    return reduce(x, f"reduce_{kind}", kind, axes, keepdims, implementation, find_target(x))
+
+
+def checked_axes(axis: Axis, shape: check.Shape, owner: str) -> Axes:
+    """The axes that `axis` names in the `shape` of `owner`, counted from the first."""
+    rank = len(shape)
+    if axis is None:
+        return tuple(range(rank))
+    if type(axis) is int and -rank <= axis < rank:
+        return (axis % rank,)
+    given = [check.integer("axis", a) for a in (axis if isinstance(axis, Sequence) else [axis])]
+    if not all(-rank <= a < rank for a in given):
+        raise ValueError(f"axis must name axes of {owner}, which has shape {shape}, got {axis}")
+    axes = tuple(sorted(a % rank for a in given))
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis must name each axis at most once, got {axis}")
+    return axes
+
+
+@functools.partial(jax.jit, static_argnums=range(1, 7))
+def reduce(
+    pytree: Any,
+    op: str,
+    kind: Kind,
+    axes: Axes,
+    keepdims: bool,
+    requested: Implementation | None,
+    target: Target,
+) -> Any:
+    """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
+    arrays, tree = jax.tree.flatten(pytree)
+    choose = sums.plan if kind == "sum" else extrema.plan
+    plans = [choose(op, requested, target, x, axes) for x in arrays]
+    arrays[0] = plans[0].recorded(arrays[0])
+
+    def run(x: Array, plan: Plan) -> Array:
+        return sums.total(x, axes, plan) if kind == "sum" else extrema.extreme(x, kind, axes, plan)
+
+    results = map(run, arrays, plans)
+    return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in results)

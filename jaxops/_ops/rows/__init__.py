@@ -1,1 +1,0 @@
-"""Row-sparse training: an optimizer's step on only those rows of a table that a batch names."""

@@ -1,0 +1,1 @@
+"""Embedding tables: look-ups, bags, hashing, and the row-sparse optimizer step."""

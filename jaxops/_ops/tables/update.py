@@ -1,0 +1,119 @@
+"""The step: merge the gradients of repeated ids, take their rows, run optax, and put them back."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import max_dim, min_dim
+from jax.typing import ArrayLike
+
+from jaxops._checks import check, dtypes
+from jaxops._checks import ids as id_rules
+from jaxops._dispatch import plan as planning
+from jaxops._dispatch.choice import CpuImplementation
+from jaxops._dispatch.plan import Offer
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.tables import optimizer
+from jaxops._ops.tables.optimizer import Transformation, has_rows
+from jaxops._ops.tables.rows import Moves
+
+
+def update_rows(
+    tx: Transformation,
+    table: ArrayLike,
+    state: Any,
+    ids: ArrayLike,
+    row_grads: ArrayLike,
+    *,
+    extra_args: Mapping[str, ArrayLike] | None = None,
+    implementation: CpuImplementation | None = None,
+) -> tuple[Array, Any]:
+    """One step of an optax optimizer on the rows that `ids` names, and on no others.
+
+    The gradients of a repeated id add up first. For SGD and Adagrad the result is that of the dense
+    step. Momentum and weight decay act on a row only when it is named, so Adam becomes lazy Adam.
+    Under `jit`, donate the table and the state to have them updated in place.
+
+    Args:
+        tx: An optax transformation. One whose state is not row-wise, or that takes a mean over the
+            table, is refused.
+        table: Floats [V, ...].
+        state: From `tx.init(table)`, or from the last step.
+        ids: Integers of any shape. A negative id is padding, and its gradient is ignored.
+        row_grads: The gradient of the loss for `embedding_lookup(table, ids)`.
+        extra_args: Arrays to pass to `tx.update` by keyword, such as `{"value": loss}`.
+        implementation: "xla", "simd", or None for the best.
+
+    Returns:
+        The new table and the new state, in the types that they came in.
+
+    >>> import optax
+    >>> tx, table, ids = optax.sgd(0.25), jnp.ones((3, 1)), jnp.array([2, 0, 2])
+    >>> row_grads = jax.grad(jnp.sum)(jaxops.embedding_lookup(table, ids))
+    >>> table, state = jaxops.update_rows(tx, table, tx.init(table), ids, row_grads)
+    >>> table.tolist()
+    [[0.75], [1.0], [0.5]]
+    """
+    optimizer.check_type(tx)
+    check.implementation(implementation, CpuImplementation)
+    table = check.ranked("table", table, ("V", "*row"))
+    check.float_dtype("the type of table", table.dtype)
+    check.within_int32("the number of rows in table", table.shape[0])
+    ids = id_rules.checked("ids", ids, table.shape[0])
+    check.within_int32("the number of ids", ids.size)
+    shape = *ids.shape, *table.shape[1:]
+    row_grads = check.shaped("row_grads", row_grads, shape, "a row of table for each id")
+    extras = {k: check.array(f"extra_args[{k!r}]", x) for k, x in dict(extra_args or {}).items()}
+    target = find_target((table, ids, row_grads))
+    return _update(tx, table, state, ids, row_grads, extras, implementation, target)
+
+
+@functools.partial(jax.jit, static_argnames=("tx", "requested", "target"))
+def _update(
+    tx: Transformation,
+    table: Array,
+    state: Any,
+    ids: Array,
+    row_grads: Array,
+    extra_args: dict[str, Array],
+    requested: CpuImplementation | None,
+    target: Target,
+) -> tuple[Array, Any]:
+    layout = optimizer.state_layout(tx, table)
+    optimizer.check_state(tx, state, table)
+    optimizer.check_update(tx, table, extra_args)
+    wide = dtypes.accumulator(table.dtype)
+    cpu = Offer("rows", {"dtype": table.dtype})
+    plan = planning.plan("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
+    moves = Moves(plan, target.mesh)
+
+    ids = id_rules.reported("ids", ids, table.shape[0])
+    if row_grads.dtype != table.dtype:
+        row_grads = row_grads.astype(wide)
+    if ids.size == 0:  # The optimizer still counts a step.
+        ids, row_grads = jnp.full(1, -1, jnp.int32), jnp.zeros((1, *table.shape[1:]), wide)
+    size = max_dim(1, min_dim(ids.size, table.shape[0]))
+    ids, grads = moves.merge(ids, plan.recorded(row_grads), limit=table.shape[0], size=size)
+
+    def take(like: jax.ShapeDtypeStruct, x: Array, fresh: Array) -> Array:
+        """A filler is a row of zeros that was never trained, so it adds nothing to any norm."""
+        if not has_rows(like):
+            return _cast(x, like.dtype)
+        is_filler = (ids < 0).reshape(size, *[1] * (x.ndim - 1))
+        return jnp.where(is_filler, fresh, _cast(moves.take(ids, x), fresh.dtype))
+
+    def put(like: jax.ShapeDtypeStruct, x: Array, new: Array) -> Array:
+        new = _cast(new, x.dtype)
+        return moves.put(ids, x, new) if has_rows(like) else new
+
+    few = jax.tree.map(take, layout, state, tx.init(jnp.zeros(grads.shape, wide)))
+    updates, few = tx.update(grads, few, moves.take(ids, table).astype(wide), **extra_args)
+    return moves.add(ids, table, updates.astype(wide)), jax.tree.map(put, layout, state, few)
+
+
+def _cast(x: Array, dtype: Any) -> Array:
+    """Only floats: a state may also hold counts and random keys."""
+    return x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x

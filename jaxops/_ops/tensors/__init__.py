@@ -1,0 +1,1 @@
+"""Operations that fill, join or rearrange arrays."""

@@ -1,0 +1,1 @@
+"""Top-k selection, and the classification error that is defined by it."""

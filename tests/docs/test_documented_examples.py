@@ -1,0 +1,66 @@
+"""The Python in the README, the manual and the API reference runs as written."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import jaxops
+from docs import make_api
+
+ROOT = Path(__file__).parents[2]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+
+
+MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))
+
+
+@pytest.mark.parametrize("page", ["README.md", *filter(python_blocks, MANUAL)])
+@pytest.mark.long
+@pytest.mark.optimize(False)
+@pytest.mark.usefixtures("ocp")
+def test_page_runs(page):
+    blocks = python_blocks(page)
+    assert blocks
+    exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+def docstring_examples(name):
+    """The examples of a public name and of its methods, with the imports that api.md states."""
+    value = make_api.find(name)
+    names = {"jax": jax, "jnp": jnp, "jaxops": jaxops, "nn": nn, "nnx": nnx, "optax": optax}
+    if name.startswith(("nnx.", "linen.")):
+        names[value.__name__] = value
+    return [
+        test for test in doctest.DocTestFinder().find(value, name, globs=names) if test.examples
+    ]
+
+
+# The functions' examples run in test_package.py and convert/test_layouts.py.
+FUNCTIONS = [name for name in make_api.NAMES if inspect.isfunction(make_api.find(name))]
+WITHOUT_EXAMPLES = ["ACTIVATIONS", "Choice", "LSTMBlock", "LSTMCarry", "LSTMWeights"]
+
+
+@pytest.mark.parametrize("name", sorted(set(make_api.NAMES) - {*FUNCTIONS, *WITHOUT_EXAMPLES}))
+@pytest.mark.optimize(False)
+def test_the_examples_of_a_class_run(name):
+    tests = docstring_examples(name)
+    assert tests
+    for test in tests:
+        assert not doctest.DocTestRunner(verbose=False).run(test).failed
+
+
+def test_the_reference_has_no_example_that_is_not_run():
+    names = set(make_api.NAMES) - set(WITHOUT_EXAMPLES)
+    run = sum(len(test.examples) for name in names for test in docstring_examples(name))
+    assert run == make_api.page().count(">>> ")

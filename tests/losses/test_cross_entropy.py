@@ -1,0 +1,137 @@
+"""The three cross entropies."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jaxops
+from tests.support import matrix_oracles
+from tests.support.matrix_cases import assert_close, normal, with_gradients
+from tests.support.outside import onnx_cases
+from tests.support.programs import quick_jit
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+with_logits = with_gradients(jaxops.cross_entropy_with_logits)
+multi_label = with_gradients(jaxops.multi_label_cross_entropy)
+
+
+def test_onnx_softmax_cross_entropy_loss():
+    program = quick_jit(jaxops.cross_entropy_with_logits)
+    for case in onnx_cases("SoftmaxCrossEntropyLoss"):
+        logits, labels, *weights = case.inputs
+        real = labels != case.attributes.get("ignore_index")
+        labels = np.where(real, labels, -1)
+        weight = weights[0][labels] if weights else np.ones(labels.shape)
+        losses = np.asarray(program(np.moveaxis(logits, 1, -1), labels)) * weight
+        reduced = {
+            b"none": losses,
+            b"sum": losses.sum(),
+            b"mean": losses.sum() / weight[real].sum(),
+        }
+        result = reduced[case.attributes.get("reduction", b"mean")]
+        assert_close(result, case.outputs[0], err_msg=case.name)
+
+
+@pytest.mark.parametrize("classes", [0, 3, 19])
+@pytest.mark.parametrize("function", [jaxops.cross_entropy, jaxops.cross_entropy_with_logits])
+def test_padding_gives_zero_and_past_the_end_nan_and_neither_a_gradient(function, classes):
+    labels = np.int32([-1, -(2**31), -2, classes, 2**31 - 1])
+    scores = np.float32([np.nan, np.inf, -np.inf, 0.5, 0]).repeat(classes).reshape(5, classes)
+    losses, grad = with_gradients(function)(np.float32([np.nan, 1, 2, 3, np.nan]), scores, labels)
+    np.testing.assert_array_equal(losses, [0, 0, 0, np.nan, np.nan])
+    np.testing.assert_array_equal(grad, np.zeros_like(scores))
+
+
+@pytest.mark.parametrize("function", [jaxops.cross_entropy, jaxops.cross_entropy_with_logits])
+def test_checkify_reports_a_label_past_the_end(function):
+    checked, scores = quick_jit(checkify.checkify(function)), np.ones((2, 3), np.float32)
+    assert checked(scores, np.int32([2, -1]))[0].get() is None
+    assert "labels must be less than 3" in checked(scores, np.int32([3, 0]))[0].get()
+
+
+def test_a_zero_probability_matters_only_at_the_label():
+    probs = np.float32([[0, 1], [0, 1]])
+    losses, grad = with_gradients(jaxops.cross_entropy)(np.float32([2, 2]), probs, np.int32([0, 1]))
+    np.testing.assert_array_equal(losses, [np.inf, 0])
+    np.testing.assert_array_equal(grad, [[-np.inf, 0], [0, -2]])
+
+
+@pytest.mark.parametrize("classes", [4, 3000])
+def test_extreme_logits(classes):
+    logits = normal(5, classes) + np.float32([[0], [1e6], [-3e38], [0], [0]])
+    logits[0, 2:], logits[3, 1], logits[4, 2] = -np.inf, -np.inf, np.nan
+    labels, cotangent = np.ones(5, np.int32), normal(5)
+    losses, grad = with_logits(cotangent, logits, labels)
+    with np.errstate(divide="ignore"):
+        assert_close(losses, matrix_oracles.cross_entropy_with_logits(np.float64(logits), labels))
+    slope = matrix_oracles.softmax(np.float64(logits)) - (np.arange(classes) == 1)
+    assert_close(grad, cotangent[:, None] * slope)
+
+
+def test_bfloat16_is_added_up_in_float32():
+    ones, halves = np.ones(1, jnp.bfloat16), np.full((1, 4096), 0.5, jnp.bfloat16)
+    loss, grad = with_logits(ones, halves, np.int32([0]))
+    assert loss[0] == jnp.bfloat16(np.log(4096))
+    np.testing.assert_array_equal(np.float32(grad)[0, 1:], 2**-12)
+    assert multi_label(ones, halves, halves > 0)[0][0] == jnp.bfloat16(4096 * np.log(2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_the_logits_are_not_copied(dtype):
+    logits, labels = jax.ShapeDtypeStruct((256, 5003), dtype), np.zeros(256, np.int32)
+    size = logits.size * logits.dtype.itemsize
+
+    def loss(logits, labels):
+        return jaxops.cross_entropy_with_logits(logits, labels).mean()
+
+    for function in loss, jax.value_and_grad(loss):
+        program = jax.jit(function).lower(logits, labels).compile()
+        assert program.memory_analysis().temp_size_in_bytes < size / 20
+    saved = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(loss, x, labels)[1], logits))
+    assert sum(x.size * x.dtype.itemsize for x in saved) < 1.05 * size
+
+
+def test_multi_label_is_exact_at_and_near_certainty():
+    probs, labels = np.float32([[1, 0], [1, 1e-12], [0, 1]]), np.array([[True, False]] * 3)
+    losses, grad = multi_label(np.ones(3, np.float32), probs, labels)
+    assert_close(losses, [0, 1e-12, np.inf], atol=0)
+    np.testing.assert_array_equal(grad, [[-1, 1], [-1, 1], [-np.inf, np.inf]])
+    small = np.geomspace(1e-10, 0.9, 200, dtype=np.float32)[:, None]
+    losses = jax.jit(jaxops.multi_label_cross_entropy)(small, small < 0)
+    assert_close(losses, -np.log1p(-np.float64(small[:, 0])), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_sparse_labels_count_each_stored_position_once(transposed):
+    # A repeated column whose values cancel, an empty row, a stored zero and spare capacity.
+    labels = jaxops.CSR(np.float32([1, 5, -1, 0, 7]), [2, 0, 2, 1, 3], [0, 3, 3, 4], (3, 4))
+    dense = np.array([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]], bool)
+    labels, dense = (labels.T, dense.T) if transposed else (labels, dense)
+    probs, cotangent = 0.5 + 0.4 * np.tanh(normal(*dense.shape)), normal(len(dense))
+    losses, grad, _ = multi_label(cotangent, probs, labels)
+    assert_close(losses, matrix_oracles.multi_label_cross_entropy(probs, dense))
+    assert_close(grad, cotangent[:, None] / (1 - probs - dense))
+
+
+def test_labels_need_not_be_split_like_the_scores():
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=explicit)
+    probs, flags = np.full((4, 20), 0.25, np.float32), np.eye(4, 20, dtype=bool)
+
+    def total(x):
+        multi = [jaxops.multi_label_cross_entropy(x, y) for y in (flags, sparse)]
+        return (jaxops.cross_entropy_with_logits(x, np.arange(4)) + sum(multi)).sum()
+
+    sparse = jax.device_get(jaxops.CSR.fromdense(flags))
+    program = quick_jit(jax.grad(total))
+    expected = program(probs)
+    with jax.set_mesh(mesh):
+        assert_close(program(jax.device_put(probs, jax.P("a"))), expected)
+
+
+def test_labels_are_not_optional():
+    with pytest.raises(TypeError, match="labels must be an array"):
+        jaxops.multi_label_cross_entropy(np.ones(2), None)
