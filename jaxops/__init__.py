@@ -27,12 +27,20 @@ from jaxops._ops.reduce.reductions import reduce_max, reduce_min, reduce_sum
 from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
 from jaxops._ops.sparse.matrix import CSC, CSR
 from jaxops._ops.sparse.products import sampled_matmul, sparse_matmul
-from jaxops._ops.tables.embedding import embedding_bag, embedding_lookup, embedding_scatter_add
+from jaxops._ops.tables.bags import embedding_bag, embedding_scatter_add
 from jaxops._ops.tables.hashing import hash_ids
+from jaxops._ops.tables.lookup import embedding_lookup
 from jaxops._ops.tables.update import update_rows
-from jaxops._ops.tensors.arrays import add_n, concat, fill_any_like, fill_zeros_like
-from jaxops._ops.tensors.patches import batch_transpose, col2vol, vol2col
-from jaxops._ops.top_k.top_k import classification_error, top_k
+from jaxops._ops.tensors.arrays import (
+    add_n,
+    batch_transpose,
+    concat,
+    fill_any_like,
+    fill_zeros_like,
+)
+from jaxops._ops.tensors.patches import col2vol, vol2col
+from jaxops._ops.top_k.classification_error import classification_error
+from jaxops._ops.top_k.top_k import top_k
 
 __all__ = [
     "ACTIVATIONS",

@@ -8,8 +8,6 @@ import jax
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 PyTree = Any
 Ref = Any  # A ref or a view of one, for which Pallas has no public type.
@@ -88,26 +86,12 @@ def launch(
 
     if updated:
         blank = [lax.empty(x.shape, x.dtype) for x in fresh.values()]
-        initial = jax.tree.map(_unvarying_p.bind, updated)
-        final, results = pl.run_state(call_in_place)((initial, blank))
+        final, results = pl.run_state(call_in_place)((updated, blank))
     else:
         final, results = {}, call({})
-    return jax.tree.map(lambda x: _varying_like(x, (inputs, updated)), in_order(results, final))
+    return in_order(results, final)
 
 
 def interpreted() -> bool:
     """Whether the kernel being traced is for the interpreter, which cannot run inline PTX."""
     return _interpreted.get()
-
-
-def _varying_like(x: Array, operands: PyTree) -> Array:
-    """Under `shard_map`, a kernel's results are wrongly typed as equal on all devices."""
-    axes = {a for y in jax.tree.leaves(operands) for a in jax.typeof(y).manual_axis_type.varying}
-    return lax.pcast(x, tuple(axes - jax.typeof(x).manual_axis_type.varying), to="varying")
-
-
-# The opposite cast, which JAX lacks. A kernel cannot take a ref that is typed as varying.
-_unvarying_p = Primitive("jaxops_unvarying")
-_unvarying_p.def_impl(lambda x: x)
-_unvarying_p.def_abstract_eval(lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()))
-mlir.register_lowering(_unvarying_p, lambda _, x: [x])

@@ -4,10 +4,13 @@ import ast
 import doctest
 import graphlib
 import inspect
+import pickle
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -58,8 +61,6 @@ def imports(module):
 def test_imports_run_one_way_and_use_no_private_jax():
     graph = {module: set(imports(module)) for module in MODULES}
     assert {package_of(module) for module in graph} == set(DEPTH)
-    # The one way back: a matrix's `@` imports the product when it is called.
-    graph["jaxops._ops.sparse.matrix"].remove("jaxops._ops.sparse.products")
     graphlib.TopologicalSorter(graph).prepare()  # Raises if there is a cycle.
     for module, imported in graph.items():
         own = package_of(module)
@@ -69,6 +70,18 @@ def test_imports_run_one_way_and_use_no_private_jax():
             assert own in WITH_FLAX or not name.startswith(("flax", "optax")), complaint
             if name in MODULES and package_of(name) != own:
                 assert DEPTH[package_of(name)] > DEPTH[own], complaint
+
+
+def test_every_operation_is_in_a_family():
+    assert [path.name for path in ROOT.glob("jaxops/_ops/*.py")] == ["__init__.py"]
+
+
+def test_the_changelogs_step_opens_a_pickle_from_the_first_release():
+    stored = b"cjaxops._ops.lstm.weights\nLSTMCarry\n(I1\nI2\ntR."
+    (step,) = re.findall(r"```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.S)
+    with mock.patch.dict(sys.modules):
+        exec(textwrap.dedent(step), {})
+        assert type(pickle.loads(stored)) is jaxops.LSTMCarry
 
 
 def test_importing_jaxops_loads_no_flax_no_kernel_and_no_backend():

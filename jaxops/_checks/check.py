@@ -37,13 +37,22 @@ def array(name: str, value: Any) -> Array:
     return value
 
 
+def arrays(name: str, values: Any) -> list[Array]:
+    """A list or tuple of one array or more."""
+    if not isinstance(values, Sequence):
+        raise TypeError(f"{name} must be a list or tuple of arrays, got {type(values).__name__}")
+    if not values:
+        raise ValueError(f"{name} must hold at least one array, got none")
+    return [array(f"{name}[{i}]", x) for i, x in enumerate(values)]
+
+
 def host_integers(value: Any) -> np.ndarray | None:
-    """`value` with its exact values, if it is integers that JAX has not yet narrowed."""
+    """`value` as an exact NumPy array, if it holds integers and is not yet a JAX array."""
     if _holds_jax_array(value):
         return None
     try:
         host = np.asarray(value)
-    except (TypeError, ValueError):  # `array` has the words for it.
+    except (TypeError, ValueError):  # `array` raises the error.
         return None
     if host.dtype.kind in "fO" and isinstance(value, int | list | tuple):
         host = np.asarray(value, object)  # Python's integers may fit no NumPy type.
@@ -146,7 +155,7 @@ def integers(name: str, value: Any) -> Array:
 
 
 def steps_within(name: str, lengths: Array, steps: int) -> Array:
-    """Booleans [steps, *lengths.shape]. Lengths outside [0, steps] clamp, and tell `checkify`."""
+    """Booleans [steps, *lengths.shape]. A length outside [0, steps] is clamped and reported."""
     if lengths.dtype.itemsize < 4:  # Too narrow to be compared with any number of steps.
         lengths = lengths.astype(jnp.int32)
     message = f"{name} must be between 0 and {steps}"
@@ -173,7 +182,7 @@ def axis(name: str, value: Any, x: Array) -> int:
 
 
 def within_int32(what: str, size: int) -> None:
-    """Check a size that int32 indices must reach. `what` is such as "the number of rows in x"."""
+    """Check a size that int32 indices must reach. `what` describes it for the error."""
     if not jax.export.is_symbolic_dim(size) and size > INT32_MAX:
         raise ValueError(f"{what} must be at most {INT32_MAX}, the limit of int32, got {size}")
 
@@ -194,10 +203,11 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def implementation(value: Any, accepted: Any) -> None:
+def implementation(value: Any, accepted: Any) -> Any:
     """None, or a name in the `Literal` type that the operation's signature has."""
-    if value is not None:  # An eager call on a small array is mostly these checks.
+    if value is not None:  # A shortcut: checks take most of a small eager call's time.
         one_of("implementation", value, (None, *get_args(accepted)))
+    return value
 
 
 def one_of(name: str, value: Any, options: Sequence[Any]) -> None:

@@ -1,8 +1,8 @@
 """A `checkify.debug_check` that costs nothing when `checkify` is not in use.
 
-The plain one leaves an effect on the caller's whole program. That takes a jitted step off JAX's
-fast dispatch path, and `jax.export` cannot serialize it. This primitive is an identity with no
-effect. It keeps the check in a parameter named `call_jaxpr`, which only `checkify` opens.
+JAX's own adds an effect to the caller's program. The effect takes a jitted step off the fast
+dispatch path, and `jax.export` cannot serialize it. This primitive is an identity with no effect.
+It keeps the check in a parameter named `call_jaxpr`, which only `checkify` looks into.
 """
 
 from collections.abc import Callable, Sequence

@@ -35,7 +35,7 @@ def check_below(name: str, host: np.ndarray, limit: int) -> None:
 
 
 def reported(name: str, ids: Array, limit: int) -> Array:
-    """`ids`, of which `checkify` reports any past the end."""
+    """Return `ids`. Under `checkify`, report any id past the end."""
     return debug_checked(ids, lambda ids: ids < limit, f"{name} must be less than {limit}")
 
 
@@ -50,8 +50,8 @@ def offsets(name: str, value: Any, total: int) -> Array:
     if host is not None and host.ndim == 1 and not jax.export.is_symbolic_dim(total):
         if (outside := check.first_outside(host, 0, total)) is not None:
             raise ValueError(f"{name} must be between 0 and {total}, got {outside}")
-        if (falls := np.flatnonzero(host[1:] < host[:-1])).size:
-            before, after = host[falls[0] : falls[0] + 2]
+        if (drops := np.flatnonzero(host[1:] < host[:-1])).size:
+            before, after = host[drops[0] : drops[0] + 2]
             raise ValueError(f"{name} must be in ascending order, got {before} and then {after}")
     value = checked(name, value, None)
     if value.ndim != 1 or value.size == 0:
@@ -60,7 +60,7 @@ def offsets(name: str, value: Any, total: int) -> Array:
 
 
 def reported_offsets(name: str, offsets: Array, total: int) -> Array:
-    """`offsets`, of which `checkify` reports any out of range or out of order."""
+    """Return `offsets`. Under `checkify`, report any that is out of range or out of order."""
 
     def are_valid(offsets: Array) -> Array:
         return (offsets == repaired(offsets, total)).all()
@@ -79,12 +79,12 @@ def segments(offsets: Array, total: int) -> Array:
 
 
 def repaired(offsets: Array, total: int) -> Array:
-    """Each offset clamps to [0, total], and one that falls counts as the highest before it."""
+    """Clamp the offsets to [0, total], and raise a decreasing one to the running maximum."""
     return lax.cummax(jnp.clip(offsets, 0, total))
 
 
 def _narrow(ids: Array) -> Array:
-    """As int32, in which an id that does not fit is still padding, or still past the end."""
+    """Cast to int32 with saturation, so that an id stays padding, or stays past the end."""
     if ids.dtype == jnp.int32:
         return ids
     if ids.size != 0 and jnp.iinfo(ids.dtype).max > INT32_MAX:

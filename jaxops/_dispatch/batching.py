@@ -1,8 +1,8 @@
 """Turn a `vmap` over data into a larger batch.
 
-Batched as it stands, a `custom_vjp` would run a kernel once for each example, and build a whole
-gradient of the weights for each before adding them up. `jax.custom_batching.custom_vmap` would say
-the same as this primitive, but has no reverse mode.
+Under JAX's own batching, a `custom_vjp` would run a kernel once for each example, and build a full
+gradient of the weights for each before adding them up. `jax.custom_batching.custom_vmap` does what
+this primitive does, but has no reverse mode.
 """
 
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def _evaluate(*operands: Array, body: ClosedJaxpr, batch: Function) -> list[Arra
 def _differentiate(
     operands: Sequence[Array], tangents: Sequence[Any], *, body: ClosedJaxpr, batch: Function
 ) -> tuple[list[Array], list[Array]]:
-    # The primitive ends here: a vmap of a gradient does want one for each example.
+    # Inline the body: a vmap around a gradient does want a gradient for each example.
     return jvp_of_nonzero(jaxpr_as_fun(body), tuple(operands), tangents)
 
 

@@ -24,7 +24,7 @@ class Choice(NamedTuple):
     reason: str
 
 
-class _Table(tuple[Choice, ...]):
+class _ChoiceTable(tuple[Choice, ...]):
     """Choices that print as a table."""
 
     def __repr__(self) -> str:
@@ -61,7 +61,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
         fn, args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, Array)]
 
-    return _Table(_choices(jax.make_jaxpr(call)(arrays).jaxpr))
+    return _ChoiceTable(_choices(jax.make_jaxpr(call)(arrays).jaxpr))
 
 
 def _choices(jaxpr: Jaxpr) -> Iterator[Choice]:
@@ -73,9 +73,12 @@ def _choices(jaxpr: Jaxpr) -> Iterator[Choice]:
                 yield from _choices(inner)
 
 
-def record(choice: Choice, x: Array) -> Array:
-    """Return `x`, the input of an operation, marked with the choice made for that operation."""
-    return _choice_p.bind(x, choice=choice)
+def record(choice: Choice, x: Array, *, derivative: Choice | None = None) -> Array:
+    """Return `x`, the input of an operation, marked with the choice made for that operation.
+
+    Once `x` is differentiated, `derivative` replaces the choice, if it is given.
+    """
+    return _choice_p.bind(x, choice=choice, derivative=derivative)
 
 
 def record_no_kernel(op: str, x: Array) -> Array:
@@ -84,10 +87,13 @@ def record_no_kernel(op: str, x: Array) -> Array:
 
 
 _choice_p = Primitive("jaxops_choice")
-_choice_p.def_impl(lambda x, choice: x)
-_choice_p.def_abstract_eval(lambda x, choice: x)
-mlir.register_lowering(_choice_p, lambda context, x, choice: [x])
+_choice_p.def_impl(lambda x, **_: x)
+_choice_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(_choice_p, lambda context, x, **_: [x])
 # The tangent goes unmarked, or a derivative would list the call twice.
-ad.primitive_jvps[_choice_p] = lambda xs, tangents, choice: (record(choice, *xs), *tangents)
-ad.primitive_transposes[_choice_p] = lambda cotangent, x, choice: [cotangent]
-batching.primitive_batchers[_choice_p] = lambda xs, axes, choice: (record(choice, *xs), *axes)
+ad.primitive_jvps[_choice_p] = lambda xs, dxs, choice, derivative: (
+    record(derivative or choice, *xs),
+    *dxs,
+)
+ad.primitive_transposes[_choice_p] = lambda cotangent, x, **_: [cotangent]
+batching.primitive_batchers[_choice_p] = lambda xs, axes, **p: (_choice_p.bind(*xs, **p), *axes)

@@ -3,6 +3,7 @@
 A `jax.custom_vjp` supports neither forward mode nor, when it wraps kernels, second derivatives.
 `with_reference` keeps the kernels for values and for first-order reverse mode, and takes all other
 derivatives from a plain JAX function that computes the same thing, at that function's speed.
+`linear` and `differentiate_as` serve the kernels that have no backward pass of their own.
 """
 
 import functools
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._dispatch.guard import Function, Guard, PyTree, guarded
@@ -29,7 +30,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         fast: A function that supports `jax.vjp`, usually a `jax.custom_vjp` around two kernels.
             Its arguments and its result are pytrees of arrays of any dtype.
         reference: The same function in plain JAX, with the same output types and no side effects.
-        guard: What to run where `fast` cannot be lowered. Its fallback must support `jax.vjp`.
+        guard: None if `fast` is plain JAX. Its fallback must support `jax.vjp`.
     """
 
     def jvp_rule(args: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
@@ -49,7 +50,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         def pull_back(saved: PyTree, cotangents: PyTree) -> list[Array]:
             args, pullback = saved
             hidden = lax.stop_gradient((args, cotangents, pullback))
-            grads = guarded(kernel_grads, guard and grads_guard(guard), *hidden)
+            grads = guarded(kernel_grads, guard and guard.map(grads_of), *hidden)
             return differentiate_as(grads_of(reference), (args, cotangents), value=grads)
 
         def kernel_grads(args: PyTree, cotangents: PyTree, pullback: Function) -> list[Array]:
@@ -58,20 +59,42 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         def grads_of(function: Function) -> Function:
             return lambda args, cotangents, *_: _vjp(function, args, active)[1](cotangents)[0]
 
-        def grads_guard(guard: Guard) -> Guard:
-            return Guard(guard.platform, grads_of(guard.fallback))
-
         rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
         return out, _linear_map(rules, (args, pullback), tangents, like=out)
 
     def primal(*args: PyTree) -> PyTree:
-        # It ends as the rule does, so that vmap puts the mapped axis in the same place for both.
-        # JAX takes that for granted, and would silently mix up the axes otherwise.
+        # End with the same primitive as the rule, so that vmap puts the mapped axis in the same
+        # place for both. JAX assumes that, and would otherwise silently mix up the axes.
         return differentiate_as(reference, args, value=guarded(fast, guard, *args))
 
     function = jax.custom_jvp(primal)
     function.defjvp(jvp_rule, symbolic_zeros=True)
     return function
+
+
+def linear(kernel: Function, plain: Function) -> Function:
+    """Return `kernel(ids, *xs)`, linear in `xs`, with the derivatives and transpose of `plain`.
+
+    A `jax.custom_jvp` alone would not do: a caller's own derivative rule may transpose the call.
+    """
+
+    def run(ids: PyTree, *xs: Array) -> PyTree:
+        traced, like = jax.make_jaxpr(lambda *args: kernel(*args), return_shape=True)(ids, *xs)
+        types = [jax.typeof(x) for x in xs]
+
+        def transpose(ids: PyTree, cotangents: PyTree) -> PyTree:
+            return jax.linear_transpose(functools.partial(plain, ids), *types)(cotangents)
+
+        rules = _Rules(
+            evaluate=lambda *args: jaxpr_as_fun(traced)(*jax.tree.leaves(args)),
+            differentiate=lambda ids, xs: with_jvp(ids, *xs),
+            transpose=transpose,
+        )
+        return _linear_map(rules, ids, xs, like=like)
+
+    with_jvp = jax.custom_jvp(run)  # The kernel computes the value under a derivative too.
+    with_jvp.defjvp(lambda args, tangents: (run(*args), jax.jvp(plain, args, tangents)[1]))
+    return run
 
 
 def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
@@ -150,38 +173,43 @@ def _linear_map(rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree) -
 
     flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
     return out_tree.unflatten(
-        _linear_map_p.bind(*fixed_leaves, *linear_leaves, rules=flat_rules, split=len(fixed_leaves))
+        _linear_map_p.bind(
+            *fixed_leaves, *linear_leaves, rules=flat_rules, num_fixed=len(fixed_leaves)
+        )
     )
 
 
-def _evaluate(*operands: Array, rules: _Rules, split: int) -> list[Array]:
-    return rules.evaluate(operands[:split], operands[split:])
+def _evaluate(*operands: Array, rules: _Rules, num_fixed: int) -> list[Array]:
+    return rules.evaluate(operands[:num_fixed], operands[num_fixed:])
 
 
-def _abstract_eval(*types: Any, **params: Any) -> list[Any]:
-    return jax.make_jaxpr(functools.partial(_evaluate, **params))(*types).out_avals
+def _abstract_eval(*types: Any, **params: Any) -> tuple[list[Any], Any]:
+    traced = jax.make_jaxpr(functools.partial(_evaluate, **params))(*types)
+    return traced.out_avals, traced.effects
 
 
 def _differentiate(
-    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, split: int
+    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, num_fixed: int
 ) -> tuple[list[Array], list[Array]]:
-    return jvp_of_nonzero(rules.differentiate, (operands[:split], operands[split:]), tangents)
+    return jvp_of_nonzero(
+        rules.differentiate, (operands[:num_fixed], operands[num_fixed:]), tangents
+    )
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, rules: _Rules, split: int
+    cotangents: Sequence[Any], *operands: Any, rules: _Rules, num_fixed: int
 ) -> Sequence[Array | None]:
-    grads = rules.transpose(operands[:split], [ad.instantiate_zeros(c) for c in cotangents])
-    return [None] * split + [
+    grads = rules.transpose(operands[:num_fixed], [ad.instantiate_zeros(c) for c in cotangents])
+    return [None] * num_fixed + [
         grad if ad.is_undefined_primal(operand) else None
-        for operand, grad in zip(operands[split:], grads, strict=True)
+        for operand, grad in zip(operands[num_fixed:], grads, strict=True)
     ]
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, split: int
+    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, num_fixed: int
 ) -> tuple[list[Array], list[int]]:
-    fixed_axes, linear_axes = tuple(axes[:split]), tuple(axes[split:])
+    fixed_axes, linear_axes = tuple(axes[:num_fixed]), tuple(axes[num_fixed:])
 
     def batched(rule: Function) -> Function:
         return lambda a, b: jax.vmap(rule, (fixed_axes, linear_axes))(tuple(a), tuple(b))
@@ -194,14 +222,14 @@ def _batch(
         ]
 
     batched_rules = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
-    outputs = _linear_map_p.bind(*operands, rules=batched_rules, split=split)
+    outputs = _linear_map_p.bind(*operands, rules=batched_rules, num_fixed=num_fixed)
     return outputs, [0] * len(outputs)
 
 
 _linear_map_p = Primitive("jaxops_linear_map")
 _linear_map_p.multiple_results = True
 _linear_map_p.def_impl(_evaluate)
-_linear_map_p.def_abstract_eval(_abstract_eval)
+_linear_map_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_linear_map_p] = _differentiate
 ad.primitive_transposes[_linear_map_p] = _transpose

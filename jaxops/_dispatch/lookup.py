@@ -12,7 +12,7 @@ import numpy as np
 from jaxops._dispatch import stamp, table
 from jaxops._dispatch.table import TUNE, Entry
 
-_REACH = 4  # By this factor a size may lie outside those that were measured.
+_REACH = 4  # An entry applies to sizes up to this factor outside the measured range.
 
 _logger = logging.getLogger("jaxops")
 
@@ -26,7 +26,7 @@ class Rule(NamedTuple):
             smaller one, and to no larger one.
         margin: How many times as fast as XLA the kernel must have been, to make up for a fusion
             that it would prevent.
-        activations: Those that the kernel may be handed. A change in one makes its list stale.
+        activations: Those that the kernel may be handed. A change in one makes entries stale.
     """
 
     streamed: Collection[str] = ()
@@ -58,7 +58,7 @@ def find(
 
 
 def _current_entries(device_kind: str, kernel: str, rule: Rule) -> Sequence[Entry] | str:
-    """The user's list, or else the shipped one, but never a stale one."""
+    """The entries in the user's table, or else in the shipped one, but never stale ones."""
     paths = table.user_path(device_kind), table.shipped_path(device_kind)
     tables = [table.read_or_ignore(path) for path in paths]
     stale = None
@@ -82,11 +82,12 @@ def _advise(device_kind: str, problem: str) -> None:
 
 def _nearest(entries: Sequence[Entry], problem: Mapping[str, Any], rule: Rule) -> Entry | None:
     """Of the entries with the same type and variants, the one nearest on a log scale."""
-    sizes, variants = _split(problem)
+    sizes, variants = _sizes_and_variants(problem)
     alike = [
-        (_split(entry.problem)[0], entry)
+        (_sizes_and_variants(entry.problem)[0], entry)
         for entry in entries
-        if entry.problem.keys() == problem.keys() and _split(entry.problem)[1] == variants
+        if entry.problem.keys() == problem.keys()
+        and _sizes_and_variants(entry.problem)[1] == variants
     ]
 
     def within_reach(name: str) -> bool:
@@ -104,7 +105,7 @@ def _nearest(entries: Sequence[Entry], problem: Mapping[str, Any], rule: Rule) -
     return min(usable, key=lambda pair: distance(pair[0]))[1]
 
 
-def _split(problem: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str | bool]]:
-    """The sizes, with 0 counted as 1, and the variants."""
+def _sizes_and_variants(problem: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str | bool]]:
+    """A size of 0 counts as 1."""
     variants = {name: x for name, x in problem.items() if isinstance(x, str | bool)}
     return {name: max(x, 1) for name, x in problem.items() if name not in variants}, variants

@@ -1,8 +1,8 @@
-"""Run a function on the pieces that its operands are already in, whichever axes those split.
+"""Run a function on its operands' shards, however the operands happen to be sharded.
 
-`shard_map` has to be told the split, and a type does not show it for an automatic mesh axis. A
-wrong guess would gather a table, or move every score of a top-k. So there `custom_partitioning`
-asks XLA, once it has decided. That has no derivative, and belongs inside a derivative rule.
+`shard_map` must be told the sharding, and types do not show it for automatic mesh axes. A wrong
+guess would reshard a large operand. So for those axes `custom_partitioning` asks XLA, once XLA has
+decided. It has no derivative, so call `on_shards` inside a derivative rule.
 """
 
 import dataclasses
@@ -21,10 +21,11 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from jaxops._dispatch import sharding
 from jaxops._dispatch.sharding import MeshAxes
+from jaxops._dispatch.target import find_mesh
 
-Names = tuple[str, ...]  # One for each axis of an array. Axes of one name are split alike.
-Split = tuple[tuple[str, MeshAxes], ...]  # Names, and the mesh axes that split them.
-OnPieces = Callable[..., Sequence[Array]]  # Takes the mesh axes by name, and then the operands.
+Names = tuple[str, ...]  # One for each axis of an array. Axes of one name are sharded alike.
+Partition = tuple[tuple[str, MeshAxes], ...]  # Each name, and the mesh axes that shard it.
+OnShards = Callable[..., Sequence[Array]]  # Takes the mesh axes by name, and then the operands.
 
 
 class Signature(NamedTuple):
@@ -32,8 +33,8 @@ class Signature(NamedTuple):
 
     operands: tuple[Names, ...]
     results: tuple[Names, ...]
-    splittable: Names  # If two are split over one mesh axis, the later one is gathered.
-    like: tuple[ShapeDtypeStruct, ...]  # The whole results.
+    shardable: Names  # If two are sharded over one mesh axis, the later one is gathered.
+    like: tuple[ShapeDtypeStruct, ...]  # The results, in their global shapes.
 
 
 def batch_names(count: int) -> Names:
@@ -41,38 +42,40 @@ def batch_names(count: int) -> Names:
     return tuple(f"batch{i}" for i in reversed(range(count)))
 
 
-def typed_split(mesh: AbstractMesh, *named: tuple[Array, Names]) -> Split | None:
-    """How the leading axes of these arrays are split, or None if their types cannot show it."""
-    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or sharding.vmap_holds_an_axis(mesh):
+def explicit_partition(mesh: AbstractMesh, *named: tuple[Array, Names]) -> Partition | None:
+    """How the leading axes of these arrays are sharded, or None if their types do not show it."""
+    if any(mesh.shape[axis] > 1 for axis in mesh.auto_axes) or sharding.vmap_is_sharded(mesh):
         return None
-    pairs = (zip(names, sharding.typed_axes(x), strict=False) for x, names in named)
+    pairs = (zip(names, sharding.explicit_spec(x), strict=False) for x, names in named)
     return tuple(pair for of_one_array in pairs for pair in of_one_array)
 
 
-def usable(split: Split | None, mesh: AbstractMesh, *, interpreted: bool) -> Split | None:
-    """`split`, or none at all where XLA cannot be asked: in `shard_map`, or for the interpreter."""
-    return () if split is None and (interpreted or not sharding.can_split(mesh)) else split
+def usable(
+    partition: Partition | None, mesh: AbstractMesh, *, interpreted: bool
+) -> Partition | None:
+    """XLA cannot be asked inside `shard_map` or for the interpreter. There, shard nothing."""
+    return () if partition is None and (interpreted or not sharding.can_shard(mesh)) else partition
 
 
-def on_pieces(
-    function: OnPieces, signature: Signature, mesh: AbstractMesh, split: Split | None, *args: Array
+def on_shards(
+    function: OnShards, signature: Signature, partition: Partition | None, *args: Array
 ) -> Sequence[Array]:
     """Call `function` on each device, where it may use collectives over the axes that it is given.
 
     Args:
-        function: Its results must be the same on all devices that hold the same piece of them.
+        function: Its results must be the same on all devices that hold the same shard of them.
         signature: Its axes.
-        mesh: With no explicit axes: see `sharding.partitioned_by_xla`.
-        split: From `typed_split`.
-        *args: The whole operands.
+        partition: From `explicit_partition`.
+        *args: The operands, on a mesh with no explicit axes: see `sharding.auto_sharded`.
     """
-    if not sharding.can_split(mesh) or any(0 in x.shape for x in (*args, *signature.like)):
-        return _whole(*args, function=function, signature=signature)
-    if split is None:
-        return _pieces_p.bind(*args, function=function, signature=signature, mesh=mesh)
-    axes = _settle(split, signature, mesh, args)
+    mesh = find_mesh(args)
+    if not sharding.can_shard(mesh) or any(0 in x.shape for x in (*args, *signature.like)):
+        return _unsharded(*args, function=function, signature=signature)
+    if partition is None:
+        return _on_shards_p.bind(*args, function=function, signature=signature, mesh=mesh)
+    axes = _resolve(partition, signature, mesh, args)
     return jax.shard_map(
-        lambda *pieces: tuple(function(axes, *pieces)),
+        lambda *shards: tuple(function(axes, *shards)),
         mesh=mesh,
         in_specs=_specs(signature.operands, axes),
         out_specs=_specs(signature.results, axes),
@@ -80,15 +83,18 @@ def on_pieces(
     )(*args)
 
 
-def _whole(*args: Array, function: OnPieces, signature: Signature, **_: Any) -> Sequence[Array]:
-    return function(dict.fromkeys(signature.splittable, ()), *args)
+def _unsharded(*args: Array, function: OnShards, signature: Signature, **_: Any) -> Sequence[Array]:
+    return function(dict.fromkeys(signature.shardable, ()), *args)
 
 
-def _settle(
-    split: Iterable[tuple[str, MeshAxes]], signature: Signature, mesh: AbstractMesh, args: Sequence
+def _resolve(
+    partition: Iterable[tuple[str, MeshAxes]],
+    signature: Signature,
+    mesh: AbstractMesh,
+    args: Sequence,
 ) -> dict[str, MeshAxes]:
-    """For each name, the first split that was found, less the mesh axes that cannot serve it."""
-    found = {name: axes for name, axes in reversed(list(split)) if axes}
+    """For each name, the first sharding found, less any mesh axis that cannot be used."""
+    found = {name: axes for name, axes in reversed(list(partition)) if axes}
     sizes = {
         name: size
         for names, x in zip(
@@ -97,9 +103,9 @@ def _settle(
         for name, size in zip(names, x.shape, strict=True)
     }
     settled: dict[str, MeshAxes] = {}
-    for name in signature.splittable:
-        taken = {axis for axes in settled.values() for axis in axes}
-        axes = tuple(a for a in found.get(name, ()) if a not in taken and mesh.shape[a] > 1)
+    for name in signature.shardable:
+        axes = tuple(axis for axis in found.get(name, ()) if mesh.shape[axis] > 1)
+        axes = sharding.without(axes, settled.values())
         while axes and sizes[name] % sharding.count_shards(mesh, axes) != 0:
             axes = axes[:-1]
         settled[name] = axes
@@ -110,62 +116,62 @@ def _specs(arrays: Sequence[Names], axes: Mapping[str, MeshAxes]) -> tuple[Parti
     return tuple(PartitionSpec(*(axes.get(name, ()) for name in names)) for names in arrays)
 
 
-def _read(layout: Sharding, mesh: Mesh, ndim: int) -> list[MeshAxes]:
-    """The mesh axes that split each axis of an array.
+def _decode(layout: Sharding, mesh: Mesh, ndim: int) -> list[MeshAxes]:
+    """The mesh axes that shard each axis of an array.
 
-    JAX's own decoding raises if only part of a mesh axis does, as it may after a reshape.
+    JAX's own decoding raises if an axis is sharded over part of a mesh axis, as after a reshape.
     """
     slices = layout.devices_indices_map((mesh.size,) * ndim)
     starts = np.array([[s.start or 0 for s in slices[device]] for device in mesh.devices.flat])
 
-    def splitting(starts: np.ndarray) -> MeshAxes:
+    def mesh_axes(starts: np.ndarray) -> MeshAxes:
         steps = {name: np.diff(starts, axis=i) for i, name in enumerate(mesh.axis_names)}
         strides = {name: step.min() for name, step in steps.items() if step.size and step.min() > 0}
         return tuple(sorted(strides, key=lambda name: -strides[name]))
 
-    return [splitting(column.reshape(mesh.devices.shape)) for column in starts.T]
+    return [mesh_axes(column.reshape(mesh.devices.shape)) for column in starts.T]
 
 
-def _partitioned(function: OnPieces, signature: Signature) -> Callable[..., Sequence[Array]]:
+def _partitioned(function: OnShards, signature: Signature) -> Callable[..., Sequence[Array]]:
     x64 = jax.enable_x64.value  # XLA calls back on a thread that is outside the caller's contexts.
 
-    def partition(mesh: Mesh, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+    def rule(mesh: Mesh, args: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         arrays = zip(signature.operands + signature.results, (*args, *results), strict=True)
-        split = (
+        partition = (
             pair
             for names, x in arrays
-            for pair in zip(names, _read(x.sharding, mesh, x.ndim), strict=True)
+            for pair in zip(names, _decode(x.sharding, mesh, x.ndim), strict=True)
         )
-        axes = _settle(split, signature, mesh.abstract_mesh, args)
+        axes = _resolve(partition, signature, mesh.abstract_mesh, args)
 
-        def local(*pieces: Array) -> tuple[Array, ...]:
+        def local(*shards: Array) -> tuple[Array, ...]:
             with jax.enable_x64(x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-                return tuple(function(axes, *pieces))
+                return tuple(function(axes, *shards))
 
-        def layouts(arrays: Sequence[Names]) -> tuple[NamedSharding, ...]:
+        def shardings(arrays: Sequence[Names]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, spec) for spec in _specs(arrays, axes))
 
-        return mesh, local, layouts(signature.results), layouts(signature.operands)
+        return mesh, local, shardings(signature.results), shardings(signature.operands)
 
     # XLA replaces the body, which only gives the types.
     call = custom_partitioning(lambda *_: tuple(map(jnp.zeros_like, signature.like)))
     sides = (", ".join(map(" ".join, side)) for side in (signature.operands, signature.results))
-    call.def_partition(partition, decode_shardings=False, sharding_rule=" -> ".join(sides))
+    call.def_partition(rule, decode_shardings=False, sharding_rule=" -> ".join(sides))
     return call
 
 
 def _lower(
     context: mlir.LoweringRuleContext,
     *operands: Any,
-    function: OnPieces,
+    function: OnShards,
     signature: Signature,
     mesh: AbstractMesh,
 ) -> Sequence[Any]:
-    """In the jaxpr, `custom_partitioning` would bar an export, and any lowering without devices."""
+    """`custom_partitioning` is added only here: it fails in an export, and with no devices."""
     module: Any = context.module_context
     devices = tuple(module.backend.devices()[: mesh.size]) if module.backend else ()
     spans_mesh = getattr(module.axis_context, "num_devices", None) == len(devices) == mesh.size
-    run = functools.partial(_whole, function=function, signature=signature)
+    run = functools.partial(_unsharded, function=function, signature=signature)
     shardy = jax.config.values.get("jax_use_shardy_partitioner", True)  # GSPMD would abort.
     if spans_mesh and shardy and not module.lowering_parameters.for_export:
         # It wants devices only to number them, so any will do.
@@ -178,11 +184,11 @@ def _lower(
 
 
 def _abstract_eval(first: Any, *_: Any, signature: Signature, **__: Any) -> list[Any]:
-    return [sharding.type_of_whole(first, x.shape, x.dtype) for x in signature.like]
+    return [sharding.replicated_type(first, x.shape, x.dtype) for x in signature.like]
 
 
-_pieces_p = Primitive("jaxops_pieces")
-_pieces_p.multiple_results = True
-_pieces_p.def_impl(_whole)
-_pieces_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_pieces_p, _lower)
+_on_shards_p = Primitive("jaxops_on_shards")
+_on_shards_p.multiple_results = True
+_on_shards_p.def_impl(_unsharded)
+_on_shards_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_on_shards_p, _lower)

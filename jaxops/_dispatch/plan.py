@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh
 
 from jaxops._dispatch import lookup, sharding
 from jaxops._dispatch.choice import Choice, Implementation, record
@@ -17,16 +16,16 @@ from jaxops._dispatch.target import Target
 
 
 class Offer(NamedTuple):
-    """A kernel that an operation could use, and what it would have to do on one device.
+    """A kernel that an operation could use, and the problem that one device would give it.
 
     Attributes:
         kernel: A module in `jaxops._simd` or `pallas_kernels`, which has `plan` and a function of
             its own name.
         problem: The arguments of that `plan`. For a GPU they are also the key to the table:
             `dtype`, sizes, and variants that are strings or booleans.
-        xla_wins: Why the kernel should run only if it is requested, if that is so.
+        xla_wins: A reason to prefer XLA, if there is one. The kernel then runs only on request.
         rule: Which entries of a GPU's table apply to the problem.
-        options: Further arguments of `plan`, which have no bearing on the table.
+        options: Further arguments of `plan`, which are not part of the table's key.
     """
 
     kernel: str
@@ -60,21 +59,28 @@ class Plan(NamedTuple):
     def is_interpreted(self) -> bool:
         return self.implementation == "interpret"
 
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.op, self.implementation, self.reason)
+
     def recorded(self, x: Array) -> Array:
         """`x`, marked for `explain`."""
-        return record(Choice(self.op, self.implementation, self.reason), x)
+        return record(self.choice, x)
 
-    def fallback(self, plain: Function) -> Guard | None:
-        """Where `plain` replaces the kernel. One that was asked for by name is never replaced."""
+    def guard(self, plain: Function) -> Guard:
+        """`plain` replaces the kernel in an export or on another platform, unless it was named."""
         platform = "cpu" if self.implementation == "simd" else "cuda"
-        return Guard(platform, plain) if self.requested is None else None
+        return Guard(platform, plain if self.requested is None else None)
 
-    def guard(self, kernel: Function, plain: Function) -> Function:
-        """`kernel`, but `plain` in an export or on another platform. It has no derivative."""
-        return functools.partial(guarded, kernel, self.fallback(plain))
+    def guarded(self, plain: Function, **static: Any) -> Function:
+        """The kernel behind its guard, with no derivative. On XLA, just `plain`."""
+        if self.kernel is None:
+            return plain
+        kernel = functools.partial(self.kernel, **static)
+        return functools.partial(guarded, kernel, self.guard(plain))
 
 
-def plan(
+def choose(
     op: str,
     requested: Implementation | None,
     target: Target,
@@ -83,7 +89,7 @@ def plan(
     cpu: Offer | None = None,
     gpu: Offer | None = None,
 ) -> Plan:
-    """The best implementation, or else the requested one, which raises rather than fall back.
+    """The best implementation, or the requested one. A request that cannot be met raises.
 
     Args:
         op: The public function.
@@ -93,28 +99,23 @@ def plan(
         cpu: Its SIMD kernel, if it has one.
         gpu: Its Pallas kernel, if it has one.
     """
-    choose = functools.partial(Plan, op, requested)
+    plan = functools.partial(Plan, op, requested)
     if requested == "xla":
-        return choose("xla", "requested")
+        return plan("xla", "requested")
     if 0 in sizes:
-        return choose("xla", "an axis is empty")
+        return plan("xla", "an axis is empty")
 
     def try_kernel() -> Plan | str:
         match requested, target.platform:
             case None, "cpu" if cpu:
-                return cpu.xla_wins or _load(choose("simd", "the CPU kernel is faster"), cpu)
+                return cpu.xla_wins or _load(plan("simd", "the CPU kernel is faster"), cpu)
             case "simd", "cpu" if cpu:
-                return _load(choose("simd", "requested"), cpu)
+                return _load(plan("simd", "requested"), cpu)
             case None, "gpu" if gpu:
-                config = gpu.xla_wins or _measured(gpu, target)
-                chosen = choose("pallas", f"measured faster on {target.device_kind}")
-                return config if isinstance(config, str) else _load_gpu(chosen, gpu, target, config)
-            case "pallas", "gpu" if gpu:
-                config = _measured(gpu, target)
-                config = {} if isinstance(config, str) else config
-                return _load_gpu(choose("pallas", "requested"), gpu, target, config)
-            case "interpret", _ if gpu:
-                return _load_gpu(choose("interpret", "requested"), gpu, target, {})
+                reason = f"measured faster on {target.device_kind}"
+                return gpu.xla_wins or _load_gpu(plan("pallas", reason), gpu, target)
+            case ("pallas", "gpu") | ("interpret", _) if gpu:
+                return _load_gpu(plan(requested, "requested"), gpu, target)
             case _:
                 return _wrong_platform(requested, target)
 
@@ -122,7 +123,7 @@ def plan(
     if isinstance(outcome, Plan):
         return outcome
     if requested is None:
-        return choose("xla", outcome)
+        return plan("xla", outcome)
     raise ValueError(
         f"implementation={requested!r} cannot run this {op}: {outcome}. "
         "Use implementation=None to get the best one that can."
@@ -136,21 +137,22 @@ def too_old_for_pallas() -> str | None:
     return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"
 
 
-def _measured(offer: Offer, target: Target) -> Mapping[str, int] | str:
-    return too_old_for_pallas() or lookup.find(
-        target.device_kind, offer.kernel, offer.problem, offer.rule
-    )
-
-
-def _load_gpu(chosen: Plan, offer: Offer, target: Target, config: Mapping[str, int]) -> Plan | str:
-    if _is_partly_manual(target.mesh):
+def _load_gpu(chosen: Plan, offer: Offer, target: Target) -> Plan | str:
+    """A requested kernel runs whatever the table says, but takes its configuration from it."""
+    if reason := too_old_for_pallas():
+        return reason
+    if target.mesh.manual_axes and not target.mesh.are_all_axes_manual:
         return "a shard_map around it covers only some axes of the mesh"
-    options = {"preferred": config} if config else {}
-    return too_old_for_pallas() or _load(chosen, offer, interpret=chosen.is_interpreted, **options)
+    if chosen.is_interpreted:
+        return _load(chosen, offer, interpret=True)
+    config = lookup.find(target.device_kind, offer.kernel, offer.problem, offer.rule)
+    if isinstance(config, str):
+        return _load(chosen, offer) if chosen.requested else config
+    return _load(chosen, offer, **({"preferred": config} if config else {}))
 
 
 def _load(chosen: Plan, offer: Offer, **options: Any) -> Plan | str:
-    """Import the kernel, now that it is wanted, and put the problem to its own `plan`."""
+    """Import the kernel, and ask its own `plan` for a configuration."""
     name = f"{'pallas_kernels' if chosen.is_pallas else 'jaxops._simd'}.{offer.kernel}"
     try:
         module = importlib.import_module(name)
@@ -169,13 +171,9 @@ def _wrong_platform(requested: Implementation | None, target: Target) -> str:
     return f"it needs a {needed}, and this call is for the platform {target.platform!r}"
 
 
-def _is_partly_manual(mesh: AbstractMesh) -> bool:
-    return bool(mesh.manual_axes) and not mesh.are_all_axes_manual
-
-
 def _reason_against_any_kernel(target: Target, sizes: Sequence[int]) -> str | None:
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return "the shapes are symbolic"
-    if sharding.vmap_holds_an_axis(target.mesh):
+    if sharding.vmap_is_sharded(target.mesh):
         return "vmap runs along an explicitly sharded axis; put a shard_map around it"
     return None

@@ -1,8 +1,15 @@
-"""Run a kernel on each device's own rows. Left alone, XLA would gather the whole batch first."""
+"""Run a function on a mesh. There are three ways, and an operation takes the first that serves:
+
+1. `auto_sharded` leaves the partitioning to XLA. It is for plain JAX.
+2. `per_device` is `shard_map`. It is for a kernel with batch axes, whose operands XLA would gather.
+3. `partitioning.on_shards` keeps the operands sharded as they come. It is for an operand that is
+   too large to reshard.
+"""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,129 +17,58 @@ from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes
 
 from jaxops._dispatch.guard import Function, PyTree
-from jaxops._dispatch.target import find_target
+from jaxops._dispatch.target import find_mesh
 
 MeshAxes = tuple[Hashable, ...]
+REPLICATED = PartitionSpec()
 
 
-def typed_axes(x: Array) -> list[MeshAxes]:
-    """For each axis of `x`, the explicit mesh axes that split it."""
-    return [_as_tuple(entry) for entry in jax.typeof(x).sharding.spec]
-
-
-def type_of_whole(like: Any, shape: Sequence[int], dtype: Any) -> Any:
-    """For a primitive's result: the type `like`, in this shape and split over no explicit axis."""
-    whole = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
-    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=whole)
-
-
-def split_batch(mesh: AbstractMesh, x: Array, batch_axes: Sequence[int]) -> tuple[MeshAxes, ...]:
-    """For each batch axis of `x`, the mesh axes to split it over.
-
-    The type of `x` shows how explicit mesh axes split it, but hides the automatic ones. Each of
-    those goes to the first batch axis that it divides.
-    """
-    split = [typed_axes(x)[axis] for axis in batch_axes]
-    for name in mesh.auto_axes:
-        for i, axis in enumerate(batch_axes):
-            if x.shape[axis] % count_shards(mesh, split[i], (name,)) == 0:
-                split[i] += (name,)
-                break
-    return tuple(split)
-
-
-def spec_beside(x: Array, other: Array) -> list[MeshAxes]:
-    """How the axes of `x` can stay split in one array with those of `other`, which come first."""
-    taken = {name for axes in typed_axes(other) for name in axes}
-    return [tuple(name for name in axes if name not in taken) for axes in typed_axes(x)]
-
-
-def split_alike(*pairs: tuple[Any, Sequence[int]]) -> list[Any]:
-    """Takes arrays (or None) with axes that match, and splits each such axis in all if in any.
-
-    On an explicit mesh, `vmap`, `where` and a gather's derivative demand it, and `*` does not.
-    """
-    splits = ([typed_axes(x)[axis] for axis in axes] for x, axes in pairs if x is not None)
-    shared = [next(filter(None, choices), ()) for choices in zip(*splits, strict=True)]
-
-    def place(x: Array, axes: Sequence[int]) -> Array:
-        spec = typed_axes(x)
-        for axis, names in zip(axes, shared, strict=True):
-            if not spec[axis] and all(name not in taken for name in names for taken in spec):
-                spec[axis] = names
-        if spec == typed_axes(x):
-            return x
-        mesh = find_target([x for x, _ in pairs]).mesh
-        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
-
-    return [None if x is None else place(x, axes) for x, axes in pairs]
-
-
-def count_shards(mesh: AbstractMesh, *split: MeshAxes) -> int:
-    """Into how many pieces these groups of mesh axes cut an array."""
-    return math.prod(mesh.shape[name] for axes in split for name in axes)
-
-
-def can_split(mesh: AbstractMesh) -> bool:
-    """Whether to change the mesh at all. Inside a caller's `shard_map`, JAX 0.10 fails to."""
-    return not mesh.empty and not mesh.manual_axes
-
-
-def on_each_device(
-    function: Function, mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
-) -> Function:
-    """`jax.shard_map`, with the inputs moved into place first."""
-
-    def place(spec: PartitionSpec, tree: PyTree) -> PyTree:
-        return jax.reshard(tree, _explicit_part(mesh, spec))
-
-    def local(*args: PyTree) -> PyTree:
-        return function(*vary_alike(args, like=args))
-
-    def sharded(*args: PyTree) -> PyTree:
-        if mesh.explicit_axes:
-            args = jax.tree.map(place, in_specs, args)
-        return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
-
-    return sharded
-
-
-def partitioned_by_xla(function: Function, mesh: AbstractMesh, out_specs: PyTree) -> Function:
-    """`function` with the explicit axes made automatic, so that it need not say how it is split."""
-    if not mesh.explicit_axes or not can_split(mesh):
-        return function
-
-    def automatic(*args: PyTree) -> PyTree:
-        out_sharding = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs)
-        with jax.sharding.use_abstract_mesh(mesh):
-            return auto_axes(function, axes=mesh.explicit_axes, out_sharding=out_sharding)(*args)
-
-    return automatic
-
-
-def with_whole_results(function: Function) -> Function:
-    """`partitioned_by_xla`, for a function with no batch axis. Keyword arguments are static."""
+def auto_sharded(function: Function, out_specs: PyTree = REPLICATED) -> Function:
+    """`function` with the explicit mesh axes made automatic. Keyword arguments are static."""
 
     @functools.wraps(function)
     def wrapped(*args: PyTree, **static: Any) -> PyTree:
-        bound = functools.partial(function, **static)
-        return partitioned_by_xla(bound, find_target(args).mesh, PartitionSpec())(*args)
+        mesh, bound = find_mesh(args), functools.partial(function, **static)
+        if not mesh.explicit_axes or not can_shard(mesh):
+            return bound(*args)
+        out_sharding = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out_sharding)(*args)
 
     return wrapped
 
 
-def over_devices(
-    function: Function, mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree
-) -> Function:
-    """`on_each_device` where that is possible, and else `partitioned_by_xla`."""
-    if can_split(mesh) and not vmap_holds_an_axis(mesh):
-        return on_each_device(function, mesh, in_specs, out_specs)
-    return partitioned_by_xla(function, mesh, out_specs)
+def per_device(function: Function, in_specs: PyTree, out_specs: PyTree) -> Function:
+    """`jax.shard_map` on resharded inputs, or `auto_sharded` where JAX allows no `shard_map`."""
+
+    def local(*args: PyTree) -> PyTree:
+        return function(*vary_alike(args))
+
+    def wrapped(*args: PyTree) -> PyTree:
+        mesh = find_mesh(args)
+        if not can_shard(mesh) or vmap_is_sharded(mesh):
+            return auto_sharded(function, out_specs)(*args)
+        if mesh.explicit_axes:
+            shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), in_specs)
+            args = jax.tree.map(lambda to, tree: jax.reshard(tree, to), shardings, args)
+        return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
+
+    return wrapped
 
 
-def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
-    """Whether an enclosing `vmap` runs along an explicit mesh axis, which bars `shard_map`."""
-    if not mesh.explicit_axes or not can_split(mesh):
+def can_shard(mesh: AbstractMesh) -> bool:
+    """Whether there is a mesh, outside any `shard_map`. Inside one, JAX 0.10 cannot change it."""
+    return not mesh.empty and not mesh.manual_axes
+
+
+def is_local(mesh: AbstractMesh) -> bool:
+    """Whether every array lies on one device: with no mesh, or in a `shard_map` over all of it."""
+    return mesh.empty or mesh.are_all_axes_manual
+
+
+def vmap_is_sharded(mesh: AbstractMesh) -> bool:
+    """Whether an enclosing `vmap` maps an explicitly sharded axis, which rules out `shard_map`."""
+    if not mesh.explicit_axes or not can_shard(mesh):
         return False
     axes = frozenset(mesh.axis_names)
     probe = jax.shard_map(lambda: None, mesh=mesh, in_specs=(), out_specs=None, axis_names=axes)
@@ -143,12 +79,83 @@ def vmap_holds_an_axis(mesh: AbstractMesh) -> bool:
     return False
 
 
-def vary_alike(tree: PyTree, *, like: PyTree) -> PyTree:
-    """Inside `shard_map`, type each leaf as varying over every axis that a leaf of `like` does.
+def explicit_spec(x: Array) -> list[MeshAxes]:
+    """For each axis of `x`, the explicit mesh axes that it is sharded over."""
+    return [_as_tuple(entry) for entry in jax.typeof(x).sharding.spec]
 
-    For shared weights this cast transposes to the sum over devices, so no backward pass needs one.
+
+def batch_spec(mesh: AbstractMesh, x: Array, batch_axes: Sequence[int]) -> list[MeshAxes]:
+    """For each axis of `x`, the mesh axes to shard it over. Only the batch axes get any.
+
+    The type of `x` shows the explicit mesh axes, but not the automatic ones. Each automatic mesh
+    axis goes to the first batch axis whose size it divides.
     """
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(like)))
+    spec = [names if axis in batch_axes else () for axis, names in enumerate(explicit_spec(x))]
+    for name in mesh.auto_axes:
+        for axis in batch_axes:
+            if x.shape[axis] % count_shards(mesh, (*spec[axis], name)) == 0:
+                spec[axis] += (name,)
+                break
+    return spec
+
+
+def local_shape(mesh: AbstractMesh, shape: Sequence[int], spec: Iterable[MeshAxes]) -> list[int]:
+    """The shape of one device's shard."""
+    counts = [count_shards(mesh, names) for names in spec] if can_shard(mesh) else []
+    return [size // count for size, count in itertools.zip_longest(shape, counts, fillvalue=1)]
+
+
+def count_shards(mesh: AbstractMesh, axes: MeshAxes) -> int:
+    return math.prod(mesh.shape[name] for name in axes)
+
+
+def shard_alike(*operands: tuple[Any, Sequence[int | None]]) -> list[Any]:
+    """Reshard arrays so that their matching axes are sharded over the same explicit mesh axes.
+
+    `vmap`, `where` and the derivative of a gather all require that, although `*` does not.
+
+    Args:
+        *operands: Pairs of an array and its matching axes, in one order, with None for an axis that
+            it lacks. An array may be None. Where two disagree, the earlier one wins.
+    """
+    arrays = [(explicit_spec(x), axes) for x, axes in operands if x is not None]
+    shared: dict[int, MeshAxes] = {}
+    for spec, axes in arrays:
+        for i, axis in enumerate(axes):
+            if axis is not None and not shared.get(i):
+                shared[i] = without(spec[axis], shared.values())
+
+    def reshard(x: Array, axes: Sequence[int | None]) -> Array:
+        matching = {axis: shared[i] for i, axis in enumerate(axes) if axis is not None}
+        old = explicit_spec(x)
+        new = [matching.get(i, without(names, matching.values())) for i, names in enumerate(old)]
+        if new == old:
+            return x
+        mesh = find_mesh([x for x, _ in operands])
+        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*new)))
+
+    return [None if x is None else reshard(x, axes) for x, axes in operands]
+
+
+def without(axes: MeshAxes, spec: Iterable[MeshAxes]) -> MeshAxes:
+    """Those of the mesh `axes` that `spec` does not use. An array may use each only once."""
+    taken = {name for names in spec for name in names}
+    return tuple(name for name in axes if name not in taken)
+
+
+def replicated_type(like: Any, shape: Sequence[int], dtype: Any) -> Any:
+    """The type of a primitive's result: on the mesh of the type `like`, and replicated."""
+    replicated = like.sharding.update(spec=PartitionSpec(*[None] * len(shape)))
+    return like.update(shape=shape, dtype=dtype, weak_type=False, sharding=replicated)
+
+
+def vary_alike(tree: PyTree) -> PyTree:
+    """Inside `shard_map`, cast each leaf to vary over every mesh axis that any leaf varies over.
+
+    A custom derivative rule needs this first. The cast of a shared weight transposes to `psum`, so
+    the rule itself never sums over devices.
+    """
+    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
 
     def vary(x: Array) -> Array:
         missing = axes - _varying_axes(x)

@@ -1,4 +1,4 @@
-"""Identify a GPU kernel, so that a table vouches only for the code that `tune` checked."""
+"""Identify a GPU kernel, so that a table applies only to the code that `tune` checked."""
 
 import functools
 import hashlib
@@ -22,7 +22,7 @@ class Stamp(NamedTuple):
     """What was checked."""
 
     jax: str  # Its version.
-    source: str  # A hash of all the kernels' files. While it holds, so does `program`.
+    source: str  # A hash of all the kernels' files. If it is unchanged, so is `program`.
     program: str  # A hash of the kernel's lowered probes, which no name or comment changes.
 
 
@@ -40,7 +40,7 @@ def change_since(stamp: Stamp, kernel: str, activations: Activations = ()) -> st
     try:
         unchanged = stamp.source == _source(activations)
         unchanged = unchanged or stamp.program == _program(kernel, activations)
-    except Exception as error:  # A kernel that no longer lowers must cost only the kernel.
+    except Exception as error:  # A kernel that no longer lowers must not fail the call.
         return f"the kernel no longer loads ({error})"
     return None if unchanged else "the kernel has changed"
 
@@ -58,7 +58,7 @@ def fingerprint(function: Callable[[], Any]) -> str:
             traced = jax.jit(lambda: jax.tree.leaves(function())).trace()
             return _anonymous_texts(traced.lower(lowering_platforms=("cuda",)).compiler_ir())
 
-    with ThreadPoolExecutor(1) as thread:  # It is free of the caller's trace and mesh.
+    with ThreadPoolExecutor(1) as thread:  # A new thread is outside the caller's trace and mesh.
         return _hash(text.encode() for text in thread.submit(lower).result())
 
 

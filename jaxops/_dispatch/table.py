@@ -142,12 +142,12 @@ def _is_valid(field: str, value: Any) -> bool:
 
 
 def _from_version_1(table: dict[str, Any]) -> dict[str, Any]:
-    """Its lists name no kernel, so they are stale. The LSTM's entries had their sizes inline."""
+    """Version 1 has no stamps, so it opens as stale. Some entries have their problem inline."""
 
     def entry(row: Any) -> Any:
         if not isinstance(row, dict):
             return row
-        inline = {name: row.get(name) for name in ("dtype", "steps", "batch", "hidden")}
+        inline = {name: value for name, value in row.items() if name not in Entry._fields}
         status = "failed" if row.get("kernel_ms") is None else "passed"
         return {"problem": inline, **row, "status": status, "config": row.get("config") or {}}
 

@@ -19,17 +19,18 @@ class Target(NamedTuple):
 def find_target(operands: Any) -> Target:
     """Look at the operands' mesh, the ambient mesh, the operands' device and the default device."""
     arrays = jax.tree.leaves(operands)
-    mesh = _find_mesh(arrays)
+    mesh = find_mesh(arrays)
     device = mesh.abstract_device or _find_device(arrays)
     platform = "gpu" if device.platform in ("cuda", "rocm") else device.platform
     return Target(platform, device.device_kind, mesh)
 
 
-def _find_mesh(arrays: list[Array]) -> AbstractMesh:
+def find_mesh(operands: Any) -> AbstractMesh:
+    """The operands' mesh, or else the ambient one."""
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes:  # Inside shard_map, a closed-over array still shows the outer mesh.
         return ambient
-    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    meshes = (jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands))
     return next((mesh for mesh in meshes if not mesh.empty), ambient)
 
 

@@ -17,10 +17,14 @@ def kernel_shape(num_slots: int, in_features: int, out_features: int) -> check.S
     return tuple(check.integer(name, size, at_least=1) for name, size in sizes.items())
 
 
-def slot_inputs(inputs: ArrayLike, slot_axis: int, num_slots: int, in_features: int) -> Array:
-    """Checked here, since `batch_fc` would blame the weights."""
+def ranked_inputs(inputs: ArrayLike, slot_axis: int) -> Array:
     check.one_of("slot_axis", slot_axis, (0, 1))
-    inputs = check.ranked("inputs", inputs, ("N", "S", "I") if slot_axis else ("S", "N", "I"))
+    return check.ranked("inputs", inputs, ("N", "S", "I") if slot_axis else ("S", "N", "I"))
+
+
+def slot_inputs(inputs: ArrayLike, slot_axis: int, num_slots: int, in_features: int) -> Array:
+    """Checked here, since the error from `batch_fc` would name the weights."""
+    inputs = ranked_inputs(inputs, slot_axis)
     batch = inputs.shape[1 - slot_axis]
     shape = (batch, num_slots, in_features) if slot_axis else (num_slots, batch, in_features)
     return check.shaped("inputs", inputs, shape, "to match the layer")

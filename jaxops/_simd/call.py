@@ -32,10 +32,6 @@ def call(
     )
     operands = [_or_empty(leaf) for leaf in jax.tree.leaves(args, is_leaf=_is_none)]
     arrays = function(*operands, **options)
-    # Under shard_map, a custom call's results are typed as if they were equal on every device.
-    varying = {axis for x in operands for axis in jax.typeof(x).manual_axis_type.varying}
-    if varying:
-        arrays = jax.lax.pcast(arrays, tuple(sorted(varying)), to="varying")
     return tree.unflatten(
         None if result is None else array for result, array in zip(results, arrays, strict=True)
     )

@@ -32,7 +32,7 @@ _lock = threading.Lock()
 
 
 class SimdConfig(NamedTuple):
-    """For a kernel that lays out its own work, all there is to choose is the library."""
+    """The configuration of a kernel that schedules its own work: just which library to call."""
 
     width: str  # One of `widths()`.
 

@@ -19,12 +19,12 @@ Outputs = tuple[Carry, Array, Array | None]  # the final carry, every h, every c
 
 _ACTIVATIONS = ("sigmoid", "relu", "tanh", "linear")  # In the order of src/activations.h.
 
-# The multiply-adds that pay for waking a thread, and for its meeting a team in every round.
+# The multiply-adds that pay for waking a thread, and for a team's barrier in every round.
 _WORK_PER_THREAD = 2**20
 _WORK_PER_ROUND = 2**18
 
-# Each group reads all the weights in every round, which takes enough sequences to repay.
-_MAX_CACHED_HIDDEN = 128  # Up to here the recurrent kernel stays in the cache, and one is enough.
+# Each group reads all the weights in every round, so it needs enough sequences to pay for that.
+_MAX_CACHED_HIDDEN = 128  # Up to here the weights stay in the cache, and one sequence is enough.
 _HIDDEN_PER_SEQUENCE = 32  # Beyond it, a group needs a sequence for every so many units.
 _SINGLE_STEP_GROUP = 64  # The sequences that a group needs if it has only one round.
 
@@ -39,7 +39,7 @@ class SimdLSTMConfig(NamedTuple):
     width: str  # One of `library.widths()`.
     time_major: bool  # The layout that the caller's arrays really have in memory.
     max_groups: int  # Threads go first to separate groups of sequences, up to this many,
-    max_team: int  # and then up to this many share each group, counting those who join it late.
+    max_team: int  # and then up to this many share each group, counting threads that join late.
     chunk_steps: int  # The most steps in a chunk, over all its sequences.
 
 
@@ -73,7 +73,7 @@ def plan(
         time_major=time_major,
         max_groups=min(max(groups, 1), 1 + copies, threads),
         max_team=min(max(team, 1), threads),
-        # Short chunks stay in the L2 cache beside small weights. Long ones reread large ones less.
+        # Short chunks fit the L2 cache beside small weights. Long chunks reread large weights less.
         chunk_steps=96 if weights_size <= 2**17 else 512,
     )
 
@@ -161,7 +161,7 @@ def _run_pass(name: str, static: _Static, like: Any, inputs: _Inputs, *more: Any
             return tree
         return jax.tree.map(lambda a: a.swapaxes(0, 1) if a.ndim == 3 else a, tree)
 
-    # With a third axis, the flags count as sequences too.
+    # Give the flags a third axis, so that `swap_layout` transposes them too.
     live, clear = jax.tree.map(lambda flags: flags[..., None], (inputs.live, inputs.clear))
     args = swap_layout((inputs._replace(live=live, clear=clear), more))
     like = jax.eval_shape(swap_layout, like)

@@ -1,4 +1,4 @@
-"""The moves of a row-sparse step for CPUs, which `jaxops/_ops/tables/xla.py` defines."""
+"""The row operations for CPUs, which `jaxops/_ops/tables/xla.py` defines."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._simd import library
 from jaxops._simd.call import call
 
-_MOVES = ("merge", "take", "put", "add")  # In the order of src/rows.cc.
+_OPERATIONS = ("merge", "gather", "scatter", "scatter_add")  # In the order of src/rows.cc.
 
 
 def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
@@ -22,16 +22,21 @@ def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
 
 
 def rows(
-    ids: Array, *arrays: Array, move: str, limit: int = 0, size: int = 0, config: library.SimdConfig
+    ids: Array,
+    *arrays: Array,
+    operation: str,
+    limit: int = 0,
+    size: int = 0,
+    config: library.SimdConfig,
 ) -> Any:
-    """One move, on arrays with no empty axis. `limit` and `size` are for "merge".
+    """One operation, on arrays with no empty axis. `limit` and `size` are for "merge".
 
     No table is reshaped on its way to the kernel, since XLA would then copy it.
     """
     row_shape = arrays[0].shape[1:]
     width = math.prod(row_shape)
     options = {
-        "move": np.int32(_MOVES.index(move)),
+        "move": np.int32(_OPERATIONS.index(operation)),
         "limit": np.int64(limit),
         "width": np.int64(width),
         "item_size": np.int64(arrays[0].dtype.itemsize),
@@ -39,19 +44,19 @@ def rows(
     run = functools.partial(call, "rows", config.width, options=options)
     like = jax.ShapeDtypeStruct
 
-    if move == "merge":
+    if operation == "merge":
         return run((like((size,), np.int32), like((size, *row_shape), np.float32)), (ids, arrays))
 
     @jax.custom_batching.custom_vmap
     def on_table(ids: Array, table: Array, *new: Array) -> Array:
-        if move == "take":
+        if operation == "gather":
             return run(like((*ids.shape, *row_shape), table.dtype), (ids.ravel(), table))
         return run(table, (ids.ravel(), table, new), in_place={1: 0})
 
     @on_table.def_vmap
     def on_tables(count: int, batched: Sequence[bool], *args: Array) -> tuple[Array, bool]:
-        """Stacked tables count as one long one. A loop over them would copy each in turn."""
-        if move == "take" and not batched[1]:
+        """Treat stacked tables as one long table. A loop over them would copy each in turn."""
+        if operation == "gather" and not batched[1]:
             return on_table(*args), True
         ids, tables, *new = args = tuple(
             x if is_batched else jnp.broadcast_to(x, (count, *x.shape))

@@ -5,13 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._checks import check
+from jaxops._ops.recurrent.block import as_lstm_weights, check_block_weights, swap_gates
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
-from jaxops._ops.recurrent.weights import LSTMWeights
-from jaxops.convert._reading import lstm_weights, reorder, weight
+from jaxops.convert._reading import weight
 from jaxops.convert._writing import only_layer
-
-_GATES = "igfo"  # The block form calls g z.
 
 
 def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
@@ -28,18 +25,9 @@ def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
     >>> forward.kernel.shape, forward.bias.tolist()
     ((2, 4), [0.0, 2.0, 1.0, 3.0])
     """
-    w = weight("w", w, ["I + H", "4H"])
-    hidden, extra = divmod(w.shape[1], 4)
-    if extra or len(w) < hidden:
-        raise ValueError(f"w must have shape [I + H, 4H], got {w.shape}")
-    kernel, recurrent_kernel = jnp.split(w, [len(w) - hidden])
-    weights = lstm_weights(("w", kernel), ("w", recurrent_kernel), ("b", b))
-    if peephole is not None:
-        peephole = check.shaped(
-            "peephole", weight("peephole", peephole, ["3", "H"]), (3, hidden), "wci, wcf and wco"
-        )
-    arrays = (reorder(array, _GATES, "ifgo") for array in weights[:3])
-    return ((LSTMWeights(*arrays, peephole=peephole),),)
+    w, b = weight("w", w, ["I + H", "4H"]), weight("b", b, ["4H"])
+    peephole = None if peephole is None else weight("peephole", peephole, ["3", "H"])
+    return ((as_lstm_weights(check_block_weights(w, b, peephole, in_features=None)),),)
 
 
 def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None]:
@@ -60,5 +48,5 @@ def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None
             "layers[0] has a backward direction, which the block layout does not have; "
             "convert each direction by itself, as [(weights,)]"
         )
-    w, b = (reorder(a, "ifgo", _GATES) for a in (jnp.concatenate([kernel, recurrent_kernel]), bias))
+    w, b = swap_gates(jnp.concatenate([kernel, recurrent_kernel])), swap_gates(bias)
     return w, b, None if peephole is None else tuple(peephole)

@@ -1,6 +1,6 @@
 """The parameters of Flax's four LSTM cells, alone or in an `RNN` or a `Bidirectional`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
 import jax
@@ -91,14 +91,6 @@ def _bare(tree: Any) -> Any:
     return {key: _bare(value) for key, value in tree.items()}
 
 
-def _paths(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if not isinstance(tree, dict):
-        yield path, tree
-        return
-    for key, value in tree.items():
-        yield from _paths(value, f"{path}/{key}" if path else str(key))
-
-
 def _fields(cell: str) -> list[list[str]]:
     """The paths of the parts of the kernel, of the recurrent kernel and of the bias."""
     of_x, of_h = _DENSE_LAYERS[cell]
@@ -107,7 +99,8 @@ def _fields(cell: str) -> list[list[str]]:
 
 
 def _read_cell(name: str, tree: Any) -> LSTMWeights:
-    arrays = dict(_paths(tree))
+    leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not isinstance(node, dict))
+    arrays = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
     def expected(cell: str) -> list[str]:
         return [path for field in _fields(cell) for path in field]

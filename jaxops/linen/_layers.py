@@ -44,8 +44,7 @@ class BatchFC(nn.Module):
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
         """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
-        check.one_of("slot_axis", self.slot_axis, (0, 1))
-        x = check.ranked("inputs", inputs, ("N", "S", "I") if self.slot_axis else ("S", "N", "I"))
+        x = layers.ranked_inputs(inputs, self.slot_axis)
         slots, features = x.shape[self.slot_axis], check.integer("features", self.features)
         shape = layers.kernel_shape(slots, x.shape[2], features)
         kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)

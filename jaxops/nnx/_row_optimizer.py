@@ -47,7 +47,7 @@ class RowOptimizer(nnx.Pytree):
         parameter = _parameter(embed)
 
         def as_variable(x: Array) -> nnx.OptState:
-            if x.shape == parameter.shape:  # The metadata may say how to split it.
+            if x.shape == parameter.shape:  # The metadata may say how to shard it.
                 return nnx.OptVariable(x, **parameter.get_metadata())
             return nnx.OptArray(x)
 
@@ -85,11 +85,11 @@ class RowOptimizer(nnx.Pytree):
 def _initial_state(tx: optax.GradientTransformation, table: Array) -> Any:
     """`tx.init` of a table of at least float32, under `jit` so that no such copy is made."""
     layout = optimizer.state_layout(tx, table)
-    # On an automatic mesh, `jit` would put whole arrays of zeros on every device.
-    split = getattr(table, "sharding", None)
-    split = split if isinstance(split, NamedSharding) else None
+    # On an automatic mesh, `jit` would replicate the arrays of zeros.
+    sharding = getattr(table, "sharding", None)
+    sharding = sharding if isinstance(sharding, NamedSharding) else None
     shardings = jax.tree.map(
-        lambda x: split if optimizer.has_rows(x) and x.ndim == table.ndim else None, layout
+        lambda x: sharding if optimizer.has_rows(x) and x.ndim == table.ndim else None, layout
     )
     wide = dtypes.accumulator(table.dtype)
     return jax.jit(lambda table: tx.init(table.astype(wide)), out_shardings=shardings)(table)

@@ -78,7 +78,7 @@ ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
         "linear": Activation("linear", linear, lambda grad, y: jnp.asarray(grad)),
     }
 )
-IN_KERNELS = tuple(ACTIVATIONS.values())  # A GPU kernel's probes take them in this order.
+IN_KERNELS = tuple(ACTIVATIONS.values())  # In the order that the GPU kernels' probes take them.
 
 # Flax's cells hold JAX's own functions, and should reach the kernels too.
 _JAX_EQUIVALENTS = {

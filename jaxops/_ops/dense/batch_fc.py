@@ -11,18 +11,18 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes
-from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import GpuImplementation
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._dispatch.guard import Function
 from jaxops._dispatch.lookup import Rule
+from jaxops._dispatch.plan import Offer, choose
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.dense import activations
 
 
-class _Options(NamedTuple):
+class _LayerOptions(NamedTuple):
     """Everything static about one call."""
 
     activation: activations.Activation | activations.CustomActivation
@@ -73,51 +73,50 @@ def batch_fc(
         b = check.shaped("b", b, (slots, out_features), "[S, O], to match w")
 
     target = find_target((x, w, b))
-    options = _Options(resolved, slot_axis, check.precision(precision), implementation, target)
+    options = _LayerOptions(resolved, slot_axis, check.precision(precision), implementation, target)
     # A caller's function stays outside the jit, so it may hold parameters or be new at each call.
-    return (_choose_and_run if resolved.name is None else _layer)(x, w, b, options)
+    return (_layer if resolved.name is None else _layer_jit)(x, w, b, options)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _layer(x: Array, w: Array, b: Array | None, options: _Options) -> Array:
+def _layer(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
+    x, w, b = sharding.shard_alike((x, [options.slot_axis]), (w, [0]), (b, [0]))
     default = None if options.target.platform == "gpu" else "xla"
-    if (options.implementation or default) == "xla":
+    if (options.implementation or default) == "xla" or options.activation.name is None:
         return _choose_and_run(x, w, b, options)
-    x, w, b = sharding.split_alike((x, [options.slot_axis]), (w, [0]), (b, [0]))
     # For a kernel, a `vmap` over x alone must add rows, and not a gradient of w for each example.
-    args, batch_axis = sharding.vary_alike((x, w, b), like=(x, w, b)), 1 - options.slot_axis
+    batch_axis = 1 - options.slot_axis
     return call_with_batch_axes(
         lambda x, w, b: [_choose_and_run(x, w, b, options)],
-        args,
-        (batch_axis, None, None),
-        (batch_axis,),
+        sharding.vary_alike((x, w, b)),
+        in_axes=(batch_axis, None, None),
+        out_axes=(batch_axis,),
     )[0]
 
 
-def _choose_and_run(x: Array, w: Array, b: Array | None, options: _Options) -> Array:
+_layer_jit = jax.jit(_layer, static_argnames="options")
+
+
+def _choose_and_run(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
     """The layer on x [S, *batch, I], or [*batch, S, I]."""
     mesh, dtype = options.target.mesh, jnp.result_type(*jax.tree.leaves((x, w, b)))
     slot_axis = x.ndim - 2 if options.slot_axis else 0
     batch_axes = [axis for axis in range(x.ndim - 1) if axis != slot_axis]
-    *rows, slots = sharding.split_batch(mesh, x, [*batch_axes, slot_axis])
-
-    def on_one_device(size: int, *split: sharding.MeshAxes) -> int:
-        return size // sharding.count_shards(mesh, *split) if sharding.can_split(mesh) else size
-
+    spec = sharding.batch_spec(mesh, x, [*batch_axes, slot_axis])
+    shape = sharding.local_shape(mesh, x.shape, spec)
     problem = {
         "dtype": dtype,
-        "slots": on_one_device(w.shape[0], slots),
-        "batch": on_one_device(math.prod(x.shape[axis] for axis in batch_axes), *rows),
+        "slots": shape[slot_axis],
+        "batch": math.prod(shape[axis] for axis in batch_axes),
         "in_features": w.shape[1],
         "out_features": w.shape[2],
-        # Other rows have to be padded first, which may well change the winner.
+        # Unaligned rows must be padded first, which may make XLA the faster.
         "aligned": all(size * dtype.itemsize % 16 == 0 for size in w.shape[1:]),
     }
     static = {"activation": options.activation, "precision": options.precision}
     rule = Rule(streamed=("slots", "batch"), activations=activations.IN_KERNELS)
-    offer = planning.Offer("batch_fc", problem, _xla_wins(x, w), rule, options=static)
+    offer = Offer("batch_fc", problem, _xla_wins(x, w), rule, options=static)
     sizes = *x.shape, w.shape[2]
-    plan = planning.plan("batch_fc", options.implementation, options.target, sizes, gpu=offer)
+    plan = choose("batch_fc", options.implementation, options.target, sizes, gpu=offer)
     x, plain = plan.recorded(x), functools.partial(_plain, options=options)
     if plan.kernel is None:
         return plain(x, w, b)
@@ -125,9 +124,9 @@ def _choose_and_run(x: Array, w: Array, b: Array | None, options: _Options) -> A
     kernel = functools.partial(
         plan.kernel, activation=options.activation, slot_axis=options.slot_axis
     )
-    run = with_reference(_with_batch_axes(kernel, options.slot_axis), plain, plan.fallback(plain))
-    spec = PartitionSpec(*rows, slots) if options.slot_axis else PartitionSpec(slots, *rows)
-    run = sharding.over_devices(run, mesh, (spec, PartitionSpec(slots), PartitionSpec(slots)), spec)
+    run = with_reference(_with_batch_axes(kernel, options.slot_axis), plain, plan.guard(plain))
+    rows, slots = PartitionSpec(*spec), PartitionSpec(spec[slot_axis])
+    run = sharding.per_device(run, (rows, slots, slots), rows)
     return run(*jax.tree.map(lambda array: array.astype(dtype), (x, w, b)))
 
 
@@ -147,7 +146,7 @@ def _with_batch_axes(kernel: Function, slot_axis: int) -> Function:
     return flattened
 
 
-def _plain(x: Array, w: Array, b: Array | None, options: _Options) -> Array:
+def _plain(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
     slot_axis = options.slot_axis
     if x.ndim > 3:
         return jax.vmap(lambda x: _plain(x, w, b, options), 1 - slot_axis, 1 - slot_axis)(x)
@@ -169,5 +168,4 @@ def _affine(
         y = jnp.dot(x, w, precision=precision, preferred_element_type=wide)
         return y if b is None else y + b.astype(wide)[None]
 
-    x, w, b = sharding.split_alike((x, [slot_axis]), (w, [0]), (b, [0]))
     return jax.vmap(dense, (slot_axis, 0, 0), slot_axis)(x, w, b)

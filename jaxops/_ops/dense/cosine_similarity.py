@@ -47,11 +47,11 @@ def _cosine_similarity(a: Array, b: Array, scale: Array) -> Array:
     wide = dtypes.accumulator(dtype)
     a = record_no_kernel("cosine_similarity", a)
     rows = [lax.broadcast_to_rank(x.astype(dtype), rank) for x in (a, b)]
-    return (scale.astype(wide) * _cosine(*sharding.vary_alike(rows, like=rows))).astype(dtype)
+    return (scale.astype(wide) * _cosine(*sharding.vary_alike(rows))).astype(dtype)
 
 
 class _Sums(NamedTuple):
-    """Of the products of two rows, after each was multiplied by its factor."""
+    """The dot products of two rows, after each row was multiplied by its factor."""
 
     ab: Array
     aa: Array
@@ -90,7 +90,7 @@ def _inverse_norm(squares: Array) -> Array:
 
 
 def _in_range(cosine: Array) -> Array:
-    """Rounding can carry it past 1, where `arccos` is NaN. The derivative stays as it is."""
+    """Clip the value and not the derivative. Rounding can exceed 1, where `arccos` is NaN."""
     return cosine + lax.stop_gradient(jnp.clip(cosine, -1, 1) - cosine)
 
 

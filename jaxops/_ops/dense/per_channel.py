@@ -1,4 +1,4 @@
-"""Slopes and biases that blocks of adjacent features share."""
+"""`prelu` and `add_shared_bias`: one parameter for each block of adjacent features."""
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ def _one_per_block(name: str, values: ArrayLike, x: Array) -> Array:
     )
 
 
-def _spread(values: Array, x: Array) -> Array:
+def _per_feature(values: Array, x: Array) -> Array:
     """One of `values` for each position on the last axis of `x`, ready to broadcast."""
     if values.ndim == 0:
         return values
@@ -67,7 +67,7 @@ def _prelu(x: Array, slope: Array) -> Array:
     dtype = jnp.result_type(x, slope)
     wide = dtypes.accumulator(dtype)
     x = record_no_kernel("prelu", x).astype(wide)
-    return _leaky(x, _spread(slope.astype(wide), x)).astype(dtype)
+    return _leaky(x, _per_feature(slope.astype(wide), x)).astype(dtype)
 
 
 @jax.custom_jvp
@@ -87,4 +87,4 @@ def _add_shared_bias(x: Array, bias: Array, scale: Array) -> Array:
     dtype = jnp.result_type(x, bias, scale)
     wide = dtypes.accumulator(dtype)
     x = record_no_kernel("add_shared_bias", x).astype(wide)
-    return (x + _spread(scale.astype(wide) * bias.astype(wide), x)).astype(dtype)
+    return (x + _per_feature(scale.astype(wide) * bias.astype(wide), x)).astype(dtype)

@@ -1,4 +1,4 @@
-"""Cross entropies. Each gives one loss a row, and has no epsilon."""
+"""Cross entropies. Each gives one loss for each row, and has no epsilon."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes, ids
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.sharding import split_alike
+from jaxops._dispatch.sharding import shard_alike
 from jaxops._ops.reduce import rowwise
 from jaxops._ops.sparse.matrix import CSC, CSR
 
@@ -81,8 +81,8 @@ def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple
     return scores, check.shaped("labels", labels, scores.shape[:-1], f"one a row of {name}")
 
 
-def _split_alike(scores: Array, labels: Array) -> list[Array]:
-    return split_alike((scores, range(labels.ndim)), (labels, range(labels.ndim)))
+def _shard_alike(scores: Array, labels: Array) -> list[Array]:
+    return shard_alike((scores, range(labels.ndim)), (labels, range(labels.ndim)))
 
 
 def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
@@ -92,7 +92,7 @@ def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     return jnp.take_along_axis(scores, index, -1, mode="fill", fill_value=fill)[..., 0]
 
 
-def _by_label_rules(losses: Array, labels: Array, classes: int) -> Array:
+def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
     return jnp.where(labels < 0, 0, jnp.where(labels < classes, losses, jnp.nan))
 
 
@@ -100,21 +100,21 @@ def _by_label_rules(losses: Array, labels: Array, classes: int) -> Array:
 def _cross_entropy(probs: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(probs, float), probs.shape[-1]
     probs = record_no_kernel("cross_entropy", probs).astype(dtype)
-    probs, labels = _split_alike(probs, ids.reported("labels", labels, classes))
+    probs, labels = _shard_alike(probs, ids.reported("labels", labels, classes))
     losses = -jnp.log(_at_labels(probs, labels, 1).astype(dtypes.accumulator(dtype)))
-    return _by_label_rules(losses, labels, classes).astype(dtype)
+    return _mask_invalid_labels(losses, labels, classes).astype(dtype)
 
 
 @jax.jit
 def _cross_entropy_with_logits(logits: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
     logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
-    logits, labels = _split_alike(logits, ids.reported("labels", labels, classes))
-    return _by_label_rules(_from_logits(logits, labels), labels, classes).astype(dtype)
+    logits, labels = _shard_alike(logits, ids.reported("labels", labels, classes))
+    return _mask_invalid_labels(_from_logits(logits, labels), labels, classes).astype(dtype)
 
 
 def _shift_and_total(logits: Array) -> tuple[Array, Array]:
-    """XLA widens 16-bit logits on the fly only for a sole reader, so the others use a barrier."""
+    """XLA fuses the widening of 16-bit logits only if it has one user, so others need a barrier."""
     wide = dtypes.accumulator(logits.dtype)
     shift = rowwise.largest(jnp.positive, logits).astype(wide)
     return shift, rowwise.total(lambda x: jnp.exp(x.astype(wide) - shift), logits)
@@ -134,16 +134,19 @@ def _from_logits(logits: Array, labels: Array) -> Array:
 def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     logits, labels = primals
     shift, total = _shift_and_total(logits)
-    if logits.dtype == shift.dtype:  # Summed from one array, which the gradient then overwrites.
+    if logits.dtype == shift.dtype:  # Store exp(logits) once. The gradient then reuses its buffer.
         total = rowwise.total(jnp.positive, jnp.exp(logits - shift))
     args = logits, labels, shift, total
-    return _loss(*args), _slope(*args, tangents[0])
+    return _loss(*args), _loss_tangent(*args, tangents[0])
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # Save the logits, not their softmax.
-def _slope(logits: Array, labels: Array, shift: Array, total: Array, tangent: Array) -> Array:
+def _loss_tangent(
+    logits: Array, labels: Array, shift: Array, total: Array, tangent: Array
+) -> Array:
     if logits.dtype != shift.dtype:
-        # XLA keeps the forward pass's exponentials where the gradient will go. These do not fit.
+        # XLA reuses the gradient's buffer for exp(logits). float32 does not fit a 16-bit buffer, so
+        # force a recompute.
         logits, shift = lax.optimization_barrier((logits, shift))
     labels, classes = labels[..., None], logits.shape[-1]
     # A row of padding may hold NaN. Masking each value vectorises, and masking the row does not.
@@ -160,7 +163,7 @@ def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
         positive = dataclasses.replace(positive, data=None).todense() != 0
     dtype = jnp.result_type(probs, float)
     probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
-    return _from_flags(*_split_alike(probs, positive)).astype(dtype)
+    return _from_flags(*_shard_alike(probs, positive)).astype(dtype)
 
 
 def _likelihood(probs: Array, positive: Array) -> Array:
@@ -171,7 +174,7 @@ def _likelihood(probs: Array, positive: Array) -> Array:
 @jax.custom_jvp
 def _from_flags(probs: Array, positive: Array) -> Array:
     def loss(p: Array, positive: Array) -> Array:
-        # Restoring what `1 - p` rounded off gives the accuracy of log1p with a single logarithm.
+        # Add back the rounding error of `1 - p`, for the accuracy of log1p from one logarithm.
         likelihood = _likelihood(p, positive)
         return jnp.where(positive, 0, p - (1 - likelihood)) - jnp.log(likelihood)
 

@@ -8,11 +8,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes, ids
-from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import CpuImplementation
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.plan import Offer
+from jaxops._dispatch.plan import Offer, choose
 from jaxops._dispatch.target import Target, find_target
 
 
@@ -48,17 +47,17 @@ def _choose_and_run(
     dtype = jnp.result_type(x, 0.0)
     x = x.astype(dtypes.accumulator(dtype))
     op, sizes = "sequence_softmax", (x.size, offsets.size)
-    plan = planning.plan(op, requested, target, sizes, cpu=Offer(op, {"dtype": x.dtype}))
-    run = with_reference(plan.kernel, _plain, plan.fallback(_plain)) if plan.kernel else _plain
-    run = sharding.partitioned_by_xla(run, target.mesh, jax.typeof(x).sharding.spec)
+    plan = choose(op, requested, target, sizes, cpu=Offer(op, {"dtype": x.dtype}))
+    run = with_reference(plan.kernel, _plain, plan.guard(_plain)) if plan.kernel else _plain
+    run = sharding.auto_sharded(run, jax.typeof(x).sharding.spec)
     args = plan.recorded(x), ids.reported_offsets("offsets", offsets, x.size)
-    return run(*sharding.vary_alike(args, like=args)).astype(dtype)
+    return run(*sharding.vary_alike(args)).astype(dtype)
 
 
 def _plain(x: Array, offsets: Array) -> Array:
     if x.size == 0:
         return x
-    # What lies before the first offset, and after the last, is a sequence of zeros meanwhile.
+    # Treat the values before the first offset, and those after the last, as sequences of zeros.
     sequence, count = ids.segments(offsets, x.size) + 1, offsets.size + 1
     inside = (sequence > 0) & (sequence < offsets.size)
     x = jnp.where(inside, x, 0)

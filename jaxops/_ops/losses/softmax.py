@@ -19,8 +19,8 @@ def softmax(x: ArrayLike, axis: int = -1, *, where: ArrayLike | None = None) -> 
     Args:
         x: Scores of any shape.
         axis: The axis along which the result adds up to 1.
-        where: Booleans that broadcast to `x`, or None. A False place gets 0, and what `x` holds
-            there reaches no output and no gradient. A fully masked row gives zeros.
+        where: Booleans that broadcast to `x`, or None. Where it is False the result is 0, and `x`
+            reaches no output and no gradient. A fully masked row gives zeros.
 
     >>> jaxops.softmax(jnp.array([1.0, jnp.nan, 1.0]), where=[True, False, True]).tolist()
     [0.5, 0.0, 0.5]

@@ -14,9 +14,10 @@ from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.target import find_target
 from jaxops._display import brief_repr
 from jaxops._ops.recurrent import reference
-from jaxops._ops.recurrent.options import check_cell, check_implementation
+from jaxops._ops.recurrent.options import check_cell
 from jaxops._ops.recurrent.reference import CellOptions, Weights, keep_rows
 from jaxops._ops.recurrent.run import LoopOptions, promote, run
+from jaxops._ops.recurrent.weights import LSTMWeights
 
 _DATA_FORMATS = ("TNS", "NST", "NTS")  # Time, batch (N) and features (S), by Deeplearning4j's code.
 
@@ -87,7 +88,7 @@ def lstm_block_cell(
     ([[0.5, 0.5]], [[0.0, 0.0]])
     """
     x = check.ranked("x", x, ("B", "I"))
-    weights = _check_weights(w, b, peephole, in_features=x.shape[1])
+    weights = check_block_weights(w, b, peephole, in_features=x.shape[1])
     shape = x.shape[0], weights.b.shape[0] // 4
     c_prev = check.shaped("c_prev", c_prev, shape, "[B, H]")
     y_prev = check.shaped("y_prev", y_prev, shape, "[B, H]")
@@ -130,7 +131,7 @@ def lstm_block_time_loop(
     layout = data_format if isinstance(data_format, str) else _DATA_FORMATS[data_format]
     x = check.ranked("x", x, layout)
     steps, batch, in_features = (x.shape[layout.index(axis)] for axis in "TNS")
-    weights = _check_weights(w, b, peephole, in_features=in_features)
+    weights = check_block_weights(w, b, peephole, in_features=in_features)
     shape = batch, weights.b.shape[0] // 4
     carry = check.shaped("c0", c0, shape, "[B, H]"), check.shaped("y0", y0, shape, "[B, H]")
     length = check.lengths("max_seq_length", max_seq_length, (), "one for all rows", steps=steps)
@@ -138,21 +139,23 @@ def lstm_block_time_loop(
         op="lstm_block_time_loop",
         cell=check_cell(forget_bias, cell_clip),
         target=find_target((x, carry, weights)),
-        implementation=check_implementation(implementation),
+        implementation=check.implementation(implementation, Implementation),
         time_major=layout != "NTS",
         return_cells=True,
     )
     return _time_loop(weights, carry, x, length, layout=layout, options=options)
 
 
-def _check_weights(w: Any, b: Any, peephole: Any, *, in_features: int) -> _BlockWeights:
+def check_block_weights(w: Any, b: Any, peephole: Any, *, in_features: int | None) -> _BlockWeights:
+    """Without `in_features`, the number of inputs is read from `w`."""
     w = check.ranked("w", w, ("I + H", "4H"))
     check.float_dtype("the type of w", w.dtype)
     hidden, extra = divmod(w.shape[1], 4)
-    if extra:
-        raise ValueError(f"w must have 4H columns, a block for each gate, got shape {w.shape}")
-    meaning = f"[I + H, 4H], where x has I = {in_features}"
-    w = check.shaped("w", w, (in_features + hidden, 4 * hidden), meaning)
+    if extra or (in_features is None and w.shape[0] < hidden):
+        raise ValueError(f"w must have shape [I + H, 4H], got {w.shape}")
+    if in_features is not None:
+        meaning = f"[I + H, 4H], where x has I = {in_features}"
+        w = check.shaped("w", w, (in_features + hidden, 4 * hidden), meaning)
     b = check.shaped("b", b, (4 * hidden,), "[4H]")
     if peephole is None:
         return _BlockWeights(w, b, None)
@@ -169,7 +172,7 @@ def _block_cell(
     block_weights: _BlockWeights, carry: tuple[Array, Array], x: Array, *, cell: CellOptions
 ) -> LSTMBlock:
     x = record_no_kernel("lstm_block_cell", x)
-    return _step(*promote(_as_lstm_weights(block_weights), carry, x), cell)
+    return _step(*promote(as_lstm_weights(block_weights), carry, x), cell)
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "options"))
@@ -183,7 +186,7 @@ def _time_loop(
     options: LoopOptions,
 ) -> LSTMBlock:
     x = x.transpose([layout.index(axis) for axis in "TNS"])
-    weights, carry, x = promote(_as_lstm_weights(block_weights), carry, x)
+    weights, carry, x = promote(as_lstm_weights(block_weights), carry, x)
     live = None
     if length is not None:
         within = check.steps_within("max_seq_length", length, x.shape[0])
@@ -203,14 +206,17 @@ def _time_loop(
     return LSTMBlock(*(a.transpose(["TNS".index(axis) for axis in layout]) for a in block))
 
 
-def _as_lstm_weights(block_weights: _BlockWeights) -> Weights:
-    def reorder(a: Array) -> Array:
-        i, z, f, o = jnp.split(a, 4, axis=-1)
-        return jnp.concatenate([i, f, z, o], axis=-1)
-
+def as_lstm_weights(block_weights: _BlockWeights) -> LSTMWeights:
     w, b, peephole = block_weights
-    kernel, recurrent_kernel = jnp.split(reorder(w), [w.shape[0] - w.shape[1] // 4])
-    return kernel, recurrent_kernel, reorder(b), None if peephole is None else jnp.stack(peephole)
+    kernel, recurrent_kernel = jnp.split(swap_gates(w), [w.shape[0] - w.shape[1] // 4])
+    peephole = None if peephole is None else jnp.stack(peephole)
+    return LSTMWeights(kernel, recurrent_kernel, swap_gates(b), peephole)
+
+
+def swap_gates(a: Array) -> Array:
+    """From the block order i, z, f, o to our i, f, g, o, or back."""
+    i, z, f, o = jnp.split(a, 4, axis=-1)
+    return jnp.concatenate([i, f, z, o], axis=-1)
 
 
 def _step(weights: Weights, carry: tuple[Array, Array], x: Array, cell: CellOptions) -> LSTMBlock:

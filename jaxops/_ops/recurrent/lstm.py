@@ -8,10 +8,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._checks import check
+from jaxops._dispatch import user_functions
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import find_target
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.options import check_cell, check_implementation, custom_state
+from jaxops._ops.recurrent.options import check_cell, snapshot
 from jaxops._ops.recurrent.run import LoopOptions, run
 from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, check_carry, check_weights
 
@@ -66,15 +67,15 @@ def lstm_cell(
         carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
     reset = check.flags("reset", reset, x.shape[:-1], "x without its last axis")
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
+    state = snapshot(cell, hidden)
     options = LoopOptions(
         op="lstm_cell",
         cell=cell,
         target=find_target((x, carry, weights)),
-        implementation=check_implementation(implementation),
-        custom_state=custom_state(cell, hidden),
+        implementation=check.implementation(implementation, Implementation),
+        holds_tracer=state is None,
     )
-    function = _one_step if options.holds_tracer else _one_step_jit
-    return function(weights, carry, x, reset, options)
+    return _one_step_jit(state, weights, carry, x, reset, options=options)
 
 
 def lstm(
@@ -138,18 +139,18 @@ def lstm(
     if checkpoint_every is not None:
         checkpoint_every = check.integer("checkpoint_every", checkpoint_every, at_least=1)
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
+    state = snapshot(cell, hidden)
     options = LoopOptions(
         op="lstm",
         cell=cell,
         target=find_target((x, initial_carry, weights)),
-        implementation=check_implementation(implementation),
+        implementation=check.implementation(implementation, Implementation),
         time_major=bool(time_major),
         reverse=check.boolean("reverse", reverse),
         checkpoint_every=checkpoint_every,
-        custom_state=custom_state(cell, hidden),
+        holds_tracer=state is None,
     )
-    function = _sequence if options.holds_tracer else _sequence_jit
-    return function(weights, initial_carry, x, lengths, mask, resets, options)
+    return _sequence_jit(state, weights, initial_carry, x, lengths, mask, resets, options=options)
 
 
 def check_sequences(name: str, x: ArrayLike, time_major: bool) -> Array:
@@ -193,5 +194,5 @@ def _sequence(
     return LSTMCarry(*last), jnp.moveaxis(ys, 0, time_axis)
 
 
-_one_step_jit = jax.jit(_one_step, static_argnames="options")
-_sequence_jit = jax.jit(_sequence, static_argnames="options")
+_one_step_jit = user_functions.jit(_one_step, "options")
+_sequence_jit = user_functions.jit(_sequence, "options")

@@ -1,4 +1,4 @@
-"""The LSTM's two kernels, as `_dispatch/plan.py` is offered them."""
+"""When the LSTM's two kernels are worth running."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
 
 
 class Sizes(NamedTuple):
-    """Those of one call of a kernel, on one device."""
+    """The sizes of one call of a kernel, on one device."""
 
     steps: int
     batch: int
@@ -26,10 +26,9 @@ class Sizes(NamedTuple):
     hidden: int
 
 
-def both(
+def for_cpu_and_gpu(
     sizes: Sizes, dtype: np.dtype, cell: CellOptions, *, time_major: bool
 ) -> tuple[Offer, Offer] | tuple[None, None]:
-    """The offers for a CPU and for a GPU."""
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return None, None
     steps, batch, in_features, hidden = sizes

@@ -95,8 +95,7 @@ def apply_gates(sums: Array, c: Array, peephole: Peephole, cell: CellOptions) ->
     def peep(total: Array, row: int, c: Array) -> Array:
         if peephole is None:
             return total
-        weights = peephole[row] if isinstance(peephole, tuple) else peephole[row, None]
-        return total + weights.astype(c.dtype) * c
+        return total + lax.broadcast_to_rank(peephole[row], 2).astype(c.dtype) * c
 
     i, f, g, o = jnp.split(sums, 4, axis=-1)
     i = gate(peep(i, 0, c))

@@ -11,12 +11,11 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from jaxops._checks import dtypes
-from jaxops._dispatch import plan as planning
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.plan import Plan
+from jaxops._dispatch.plan import Plan, choose
 from jaxops._dispatch.target import Target
 from jaxops._ops.recurrent import offers, reference, xla
 from jaxops._ops.recurrent.reference import CellOptions, Results, Weights
@@ -31,16 +30,11 @@ class LoopOptions(NamedTuple):
     cell: CellOptions
     target: Target
     implementation: Implementation | None
-    time_major: bool = True  # How x lies in memory. Here its axes are always time-major.
+    time_major: bool = True  # The caller's layout in memory. Here time is always the first axis.
     reverse: bool = False
     return_cells: bool = False
     checkpoint_every: int | None = None
-    custom_state: bytes | None = b""  # See `options.custom_state`.
-
-    @property
-    def holds_tracer(self) -> bool:
-        """Whether an activation does, which neither a cached jit nor a derivative rule allows."""
-        return self.custom_state is None
+    holds_tracer: bool = False  # Whether an activation closes over one. No custom rule allows that.
 
 
 def run(
@@ -53,7 +47,7 @@ def run(
 ) -> Results:
     """The LSTM over x [T, *batch, I], with `live` and `resets` [T, *batch] in input order."""
     args = *promote(weights, carry, x), live, resets_to_clear(resets, live, options.reverse)
-    args = sharding.vary_alike(args, like=args)
+    args = sharding.vary_alike(args)
     function = functools.partial(_choose_and_run, options=options)
     if options.holds_tracer:
         return function(*args)
@@ -68,41 +62,37 @@ def _choose_and_run(
     clear: Array | None,
     options: LoopOptions,
 ) -> Results:
-    steps, *batch_shape, in_features = x.shape
     mesh = options.target.mesh
+    spec = sharding.batch_spec(mesh, x, range(1, x.ndim - 1))
+    steps, *batch_shape, in_features = sharding.local_shape(mesh, x.shape, spec)
     symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
-    split = sharding.split_batch(mesh, x, range(1, x.ndim - 1))
-    shards = sharding.count_shards(mesh, *split) if sharding.can_split(mesh) else 1
-
     chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
-    batch, hidden = math.prod(batch_shape) // shards, carry[0].shape[-1]
+    batch, hidden = math.prod(batch_shape), carry[0].shape[-1]
     sizes = offers.Sizes(chunk, batch, in_features, hidden)
     # Chunks are copies in time-major order, whatever the caller's layout.
     time_major = options.time_major or chunk != steps
-    cpu, gpu = offers.both(sizes, x.dtype, options.cell, time_major=time_major)
-    plan = planning.plan(
-        options.op, options.implementation, options.target, sizes, cpu=cpu, gpu=gpu
-    )
+    cpu, gpu = offers.for_cpu_and_gpu(sizes, x.dtype, options.cell, time_major=time_major)
+    plan = choose(options.op, options.implementation, options.target, sizes, cpu=cpu, gpu=gpu)
     x = plan.recorded(x)
 
     loop = _build_loop(plan, sizes, options)
     if chunk != steps:
         loop = _in_chunks(loop, chunk, options.reverse)
     loop = _with_batch_axes(loop)
-    rows, sequences = PartitionSpec(*split), PartitionSpec(None, *split)
+    rows, sequences = PartitionSpec(*spec[1:-1]), PartitionSpec(*spec[:-1])
     out_specs = rows, sequences, sequences if options.return_cells else None
-    if plan.kernel and sharding.can_split(mesh):
-        in_specs = PartitionSpec(), rows, sequences, sequences, sequences
-        loop = sharding.on_each_device(loop, mesh, in_specs, out_specs)
+    if plan.kernel:
+        in_specs = sharding.REPLICATED, rows, sequences, sequences, sequences
+        loop = sharding.per_device(loop, in_specs, out_specs)
     else:
-        loop = sharding.partitioned_by_xla(loop, mesh, out_specs)
+        loop = sharding.auto_sharded(loop, out_specs)
     return loop(weights, carry, x, live, clear)
 
 
 def promote(
     weights: Weights, carry: tuple[Array, Array] | None, x: Array
 ) -> tuple[Weights, tuple[Array, Array], Array]:
-    """Plain tuples in one type, except c, which is at least float32 and has no say in it."""
+    """Promote the weights, h and x to one type. c gets that type too, but at least float32."""
     dtype = jnp.result_type(*jax.tree.leaves((weights, carry and carry[1], x)))
     if carry is None:
         zeros = jnp.zeros((*x.shape[1:-1], weights[1].shape[0]), dtype)
@@ -119,7 +109,7 @@ def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> 
         return resets if live is None else resets & live
     # Going backwards, the boundary is crossed on the way to the nearest earlier live step.
     if live is not None:
-        # So a padded step takes over the flag of the next live one, if there is one.
+        # So each padded step inherits the reset of the next live step, if there is one.
         time = lax.broadcasted_iota(jnp.int32, live.shape, 0)
 
         def next_step_with(flags: Array) -> Array:
@@ -140,15 +130,12 @@ def _build_loop(plan: Plan, sizes: offers.Sizes, options: LoopOptions) -> Loop:
     plain = functools.partial(reference.lstm, **static)
     tuned = functools.partial(xla.lstm, **static, platform=options.target.platform)
     if plan.kernel is None:
-        # There is nothing to move out of a loop of one step, and tuning needs to know H.
+        # A loop of one step has nothing to hoist, and `xla.lstm` needs a concrete H.
         trivial = sizes.steps in (0, 1) or 0 in (sizes.batch, sizes.hidden)
         if trivial or options.holds_tracer or jax.export.is_symbolic_dim(sizes.hidden):
             return plain
         return with_reference(tuned, plain)
-
-    kernel = functools.partial(plan.kernel, **static)
-    guard = plan.fallback(tuned)
-    return with_reference(lambda *args: sharding.vary_alike(kernel(*args), like=args), plain, guard)
+    return with_reference(functools.partial(plan.kernel, **static), plain, plan.guard(tuned))
 
 
 def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
@@ -158,9 +145,6 @@ def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
         weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
     ) -> Results:
         steps = x.shape[0]
-        padding = -steps % chunk
-        if padding and live is None:
-            live = jnp.ones_like(x, bool, shape=x.shape[:2])
         # The scan adds up the chunks' gradients in the type that the weights have outside it.
         wide = jax.tree.map(lambda w: w.astype(dtypes.accumulator(w.dtype)), weights)
 
@@ -170,10 +154,9 @@ def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
             return carry, outputs
 
         def cut(a: Array) -> Array:
-            padded = jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1))
-            return padded.reshape((steps + padding) // chunk, chunk, *a.shape[1:])
+            return a.reshape(a.shape[0] // chunk, chunk, *a.shape[1:])
 
-        chunks = jax.tree.map(cut, (x, live, clear))
+        chunks = jax.tree.map(cut, xla.pad_steps(chunk, x, live, clear))
         carry, outputs = lax.scan(run_chunk, carry, chunks, reverse=reverse)
         ys, cs = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], outputs)
         return carry, ys, cs

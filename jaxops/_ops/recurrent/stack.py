@@ -58,8 +58,8 @@ def stacked_lstm(
         dropout: The chance of zeroing each output of every layer but the last. The rest are scaled
             up to keep their mean. Static, so pass 0 to evaluate.
         key: From `jax.random.key`. Needed unless `dropout` is 0.
-        initial_carry: A `(c, h)` in the place of each of the weights. None, for one or for all,
-            is zeros.
+        initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
+            one or for all, is zeros.
         reverse: Turn every direction round, so that the forward weights start at each row's end.
             Outputs stay in input order.
 
@@ -133,7 +133,7 @@ def check_layers(layers: Any) -> Layers:
 def check_inputs(
     name: str, x: Any, carries: Any, layers: Layers, time_major: Any
 ) -> tuple[Array, list[list[LSTMCarry | None]]]:
-    """The inputs, and a carry or None in the place of each of the weights."""
+    """The inputs, and a carry or None for each direction of each layer."""
     x = check_sequences(name, x, time_major)
     shape = (*x.shape[:-1], layers[0][0].kernel.shape[0])
     x = check.shaped(name, x, shape, "a feature for each row of the first layer's kernel")
@@ -162,7 +162,7 @@ def hidden_size(weights: LSTMWeights) -> int:
 
 
 def nest_like(model: Sequence[Any], rows: list[list[Any]]) -> Any:
-    """`rows` in lists where `model` has lists, and else in tuples: `lax.scan` tells them apart."""
+    """Nest `rows` in lists or tuples as `model` is nested. `lax.scan` tells the two apart."""
 
     def like(model: Any, items: list[Any]) -> Sequence[Any]:
         return items if isinstance(model, list) else tuple(items)
@@ -191,7 +191,7 @@ def _one_for_each(part: str, name: str, items: Any, count: int) -> list[Any]:
 
 
 def _is_sequence(value: Any) -> bool:
-    """The records are tuples too, but one in the place of a list is a missing level of nesting."""
+    """Our records are tuples too, but one where a list belongs means a level is missing."""
     return isinstance(value, tuple | list) and not isinstance(value, LSTMWeights | LSTMCarry)
 
 

@@ -4,7 +4,7 @@ Only the recurrent product stays in the time loops. The input product and the gr
 weights and of x are single large products outside them. The backward pass keeps the gates' sums and
 c, 5 T B H numbers, and recomputes the activations, so it works for any activation function.
 
-A GPU spends most of a step on launching kernels. There each trip of a loop takes several steps,
+A GPU spends most of a step on launching kernels. There each loop iteration takes several steps,
 which then share the launches that advance the counter and stack the results.
 """
 
@@ -50,25 +50,33 @@ def lstm(
     return_cells: bool,
     platform: str = "cpu",
 ) -> Results:
-    """`reference.lstm`, as a `custom_vjp`. Its results are right whatever `platform` says."""
+    """`reference.lstm`, as a `custom_vjp`. `platform` affects only the speed."""
     steps = x.shape[0]
     unroll = _unroll(steps) if platform == "gpu" else 1
-    loop = functools.partial(_lstm, cell, reverse, return_cells, unroll, weights, carry)
-    if steps % unroll == 0:
-        return loop(x, live, clear)
-
-    # Left to `lax.scan`, the remaining steps would be compiled again, and every stack copied.
-    def pad(a: Array) -> Array:
-        return jnp.pad(a, [(0, -steps % unroll)] + [(0, 0)] * (a.ndim - 1))
-
-    live = jnp.ones_like(x, bool, shape=x.shape[:2]) if live is None else live
-    last, *outputs = loop(*jax.tree.map(pad, (x, live, clear)))
+    if unroll == 1:
+        return _lstm(cell, reverse, return_cells, 1, weights, carry, x, live, clear)
+    # Without padding, `lax.scan` would compile the remaining steps again, and copy every stack.
+    inputs = pad_steps(unroll, x, live, clear)
+    last, *outputs = _lstm(cell, reverse, return_cells, unroll, weights, carry, *inputs)
     ys, cs = jax.tree.map(lambda a: a[:steps], outputs)
     return last, ys, cs
 
 
+def pad_steps(multiple: int, x: Array, live: Flags, clear: Flags) -> tuple[Array, Flags, Flags]:
+    """Add steps that are not live, until their number is a multiple of `multiple`."""
+    padding = -x.shape[0] % multiple
+    if padding == 0:
+        return x, live, clear
+
+    def pad(a: Array) -> Array:
+        return jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1))
+
+    live = jnp.ones_like(x, bool, shape=x.shape[:2]) if live is None else live
+    return jax.tree.map(pad, (x, live, clear))
+
+
 def _unroll(steps: int) -> int:
-    """The steps in each trip of a GPU's loops. Padding costs launches, so a divisor comes first."""
+    """The steps in each iteration on a GPU. Padding costs launches, so prefer a divisor."""
     if jax.export.is_symbolic_dim(steps):
         return 1
     return next((n for n in _GPU_UNROLLS if steps % n == 0), min(steps, _GPU_UNROLLS[0]))
@@ -82,7 +90,7 @@ def _lstm(
         return _forward(cell, reverse, return_cells, unroll, *operands)[0]
 
     peephole, x = operands[0][3], operands[2]
-    if _takes_one_tanh(cell, peephole) or x.dtype == jnp.bfloat16:  # For that, see `_to_bits`.
+    if _takes_one_tanh(cell, peephole) or x.dtype == jnp.bfloat16:  # See `_to_bits`.
         return hoisted(*operands)
     # With separate gates and nothing to save, a CPU is faster with the input product in the loop.
     plain = functools.partial(reference.lstm, cell=cell, reverse=reverse, return_cells=return_cells)
@@ -109,7 +117,7 @@ def _forward(
         c, h = _new_state(sums, old_c, peephole, cell)
         h = h.astype(x.dtype)
         outputs = _to_bits(keep_rows(live, h)), keep_rows(live, c) if return_cells else None
-        carry = _stored(keep_rows(live, c, carry[0]), unroll), keep_rows(live, h, carry[1])
+        carry = _materialize(keep_rows(live, c, carry[0]), unroll), keep_rows(live, h, carry[1])
         return carry, (outputs, (sums, old_c))
 
     from_x = dot(keep_rows(live, x), kernel, cell)
@@ -132,7 +140,7 @@ def _backward(
     wide = dc.dtype
     peephole = None if peephole is None else peephole.astype(wide)
     if peephole is not None and unroll > 1:
-        # With a copy for each sequence, the sums over the batch leave the loop.
+        # A copy for each sequence moves the sums over the batch out of the loop.
         peephole = tuple(jnp.broadcast_to(row, dc.shape) for row in peephole)
     transposed = recurrent_kernel.T
 
@@ -143,7 +151,7 @@ def _backward(
         dnew_c = keep_rows(live, dc if dc_out is None else dc + dc_out)
         dsums, dold_c, dpeephole_here = pullback((dnew_c, keep_rows(live, dh + dy.astype(wide))))
         dsums = keep_rows(live, dsums).astype(x.dtype)
-        dc = _stored(keep_rows(live, drop_rows(clear, dold_c), dc), unroll)
+        dc = _materialize(keep_rows(live, drop_rows(clear, dold_c), dc), unroll)
         dh = keep_rows(live, drop_rows(clear, dot(dsums, transposed, cell)), dh)
         if isinstance(peephole, tuple):
             dpeephole_here = tuple(keep_rows(live, rows) for rows in dpeephole_here)
@@ -154,7 +162,7 @@ def _backward(
     (dc, dh, dpeephole), (dsums, hs) = lax.scan(
         step, grads, (saved, dys, dcs, live, clear), reverse=not reverse, unroll=unroll
     )
-    dsums, hs = _from_bits(_stored(dsums, unroll)), _from_bits(_stored(hs, unroll))
+    dsums, hs = _from_bits(_materialize(dsums, unroll)), _from_bits(_materialize(hs, unroll))
     old_hs = keep_rows(live, drop_rows(clear, _previous(first_h, hs, live, reverse)))
     dweights = (
         _weight_gradient(keep_rows(live, x), dsums, cell),
@@ -170,13 +178,13 @@ def _backward(
 _lstm.defvjp(_forward, _backward)
 
 
-def _stored(array: Array, unroll: int) -> Array:
+def _materialize(array: Array, unroll: int) -> Array:
     """Keep XLA from fusing unrolled steps into all that follows them, which is slow to compile."""
     return array if unroll == 1 else lax.optimization_barrier(array)
 
 
 def _to_bits(array: Array) -> Array:
-    """For a scan to stack. On a CPU, jax 0.10.2 widens a whole bfloat16 stack at each step."""
+    """On a CPU, a scan in jax 0.10.2 widens all of a bfloat16 output at each step. Stack bits."""
     return lax.bitcast_convert_type(array, jnp.uint16) if array.dtype == jnp.bfloat16 else array
 
 

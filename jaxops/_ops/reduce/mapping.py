@@ -6,14 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.sharding import shard_alike
 from jaxops._dispatch.target import find_target
 from jaxops._ops.reduce import reductions
-from jaxops._ops.tensors import arrays
 
 
 def apply(fn: Callable[..., Any], *xs: ArrayLike) -> Any:
@@ -28,8 +27,8 @@ def apply(fn: Callable[..., Any], *xs: ArrayLike) -> Any:
     Returns:
         What `fn` returns, with an array of the broadcast shape in place of each scalar.
 
-    >>> whole, rest = jaxops.apply(divmod, jnp.array([[7], [9]]), jnp.array([2, 4]))
-    >>> whole.tolist(), rest.tolist()
+    >>> quotients, remainders = jaxops.apply(divmod, jnp.array([[7], [9]]), jnp.array([2, 4]))
+    >>> quotients.tolist(), remainders.tolist()
     ([[3, 1], [4, 2]], [[1, 3], [1, 1]])
     """
     operands, shape = _check_operands(fn, xs)
@@ -70,7 +69,7 @@ def _check_operands(fn: Any, xs: Sequence[ArrayLike]) -> tuple[list[Array], chec
     """The operands as arrays, and their broadcast shape."""
     if not callable(fn):
         raise TypeError(f"fn must be a function of scalars, got {type(fn).__name__}")
-    operands = arrays.checked_arrays(xs)
+    operands = check.arrays("xs", xs)
     shapes = [x.shape for x in operands]
     try:
         return operands, jnp.broadcast_shapes(*shapes)
@@ -79,7 +78,7 @@ def _check_operands(fn: Any, xs: Sequence[ArrayLike]) -> tuple[list[Array], chec
 
 
 def _map(fn: Callable[..., Any], xs: list[Array], shape: check.Shape) -> Any:
-    """No `jit` here: one keyed on `fn` would compile each new lambda, and freeze what it reads."""
+    """No `jit` here: it would compile again for each new lambda."""
     if any(x.dtype != dtypes.accumulator(x.dtype) for x in xs):
         xs = [_broadcast_in_float32(x, shape) for x in xs]
 
@@ -89,7 +88,8 @@ def _map(fn: Callable[..., Any], xs: list[Array], shape: check.Shape) -> Any:
     mapped = _returning_scalars(fn)
     for axis in reversed(range(len(shape))):
         mapped = jax.vmap(mapped, [0 if axis in span else None for span in spans])
-    return mapped(*_sharded_alike(xs, spans))
+    matching = [[s.index(axis) if axis in s else None for axis in range(len(shape))] for s in spans]
+    return mapped(*shard_alike(*zip(xs, matching, strict=True)))
 
 
 def _broadcast_in_float32(x: Array, shape: check.Shape) -> Array:
@@ -104,22 +104,6 @@ def _broadcast_in_float32(x: Array, shape: check.Shape) -> Array:
 def _spanned_axes(x: Array, shape: check.Shape) -> list[int]:
     """The axes of `shape` along which `x` is not broadcast."""
     return [axis for axis, size in enumerate(x.shape, len(shape) - x.ndim) if size == shape[axis]]
-
-
-def _sharded_alike(xs: list[Array], spans: list[list[int]]) -> list[Array]:
-    """On an explicit mesh, `vmap` refuses an axis that is split in some operands only."""
-    shardings = [jax.typeof(x).sharding for x in xs]
-    splits = {
-        axis: (sharding.mesh, names)
-        for sharding, span in zip(shardings, spans, strict=True)
-        for axis, names in zip(span, sharding.spec, strict=True)
-        if names is not None
-    }
-    if not splits:
-        return xs
-    mesh, _ = next(iter(splits.values()))
-    specs = [[splits[axis][1] if axis in splits else None for axis in span] for span in spans]
-    return jax.reshard(xs, [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs])
 
 
 def _returning_scalars(fn: Callable[..., Any]) -> Callable[..., Any]:

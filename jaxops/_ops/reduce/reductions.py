@@ -11,12 +11,11 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check
 from jaxops._dispatch.choice import GpuImplementation, Implementation
-from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.reduce import extrema, sums
+from jaxops._ops.reduce.kernels import Axes
 
 Axis = int | Sequence[int] | None
-Axes = tuple[int, ...]
 Kind = Literal["sum", "max", "min"]
 
 
@@ -116,12 +115,10 @@ def reduce(
 ) -> Any:
     """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
     arrays, tree = jax.tree.flatten(pytree)
-    choose = sums.plan if kind == "sum" else extrema.plan
+    choose, run = sums.choose_sum, sums.total
+    if kind != "sum":
+        choose, run = extrema.choose_extremum, functools.partial(extrema.extremum, kind=kind)
     plans = [choose(op, requested, target, x, axes) for x in arrays]
     arrays[0] = plans[0].recorded(arrays[0])
-
-    def run(x: Array, plan: Plan) -> Array:
-        return sums.total(x, axes, plan) if kind == "sum" else extrema.extreme(x, kind, axes, plan)
-
-    results = map(run, arrays, plans)
+    results = (run(plan, x, axes) for plan, x in zip(plans, arrays, strict=True))
     return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in results)

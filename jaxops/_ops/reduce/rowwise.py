@@ -30,7 +30,7 @@ def largest(function: Callable[..., Array], *xs: Array, axis: int = -1) -> Array
 
 
 def is_short(*xs: Array, axis: int = -1) -> bool:
-    """Whether these rows are taken column by column."""
+    """Whether these rows are short enough to be reduced column by column."""
     width = xs[0].shape[axis]
     if jax.export.is_symbolic_dim(width) or not 0 < width <= _SHORT:
         return False

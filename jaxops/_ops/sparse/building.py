@@ -13,7 +13,7 @@ from jax.core import Tracer
 from jaxops._checks import check, ids
 from jaxops._checks.check import INT32_MAX
 from jaxops._checks.debug_check import debug_checked
-from jaxops._dispatch.sharding import with_whole_results
+from jaxops._dispatch.sharding import auto_sharded
 from jaxops._ops.sparse import structure
 
 Leaves = tuple[Array | None, Array, Array]
@@ -82,7 +82,7 @@ def from_triplets(
 
 
 @functools.partial(jax.jit, static_argnames=("sizes", "spare"))
-@with_whole_results
+@auto_sharded
 def _from_triplets(
     data: Array | None, outer: Array, inner: Array, *, sizes: tuple[int, int], spare: int
 ) -> Leaves:
@@ -100,7 +100,7 @@ def _from_triplets(
 
 def from_dense(dense: Array, capacity: Any) -> Leaves:
     """The nonzero elements of `dense` [outer, inner]."""
-    # Under `jax.grad` alone, the values are traced but whether they are zero is not.
+    # Under `jax.grad` alone, the values are traced but this comparison is not.
     stored = dense != 0
     if not isinstance(stored, Tracer):
         outer, inner = np.nonzero(np.asarray(stored))
@@ -114,7 +114,7 @@ def from_dense(dense: Array, capacity: Any) -> Leaves:
 
 
 @jax.jit
-@with_whole_results
+@auto_sharded
 def _take(dense: Array, outer: Array, inner: Array) -> Leaves:
     if dense.size == 0:
         data = jnp.zeros_like(outer, dense.dtype)
@@ -124,12 +124,12 @@ def _take(dense: Array, outer: Array, inner: Array) -> Leaves:
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-@with_whole_results
+@auto_sharded
 def _from_traced(dense: Array, *, capacity: int) -> Leaves:
     message = f"dense has more nonzero elements than the capacity of {capacity}"
     count = debug_checked(jnp.count_nonzero(dense), lambda n: n <= capacity, message)
     outer, inner = jnp.nonzero(dense, size=capacity, fill_value=(INT32_MAX, 0))
     data, *rest = _take(dense, outer.astype(jnp.int32), inner.astype(jnp.int32))
-    if jnp.issubdtype(dense.dtype, jnp.floating):  # Better loud than quietly incomplete.
+    if jnp.issubdtype(dense.dtype, jnp.floating):  # NaN shows that entries were dropped.
         data = jnp.where(count > capacity, jnp.nan, data)
     return data, *rest

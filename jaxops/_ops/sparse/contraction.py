@@ -14,7 +14,7 @@ So the derivatives of each, to any order, are these three again. They all keep t
 builds an array of entries x width, which a `custom_vjp` with a plain reference could not promise.
 
 Padding and spare entries take no part. An index past the end reads NaN, and updates nothing.
-On a mesh, call a product inside `sharding.partitioned_by_xla`, with the split of the types outside.
+On a mesh, call a product inside `sharding.auto_sharded`, with the partition read from outside it.
 """
 
 import functools
@@ -30,16 +30,15 @@ from jax import Array, lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import AbstractMesh
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import partitioning, sharding
-from jaxops._dispatch import plan as planning
+from jaxops._dispatch import plan as plans
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.lookup import Rule
-from jaxops._dispatch.partitioning import Split
+from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan
-from jaxops._dispatch.target import Target, find_target
+from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
 from jaxops._ops.sparse.sharded import Operands
 from jaxops._ops.sparse.structure import Structure, stack
@@ -48,7 +47,7 @@ Part = Literal["values", "outer", "inner"]
 PARTS: tuple[Part, ...] = ("values", "outer", "inner")
 
 
-def plan(
+def choose(
     op: str,
     requested: Implementation | None,
     target: Target,
@@ -61,29 +60,29 @@ def plan(
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
     cpu = Offer("sparse", {"dtypes": types}, xla_wins)
-    # A type that the kernel declines has to be shown to it.
+    # The problem has one type. If the kernel would decline any, give it that one.
     dtype = next((t for t in types if t not in (jnp.float32, jnp.bfloat16, jnp.float16)), types[0])
     problem = {"dtype": dtype, "op": op, "entries": entries, "width": width}
     unknown = "the shapes are symbolic" if jax.export.is_symbolic_dim(entries) else None
     gpu = Offer("sparse", problem, xla_wins or unknown, Rule(streamed=("entries", "width")))
-    return planning.plan(op, requested, target, sizes, cpu=cpu, gpu=gpu)
+    return plans.choose(op, requested, target, sizes, cpu=cpu, gpu=gpu)
 
 
 def gather(
     plan: Plan,
-    split: Split | None,
+    partition: Partition | None,
     structure: Structure,
     values: Array | None,
     inner: Array,
     dtype: np.dtype,
 ) -> Array:
     """The part "outer". With no `values`, they are all 1."""
-    return _start("outer", inner.shape[0], dtype, plan, split, structure, values, inner)
+    return _start("outer", inner.shape[0], dtype, plan, partition, structure, values, inner)
 
 
 def scatter(
     plan: Plan,
-    split: Split | None,
+    partition: Partition | None,
     structure: Structure,
     values: Array | None,
     outer: Array,
@@ -91,27 +90,27 @@ def scatter(
     dtype: np.dtype,
 ) -> Array:
     """The part "inner"."""
-    return _start("inner", inner_size, dtype, plan, split, structure, values, outer)
+    return _start("inner", inner_size, dtype, plan, partition, structure, values, outer)
 
 
 def scatter_into(
-    plan: Plan, split: Split | None, structure: Structure, outer: Array, initial: Array
+    plan: Plan, partition: Partition | None, structure: Structure, outer: Array, initial: Array
 ) -> Array:
     """`initial` plus the part "inner" for values of 1, in place where XLA can arrange it."""
     size = initial.shape[0]
-    return _start("inner", size, initial.dtype, plan, split, structure, None, outer, initial)
+    return _start("inner", size, initial.dtype, plan, partition, structure, None, outer, initial)
 
 
 def sample(
     plan: Plan,
-    split: Split | None,
+    partition: Partition | None,
     structure: Structure,
     outer: Array,
     inner: Array,
     dtype: np.dtype,
 ) -> Array:
     """The part "values"."""
-    return _start("values", inner.shape[0], dtype, plan, split, structure, outer, inner)
+    return _start("values", inner.shape[0], dtype, plan, partition, structure, outer, inner)
 
 
 def _start(
@@ -119,28 +118,27 @@ def _start(
     inner_size: int,
     dtype: np.dtype,
     plan: Plan,
-    split: Split | None,
+    partition: Partition | None,
     structure: Structure,
     *parts: Any,
 ) -> Array:
-    mesh = find_target((structure, parts)).mesh
-    split = partitioning.usable(split, mesh, interpreted=plan.is_interpreted)
-    spec = _Spec(want, inner_size, dtype, plan, mesh, split)
+    mesh = find_mesh((structure, parts))
+    partition = partitioning.usable(partition, mesh, interpreted=plan.is_interpreted)
+    product = _Product(want, inner_size, dtype, plan, partition)
     offsets = None if structure.is_bags else structure.offsets
-    return _contract(spec, Operands(structure.indices, offsets, *parts))
+    return _contract(product, Operands(structure.indices, offsets, *parts))
 
 
 # The primitive. Absent operands are left out: as empty arrays they would be saved for the backward
 # pass, on which jax 0.11.2's compiler crashes under `shard_map`.
 
 
-class _Spec(NamedTuple):
+class _Product(NamedTuple):
     want: Part
     inner_size: int
     dtype: np.dtype
     plan: Plan
-    mesh: AbstractMesh
-    split: Split | None
+    partition: Partition | None
     present: tuple[bool, ...] = ()  # Which of the operands are bound.
 
     def restore(self, bound: Sequence[Any]) -> Any:
@@ -161,16 +159,16 @@ class _Spec(NamedTuple):
         return *(indices.shape[:-1] if offsets is None else [offsets.shape[0] - 1]), width
 
 
-def _contract(spec: _Spec, operands: Operands) -> Array:
+def _contract(product: _Product, operands: Operands) -> Array:
     bound = jax.tree.leaves(operands)
-    spec = spec._replace(present=tuple(x is not None for x in operands))
-    return _contract_p.bind(*sharding.vary_alike(bound, like=bound), spec=spec)
+    product = product._replace(present=tuple(x is not None for x in operands))
+    return _contract_p.bind(*sharding.vary_alike(bound), product=product)
 
 
-def _abstract_eval(*bound: Any, spec: _Spec) -> Any:
-    operands = spec.restore(bound)
-    result = sharding.type_of_whole(operands.second, spec.shape(operands), spec.dtype)
-    return result, _effects_of_interpreting() if spec.plan.is_interpreted else frozenset()
+def _abstract_eval(*bound: Any, product: _Product) -> Any:
+    operands = product.restore(bound)
+    result = sharding.replicated_type(operands.second, product.shape(operands), product.dtype)
+    return result, _effects_of_interpreting() if product.plan.is_interpreted else frozenset()
 
 
 def _effects_of_interpreting() -> Any:
@@ -178,14 +176,14 @@ def _effects_of_interpreting() -> Any:
     return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
 
 
-def _evaluate(*bound: Array, spec: _Spec) -> Array:
-    operands = spec.restore(bound)
-    like = jax.ShapeDtypeStruct(spec.shape(operands), spec.dtype)
-    product = functools.partial(_on_one_device, want=spec.want, plan=spec.plan)
-    # An update of a few rows stays in place, where a sum over the devices would take every row.
-    few = operands.initial is not None and _touches_few(operands.indices, spec.inner_size)
-    return sharded.spread(
-        product, operands, like, spec.mesh, spec.split, want=spec.want, gather_batch=few
+def _evaluate(*bound: Array, product: _Product) -> Array:
+    operands = product.restore(bound)
+    like = jax.ShapeDtypeStruct(product.shape(operands), product.dtype)
+    local = functools.partial(_on_one_device, want=product.want, plan=product.plan)
+    # To update a few rows in place, gather the batch: a psum of the results would touch every row.
+    few = operands.initial is not None and _touches_few(operands.indices, product.inner_size)
+    return sharded.run(
+        local, operands, like, product.partition, want=product.want, gather_batch=few
     )
 
 
@@ -210,9 +208,9 @@ def _on_one_device(
     like = jax.ShapeDtypeStruct(shape, result.dtype if narrow else dtypes.accumulator(result.dtype))
     start = [] if initial is None else [initial.astype(like.dtype)]
 
-    run = plain = functools.partial(xla.contract, want=want, like=like)
-    if plan.kernel and not symbolic and 0 not in sizes:  # vmap may have changed the sizes.
-        run = plan.guard(functools.partial(plan.kernel, want=want, like=like), plain)
+    run = functools.partial(xla.contract, want=want, like=like)
+    if not symbolic and 0 not in sizes:  # vmap may have changed the sizes since the plan.
+        run = plan.guarded(run, want=want, like=like)
     return run(indices, offsets, first, second, *start).astype(result.dtype).reshape(result.shape)
 
 
@@ -227,80 +225,82 @@ def _touches_few(indices: Array, inner_size: int) -> bool:
 
 
 def _differentiate(
-    bound: Sequence[Array], tangents: Sequence[Any], *, spec: _Spec
+    bound: Sequence[Array], tangents: Sequence[Any], *, product: _Product
 ) -> tuple[Array, Array]:
-    operands = spec.restore(bound)
-    d = spec.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
+    operands = product.restore(bound)
+    d = product.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
     factors = operands._replace(initial=None)
     terms = [] if d.initial is None else [d.initial]
     if d.first is not None:
-        terms.append(_contract(spec, factors._replace(first=d.first)))
+        terms.append(_contract(product, factors._replace(first=d.first)))
     if d.second is not None:
-        if spec.split is None and spec.want != "inner" and operands.second.size != 0:
+        if product.partition is None and product.want != "inner" and operands.second.size != 0:
             factors = factors._replace(column=lax.stop_gradient(operands.second)[:, 0])
-        terms.append(_contract(spec, factors._replace(second=d.second)))
-    return _contract(spec, operands), functools.reduce(jnp.add, terms)
+        terms.append(_contract(product, factors._replace(second=d.second)))
+    return _contract(product, operands), functools.reduce(jnp.add, terms)
 
 
-def _transpose(cotangent: Any, *bound: Any, spec: _Spec) -> list[Any]:
+def _transpose(cotangent: Any, *bound: Any, product: _Product) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(bound)
-    indices, offsets, first, second, initial, column = spec.restore(bound)
-    parts = {spec.want: cotangent, **dict(zip(spec.given, (first, second), strict=True))}
+    indices, offsets, first, second, initial, column = product.restore(bound)
+    parts = {product.want: cotangent, **dict(zip(product.given, (first, second), strict=True))}
 
     def gradient(part: Part) -> Array | None:
         if not ad.is_undefined_primal(parts[part]):
             return None
-        other = spec._replace(want=part, dtype=parts[part].aval.dtype)
+        other = product._replace(want=part, dtype=parts[part].aval.dtype)
         first, second = (parts[given] for given in other.given)
         return _contract(other, Operands(indices, offsets, first, second, column=column))
 
     d_initial = cotangent if ad.is_undefined_primal(initial) else None
-    gradients = None, None, *map(gradient, spec.given), d_initial, None
-    return list(itertools.compress(gradients, spec.present))
+    gradients = None, None, *map(gradient, product.given), d_initial, None
+    return list(itertools.compress(gradients, product.present))
 
 
-def _batch(bound: Sequence[Array], dims: Sequence[int | None], *, spec: _Spec) -> tuple[Array, int]:
-    operands, axes = spec.restore(bound), spec.restore(dims)
+def _batch(
+    bound: Sequence[Array], dims: Sequence[int | None], *, product: _Product
+) -> tuple[Array, int]:
+    operands, axes = product.restore(bound), product.restore(dims)
     if axes.column is not None:
         operands = operands._replace(column=jnp.take(operands.column, 0, axes.column))
-    only_dense = spec.want != "values" and all(axis is None for axis in axes[:3])
-    # Of copying the structure and transposing `inner`, take the smaller.
-    if only_dense and not _touches_few(operands.indices, spec.inner_size):
-        result = _batch_as_width(operands, axes, spec)
+    only_dense = product.want != "values" and all(axis is None for axis in axes[:3])
+    # Either the structure is copied or `inner` is transposed. Pick the smaller of the two.
+    if only_dense and not _touches_few(operands.indices, product.inner_size):
+        result = _batch_as_width(operands, axes, product)
         return result, result.ndim - 2
-    return _batch_as_rows(operands, axes, spec), 0
+    return _batch_as_rows(operands, axes, product), 0
 
 
-def _batch_as_width(operands: Operands, axes: Any, spec: _Spec) -> Array:
+def _batch_as_width(operands: Operands, axes: Any, product: _Product) -> Array:
     """One sparse matrix times many dense ones is one wider product."""
     dense = jax.vmap(lambda *xs: xs, axes[3:5], -2)(*operands[3:5])
     second, initial = jax.tree.map(lambda x: lax.collapse(x, x.ndim - 2), dense)
-    result = _contract(spec, operands._replace(second=second, initial=initial))
+    result = _contract(product, operands._replace(second=second, initial=initial))
     return result.reshape(*result.shape[:-1], *dense[0].shape[-2:])
 
 
-def _batch_as_rows(operands: Operands, axes: Any, spec: _Spec) -> Array:
+def _batch_as_rows(operands: Operands, axes: Any, product: _Product) -> Array:
     """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
-    shared = spec.want != "inner" and axes.second is None  # A given `inner` is the second part.
+    shared = product.want != "inner" and axes.second is None  # A given `inner` is the second part.
     out_axes = (0, 0, 0, None, 0) if shared else 0
     mapped = Operands(*jax.vmap(lambda *xs: xs, axes[:5], out_axes)(*operands[:5]))
     indices, offsets = mapped[:2]
     count = indices.shape[0]
-    inner_size = spec.inner_size if shared else count * spec.inner_size
+    inner_size = product.inner_size if shared else count * product.inner_size
     for size in indices.size, 0 if offsets is None else offsets.size, inner_size:
         check.within_int32("under vmap, the number of entries or rows in all", size)
-    if shared and offsets is None:  # The batch axes of bags stay apart, and so stay split.
-        return _contract(spec, mapped._replace(column=operands.column))
+    if shared and offsets is None:  # The batch axes of bags stay apart, and so stay sharded.
+        return _contract(product, mapped._replace(column=operands.column))
 
-    structure = stack(indices, offsets, None if shared else spec.inner_size)
+    structure = stack(indices, offsets, None if shared else product.inner_size)
     merge = functools.partial(jax.tree.map, lambda part: lax.collapse(part, 0, 2))
     parts: Any = (
         (merge(mapped.first), mapped.second, None, operands.column) if shared else merge(mapped[2:])
     )
     stacked = Operands(structure.indices, None if offsets is None else structure.offsets, *parts)
-    result = _contract(spec._replace(inner_size=inner_size), stacked)
-    return result.reshape(count, *spec.shape(jax.tree.map(_one_of, mapped)))
+    result = _contract(product._replace(inner_size=inner_size), stacked)
+    return result.reshape(count, *product.shape(jax.tree.map(_one_of, mapped)))
 
 
 def _one_of(batch: Array) -> jax.ShapeDtypeStruct:

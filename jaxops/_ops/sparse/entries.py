@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 from jaxops._checks import check, dtypes
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.sharding import with_whole_results
-from jaxops._ops.sparse import matrix, structure
-from jaxops._ops.sparse.matrix import CSC, CSR
+from jaxops._dispatch.sharding import auto_sharded
+from jaxops._ops.sparse import compressed, structure
+from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
 from jaxops._ops.top_k.order import order_keys
 
 
-def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
+def sparse_add_stored(s: Matrix, dense: ArrayLike) -> Matrix:
     """`s + dense` where `s` has entries, and still nothing elsewhere.
 
     Args:
@@ -27,22 +27,22 @@ def sparse_add_stored(s: CSR | CSC, dense: ArrayLike) -> CSR | CSC:
     >>> jaxops.sparse_add_stored(s, jnp.array([10.0, 20.0])).todense().tolist()
     [[11.0, 0.0], [12.0, 23.0]]
     """
-    s, dense = matrix.checked("s", s), check.array("dense", dense)
+    s, dense = compressed.checked("s", s), check.array("dense", dense)
     pairs = zip(reversed(dense.shape), reversed(s.shape), strict=False)
     if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
         raise ValueError(f"dense must broadcast to {s.shape}, the shape of s, got {dense.shape}")
-    return matrix.with_data(s, _add_stored(s, dense))
+    return compressed.with_data(s, _add_stored(s, dense))
 
 
 @jax.jit
-@with_whole_results
-def _add_stored(s: CSR | CSC, dense: Array) -> Array:
+@auto_sharded
+def _add_stored(s: Compressed, dense: Array) -> Array:
     dtype = jnp.result_type(dense, 0 if s.data is None else s.data)
-    values = record_no_kernel("sparse_add_stored", matrix.values_of(s)).astype(dtype)
+    values = record_no_kernel("sparse_add_stored", compressed.values_of(s)).astype(dtype)
     if 0 in (*s.shape, s.capacity):
         return values
-    rows, cols = matrix.rows_and_columns(s)
-    *position, order = structure.sort(*((rows, cols) if isinstance(s, CSR) else (cols, rows)))
+    rows, cols = compressed.rows_and_columns(s)
+    *position, order = structure.sort(*((rows, cols) if is_by_rows(s) else (cols, rows)))
     is_first = jnp.zeros_like(order, bool).at[order].set(structure.is_first(*position))
     # Wide, because the gradient of a broadcast operand is a long sum.
     wide = jnp.atleast_2d(dense).astype(dtypes.accumulator(dtype))
@@ -50,7 +50,7 @@ def _add_stored(s: CSR | CSC, dense: Array) -> Array:
     return jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
 
 
-def sparse_top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
+def sparse_top_k(s: Compressed, k: int) -> tuple[Array, Array]:
     """The `k` largest stored entries of each row, in the order of `top_k`.
 
     Repeated entries are added up first, and ties go to the lower column.
@@ -66,18 +66,18 @@ def sparse_top_k(s: CSR | CSC, k: int) -> tuple[Array, Array]:
     """
     k = check.integer("k", k, at_least=0)
     check.within_int32("k", k)
-    return _top_k(matrix.checked("s", s), k=k)
+    return _top_k(compressed.checked("s", s), k=k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
-@with_whole_results
-def _top_k(s: CSR | CSC, *, k: int) -> tuple[Array, Array]:
-    values = record_no_kernel("sparse_top_k", matrix.values_of(s))
+@auto_sharded
+def _top_k(s: Compressed, *, k: int) -> tuple[Array, Array]:
+    values = record_no_kernel("sparse_top_k", compressed.values_of(s))
     best = jnp.full((s.shape[0], k), dtypes.extremes(s.dtype)[0])
     columns = jnp.full((s.shape[0], k), -1, jnp.int32)
     if best.size == 0 or s.capacity == 0:
         return best, columns
-    values, rows, cols = _merge_repeats(values, *matrix.rows_and_columns(s))
+    values, rows, cols = _merge_repeats(values, *compressed.rows_and_columns(s))
     entry = jnp.arange(s.capacity, dtype=jnp.int32)
     # The sort is stable, and the columns were in order.
     rows, _, order = lax.sort((rows, ~order_keys(lax.stop_gradient(values)), entry), num_keys=2)
@@ -89,10 +89,10 @@ def _top_k(s: CSR | CSC, *, k: int) -> tuple[Array, Array]:
 
 
 def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Array, Array]:
-    """Sorted entries, with each position's sum in its first, and the others in row INT32_MAX."""
+    """Sort, and add repeats into their first entry. The other repeats move to row INT32_MAX."""
     rows, cols, order = structure.sort(rows, cols)
     is_first, values = structure.is_first(rows, cols), values[order]
     first = lax.cummax(jnp.where(is_first, jnp.arange(rows.size, dtype=jnp.int32), 0))
-    wide = matrix.as_terms(values)
+    wide = compressed.as_terms(values)
     sums = wide.at[jnp.where(is_first, INT32_MAX, first)].add(wide, mode="drop")
     return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols

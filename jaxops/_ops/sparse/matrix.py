@@ -1,9 +1,9 @@
-"""`CSR` and `CSC`: sparse matrices as pytrees, and their conversions."""
+"""`CSR` and `CSC`: their conversions, their operators and their registration as pytrees."""
 
 import dataclasses
 import functools
 import json
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,27 +12,25 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes, ids
+from jaxops._checks import check, dtypes
 from jaxops._checks.check import INT32_MAX
-from jaxops._checks.debug_check import debug_checked
-from jaxops._dispatch.sharding import with_whole_results
+from jaxops._dispatch.sharding import auto_sharded
 from jaxops._display import brief
 from jaxops._ops.sparse import building
-from jaxops._ops.sparse.structure import Structure, coordinates
+from jaxops._ops.sparse.compressed import (
+    LEAVES,
+    Compressed,
+    as_terms,
+    checked,
+    rows_and_columns,
+    values_of,
+)
+from jaxops._ops.sparse.products import sparse_matmul
 
-_LEAVES = ("data", "indices", "indptr")
 
+class _Matrix(Compressed):
+    """The methods that `CSR` and `CSC` share."""
 
-@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
-class Compressed:
-    """What `CSR` and `CSC` share, which is all but the axis that `indptr` runs along."""
-
-    data: Array | None
-    indices: Array
-    indptr: Array
-    shape: tuple[int, int]
-
-    _outer_axis: ClassVar[int]
     __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` to us.
 
     def __init__(
@@ -40,7 +38,7 @@ class Compressed:
     ) -> None:
         shape = building.checked_shape(shape)
         leaves = building.checked_leaves(data, indices, indptr, *self._outer_first(shape))
-        vars(self).update(zip(_LEAVES, leaves, strict=True), shape=shape)
+        vars(self).update(zip(LEAVES, leaves, strict=True), shape=shape)
 
     @classmethod
     def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
@@ -113,34 +111,15 @@ class Compressed:
         check.one_of("axis", axis, (None, 0, 1, -1, -2))
         return _sum(checked("this", self), axis=None if axis is None else axis % 2)
 
-    @property
-    def nnz(self) -> Array:
-        """How many entries are not spare. Repeated ones and padding count."""
-        return self.indptr[..., -1]
-
-    @property
-    def capacity(self) -> int:
-        """How many entries there is room for. Matrices that share it share a compilation."""
-        return self.indices.shape[-1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The type of the values, which is float32 for a pattern."""
-        return np.dtype(np.float32) if self.data is None else self.data.dtype
-
     def __matmul__(self, other: ArrayLike) -> Array:
-        from jaxops._ops.sparse.products import sparse_matmul  # Which imports this module.
-
         return sparse_matmul(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
-        from jaxops._ops.sparse.products import sparse_matmul
-
         return sparse_matmul(other, self)
 
     def __repr__(self) -> str:
         if not self._is_one_matrix():
-            leaves = ", ".join(f"{name}={brief(getattr(self, name))}" for name in _LEAVES)
+            leaves = ", ".join(f"{name}={brief(getattr(self, name))}" for name in LEAVES)
             return f"{type(self).__name__}({leaves}, shape={self.shape})"
         values = "pattern" if self.data is None else self.dtype
         sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"
@@ -155,20 +134,8 @@ class Compressed:
         vectors = all(isinstance(x, Array) and x.ndim == 1 for x in leaves)
         return vectors and self.indptr.dtype == jnp.int32
 
-    @classmethod
-    def _of(cls, shape: tuple[int, int], leaves: Any) -> Self:
-        """With no checks, since JAX puts all sorts of things in a pytree."""
-        matrix = object.__new__(cls)
-        vars(matrix).update(zip(_LEAVES, leaves, strict=True), shape=shape)
-        return matrix
 
-    @classmethod
-    def _outer_first(cls, pair: Any) -> Any:
-        """Turn (rows, columns) into (outer, inner), or back."""
-        return tuple(pair[::-1] if cls._outer_axis else pair)
-
-
-class CSR(Compressed):
+class CSR(_Matrix):
     """A sparse matrix stored by rows, as a pytree whose `shape` is static.
 
     Row `i` holds `data[e]` in column `indices[e]`, for `indptr[i] <= e < indptr[i + 1]`. Columns
@@ -195,7 +162,7 @@ class CSR(Compressed):
         return CSC._of((self.shape[1], self.shape[0]), (self.data, self.indices, self.indptr))
 
 
-class CSC(Compressed):
+class CSC(_Matrix):
     """A sparse matrix stored by columns: `CSR`, with rows and columns changing places.
 
     >>> s = jaxops.CSC(None, indices=[1, 0, 1], indptr=[0, 1, 3], shape=(2, 2))
@@ -216,12 +183,12 @@ class _Sizes:
     """The static part of the pytree. `indptr` has the outer size, so it may be symbolic."""
 
     inner: int
-    outer: int | None = dataclasses.field(compare=False)  # For when the leaves are not arrays.
+    outer: int | None = dataclasses.field(compare=False)  # Used if the leaves are not arrays.
 
 
 def _flatten(matrix: Compressed) -> tuple[list[tuple[Any, Any]], _Sizes]:
     outer, inner = matrix._outer_first(matrix.shape)
-    leaves = [(jax.tree_util.GetAttrKey(name), getattr(matrix, name)) for name in _LEAVES]
+    leaves = [(jax.tree_util.GetAttrKey(name), getattr(matrix, name)) for name in LEAVES]
     return leaves, _Sizes(inner, outer)
 
 
@@ -253,54 +220,8 @@ for _format in CSR, CSC:
     )
 
 
-def checked(name: str, value: Any) -> CSR | CSC:
-    """`value`, which must be one sparse matrix."""
-    if not isinstance(value, CSR | CSC):
-        raise TypeError(
-            f"{name} must be a jaxops.CSR or CSC, got {type(value).__name__}; "
-            "CSR.fromdense and CSR.from_scipy make one"
-        )
-    if value.indices.ndim != 1:
-        raise ValueError(f"{name} is a stack of sparse matrices; map over it with jax.vmap")
-    return value
-
-
-def with_data(matrix: CSR | CSC, data: Array) -> CSR | CSC:
-    """The same structure with other values."""
-    return type(matrix)._of(matrix.shape, (data, matrix.indices, matrix.indptr))
-
-
-def values_of(matrix: Compressed) -> Array:
-    """`data`, or the ones that a pattern stands for."""
-    return jnp.ones_like(matrix.indices, matrix.dtype) if matrix.data is None else matrix.data
-
-
-def as_terms(values: Array) -> Array:
-    """`values` in the type to add them up in. Booleans are counted."""
-    return values.astype(jnp.result_type(dtypes.accumulator(values.dtype), 0))
-
-
-def structure_of(matrix: Compressed) -> Structure:
-    """The structure, with any fault in it reported to `checkify`."""
-    inner_size = matrix._outer_first(matrix.shape)[1]
-
-    def fit(indices: Array, indptr: Array) -> Array:
-        return (indices < inner_size) | (jnp.arange(indices.size, dtype=jnp.int32) >= indptr[-1])
-
-    indptr = ids.reported_offsets("indptr", matrix.indptr, matrix.capacity)
-    message = f"indices must be less than {inner_size}"
-    return Structure(debug_checked(matrix.indices, fit, message, indptr), indptr)
-
-
-def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
-    """Each entry's position. It is (INT32_MAX, INT32_MAX) unless that lies in the matrix."""
-    outer, inner = coordinates(structure_of(matrix))
-    inside = inner < matrix._outer_first(matrix.shape)[1]
-    return matrix._outer_first([jnp.where(inside, x, INT32_MAX) for x in (outer, inner)])
-
-
 @jax.jit
-@with_whole_results
+@auto_sharded
 def _to_dense(matrix: Compressed) -> Array:
     values = as_terms(values_of(matrix))
     dense = jnp.zeros(matrix.shape, values.dtype)
@@ -310,7 +231,7 @@ def _to_dense(matrix: Compressed) -> Array:
 
 
 @jax.jit
-@with_whole_results
+@auto_sharded
 def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
     rows, cols = rows_and_columns(matrix)
     real = rows != INT32_MAX
@@ -319,7 +240,7 @@ def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
 
 
 @functools.partial(jax.jit, static_argnames="axis")
-@with_whole_results
+@auto_sharded
 def _sum(matrix: Compressed, *, axis: int | None) -> Array:
     where = rows_and_columns(matrix)
     values = as_terms(values_of(matrix))

@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.sharding import REPLICATED
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops.sparse import contraction, matrix, sharded
-from jaxops._ops.sparse.matrix import CSC, CSR, Compressed
+from jaxops._ops.sparse import compressed, contraction, sharded
+from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
 from jaxops._ops.sparse.structure import Structure
 
 
@@ -49,61 +50,67 @@ def sparse_matmul(
             f"got {type(a).__name__} and {type(b).__name__}"
         )
     if isinstance(a, Compressed):
-        sparse = a = matrix.checked("a", a)
+        sparse = a = compressed.checked("a", a)
         dense = b = check.ranked("b", b, ("*batch", "K"))
-        axis = max(dense.ndim - 2, 0)
+        contracted = 1, max(dense.ndim - 2, 0)
     else:
         dense = a = check.ranked("a", a, ("*batch", "K"))
-        b = matrix.checked("b", b)
-        sparse, axis = b.T, dense.ndim - 1
-    if dense.shape[axis] != sparse.shape[1]:
+        sparse = b = compressed.checked("b", b)
+        contracted = 0, dense.ndim - 1
+    if sparse.shape[contracted[0]] != dense.shape[contracted[1]]:
         raise ValueError(f"a must have as many columns as b has rows, got {a.shape} and {b.shape}")
-    return _multiply(sparse, dense, axis, implementation, find_target((sparse, dense)))
+    return _multiply(sparse, dense, contracted, implementation, find_target((sparse, dense)))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _multiply(
-    sparse: CSR | CSC, dense: Array, axis: int, requested: Implementation | None, target: Target
+    sparse: Compressed,
+    dense: Array,
+    contracted: tuple[int, int],
+    requested: Implementation | None,
+    target: Target,
 ) -> Array:
-    """`sparse` applied along one axis of `dense`."""
+    """Contract an axis of `sparse` with one of `dense`. The other axis of `sparse` replaces it."""
+    sparse_axis, axis = contracted
+    size, gathers = sparse.shape[1 - sparse_axis], is_by_rows(sparse) == (sparse_axis == 1)
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
     values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
     dense = _as_operand(dense, dtype)
-    structure = matrix.structure_of(sparse)
-    batch = sharding.split_batch(target.mesh, dense, range(axis))
-    width = math.prod(dense.shape[:axis] + dense.shape[axis + 1 :])
-    width //= sharding.count_shards(target.mesh, *batch)
-    plan = contraction.plan(
+    structure = compressed.structure_of(sparse)
+    batch = sharding.batch_spec(target.mesh, dense, range(axis))
+    local = sharding.local_shape(target.mesh, dense.shape, batch)
+    width = math.prod(local[:axis] + local[axis + 1 :])
+    plan = contraction.choose(
         "sparse_matmul", requested, target, dense, values, entries=sparse.capacity, width=width
     )
-    names = sharded.INNER if isinstance(sparse, CSR) else ("outer", "width")
-    split = partitioning.typed_split(target.mesh, (dense, names if axis == 0 else ()))
+    names = sharded.INNER if gathers else ("outer", "width")
+    partition = partitioning.explicit_partition(target.mesh, (dense, names if axis == 0 else ()))
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
         flat = dense.reshape(dense.shape[0], math.prod(dense.shape[1:]))
-        if isinstance(sparse, CSR):
-            sums = contraction.gather(plan, split, structure, values, flat, dtype)
+        if gathers:
+            sums = contraction.gather(plan, partition, structure, values, flat, dtype)
         else:
-            sums = contraction.scatter(plan, split, structure, values, flat, sparse.shape[0], dtype)
-        return jnp.moveaxis(sums.reshape(sparse.shape[0], *dense.shape[1:]), 0, axis)
+            sums = contraction.scatter(plan, partition, structure, values, flat, size, dtype)
+        return jnp.moveaxis(sums.reshape(size, *dense.shape[1:]), 0, axis)
 
-    if axis == 0:  # `dense` may be a table, whose rows stay where they are.
-        spec = PartitionSpec(None, *sharding.typed_axes(dense)[1:])
-        run = sharding.partitioned_by_xla(multiply, target.mesh, spec)
+    if axis == 0:  # `dense` may be a table, so keep its rows sharded as they are.
+        spec = PartitionSpec(None, *sharding.explicit_spec(dense)[1:])
+        run = sharding.auto_sharded(multiply, spec)
     else:
-        whole, spec = PartitionSpec(), PartitionSpec(*batch)
-        run = sharding.over_devices(multiply, target.mesh, (whole, whole, spec), spec)
+        spec = PartitionSpec(*batch)
+        run = sharding.per_device(multiply, (REPLICATED, REPLICATED, spec), spec)
     return run(structure, values, plan.recorded(dense))
 
 
 def sampled_matmul(
     a: ArrayLike,
     b: ArrayLike,
-    pattern: CSR | CSC,
+    pattern: Matrix,
     *,
     implementation: Implementation | None = None,
-) -> CSR | CSC:
+) -> Matrix:
     """The product `a @ b`, computed only where `pattern` has entries.
 
     Args:
@@ -122,33 +129,31 @@ def sampled_matmul(
     [[5.0, 0.0], [0.0, 25.0]]
     """
     check.implementation(implementation, Implementation)
-    pattern = matrix.checked("pattern", pattern)
+    pattern = compressed.checked("pattern", pattern)
     rows, cols = pattern.shape
     a = check.ranked("a", a, ("M", "K"))
     a = check.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
     b = check.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
     data = _sample(a, b, pattern, implementation, find_target((a, b, pattern)))
-    return matrix.with_data(pattern, data)
+    return compressed.with_data(pattern, data)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _sample(
-    a: Array, b: Array, pattern: CSR | CSC, requested: Implementation | None, target: Target
+    a: Array, b: Array, pattern: Compressed, requested: Implementation | None, target: Target
 ) -> Array:
     dtype = _product_type(a, b)
     a, b = _as_operand(a, dtype), _as_operand(b, dtype)
-    structure = matrix.structure_of(pattern)
-    plan = contraction.plan(
+    structure = compressed.structure_of(pattern)
+    plan = contraction.choose(
         "sampled_matmul", requested, target, a, b, entries=pattern.capacity, width=a.shape[1]
     )
 
     a = plan.recorded(a)
-    outer, inner = (a, b.T) if isinstance(pattern, CSR) else (b.T, a)
-    split = partitioning.typed_split(target.mesh, (inner, sharded.INNER))
-    sample = functools.partial(contraction.sample, plan, split, dtype=dtype)
-    return sharding.partitioned_by_xla(sample, target.mesh, PartitionSpec())(
-        structure, outer, inner
-    )
+    outer, inner = (a, b.T) if is_by_rows(pattern) else (b.T, a)
+    partition = partitioning.explicit_partition(target.mesh, (inner, sharded.INNER))
+    sample = functools.partial(contraction.sample, plan, partition, dtype=dtype)
+    return sharding.auto_sharded(sample)(structure, outer, inner)
 
 
 def _as_operand(dense: Array, dtype: np.dtype) -> Array:

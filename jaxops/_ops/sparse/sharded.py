@@ -1,7 +1,7 @@
-"""The three products of `contraction.py` on a mesh, where no device needs the whole of `inner`.
+"""The three products of `contraction.py` on a mesh, where no device needs all of `inner`.
 
-A device that holds some of its rows takes the other devices' indices as padding, and the partial
-results are added up. Its columns, and the batch axes of bags, may be split as well.
+If the rows of `inner` are sharded, each device treats indices into other shards as padding, and the
+partial results are added up. The columns of `inner` and the batch axes of bags may be sharded too.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,7 +10,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh
 
 from jaxops._checks import dtypes
 from jaxops._dispatch import partitioning
@@ -20,28 +19,27 @@ INNER = ("inner", "width")  # The names of its axes.
 
 
 class Operands(NamedTuple):
-    """Those of one product. `first` and `second` are the two given parts, in order."""
+    """The operands of one product. `first` and `second` are the two given parts, in order."""
 
     indices: Array
     offsets: Array | None  # None for bags, whose indices are [*batch, length].
     first: Array | None  # None for values of 1.
     second: Array
     initial: Array | None = None
-    # A column of `inner`, never read. It tells XLA to split the rows of a gradient as it did these.
+    # A column of `inner`, never read. It makes XLA shard the gradient's rows like those of `inner`.
     column: Array | None = None
 
 
-def spread(
+def run(
     product: Callable[[Operands, jax.ShapeDtypeStruct], Array],
     operands: Operands,
     like: jax.ShapeDtypeStruct,
-    mesh: AbstractMesh,
-    split: partitioning.Split | None,
+    partition: partitioning.Partition | None,
     *,
     want: str,
     gather_batch: bool,
 ) -> Array:
-    """`product(operands, like)`, from its results on the pieces that the devices hold."""
+    """`product(operands, like)`, from its results on each device's shards."""
     batch = partitioning.batch_names(operands.indices.ndim - 1)
     parts = {
         "values": (*batch, "entry"),
@@ -54,7 +52,7 @@ def spread(
     signature = partitioning.Signature(
         operands=tuple(axes for axes, x in zip(names, operands, strict=True) if x is not None),
         results=(parts[want],),
-        splittable=INNER if gather_batch else INNER + batch,
+        shardable=INNER if gather_batch else INNER + batch,
         like=(like,),
     )
     inner_size = (like if want == "inner" else operands.second).shape[0]
@@ -62,7 +60,7 @@ def spread(
     def on_one_device(axes: Mapping[str, MeshAxes], *args: Array) -> list[Array]:
         local: Operands = tree.unflatten(args)
         if axes["inner"]:
-            local = local._replace(indices=_own(local.indices, axes["inner"], inner_size))
+            local = local._replace(indices=_local_indices(local.indices, axes["inner"], inner_size))
         sizes = zip(like.shape, parts[want], strict=True)
         shape = tuple(size // lax.axis_size(axes.get(name, ())) for size, name in sizes)
         summed = tuple(axis for name in axes if name not in parts[want] for axis in axes[name])
@@ -74,11 +72,11 @@ def spread(
             total += local.initial.astype(total.dtype)
         return [total.astype(like.dtype)]
 
-    return partitioning.on_pieces(on_one_device, signature, mesh, split, *args)[0]
+    return partitioning.on_shards(on_one_device, signature, partition, *args)[0]
 
 
-def _own(indices: Array, axes: MeshAxes, inner_size: int) -> Array:
-    """The indices into this device's rows. One that is past the end stays so, on every device."""
+def _local_indices(indices: Array, axes: MeshAxes, inner_size: int) -> Array:
+    """Indices into this device's shard. An index past the end stays past the end, everywhere."""
     count = inner_size // lax.axis_size(axes)
     start = lax.axis_index(axes) * count
     own = jnp.where((start <= indices) & (indices < start + count), indices - start, -1)

@@ -51,7 +51,7 @@ def coordinates(structure: Structure) -> tuple[Array, Array]:
 
 
 def stack(indices: Array, offsets: Array | None, inner_size: int | None) -> Structure:
-    """A batch of structures, one below another. Given `inner_size`, also one beside another."""
+    """Stack a batch of structures vertically, or block-diagonally if `inner_size` is given."""
     count, capacity = indices.shape[:2]
     member = lax.broadcasted_iota(jnp.int32, indices.shape, 0)
     if inner_size is not None:
@@ -76,9 +76,9 @@ def count_offsets(outer: Array, outer_size: int) -> Array:
 def sort(outer: Array, inner: Array) -> tuple[Array, Array, Array]:
     """The coordinates in order, and where each came from. Equal ones keep their order."""
     entries = outer, inner, jnp.arange(outer.shape[0], dtype=jnp.int32)
-    entries = vary_alike(entries, like=entries)  # Or the two branches differ inside `shard_map`.
+    entries = vary_alike(entries)  # Or the two branches differ inside `shard_map`.
     ties_ascend = (outer[:-1] == outer[1:]) & (inner[:-1] <= inner[1:])
-    in_order = ((outer[:-1] < outer[1:]) | ties_ascend).all()  # Usual, and sorting is slow.
+    in_order = ((outer[:-1] < outer[1:]) | ties_ascend).all()  # Common, and sorting is slow.
     return lax.cond(in_order, lambda xs: xs, lambda xs: tuple(lax.sort(xs, num_keys=2)), entries)
 
 

@@ -15,7 +15,6 @@ from jax.core import max_dim, min_dim
 
 from jaxops._checks import dtypes, ids
 from jaxops._checks.check import INT32_MAX
-from jaxops._dispatch.sharding import vary_alike
 from jaxops._ops.sparse.structure import Structure, coordinates
 
 # The most numbers in a chunk. A CPU wants it in its cache, and other devices want few launches.
@@ -34,9 +33,7 @@ def contract(
 ) -> Array:
     """`initial` plus the part `want`, from the other two."""
     structure = Structure(indices, offsets)
-    start = (
-        vary_alike(jnp.zeros(like.shape, like.dtype), like=second) if initial is None else initial
-    )
+    start = jnp.zeros_like(second, like.dtype, like.shape) if initial is None else initial
     if 0 in (indices.size, start.size, structure.outer_size):
         return start
     if want == "values":
@@ -52,7 +49,7 @@ def contract(
 def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Array) -> Array:
     indices, width = structure.indices, inner.shape[1]
     values = jnp.ones_like(indices, zeros.dtype) if values is None else values
-    if structure.is_bags and indices.shape[1] == 1:  # The rows that are read are the result.
+    if structure.is_bags and indices.shape[1] == 1:  # Nothing to sum, so no need for chunks.
         return _bag_sums(indices, values, inner, zeros.dtype)
     if structure.is_bags and _is_small(indices.shape[1] * width):
         bags, length = indices.shape
@@ -65,7 +62,9 @@ def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Arr
 def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Array) -> Array:
     indices, wide = structure.indices, dtypes.accumulator(sums.dtype)
     one_each = structure.is_bags and indices.shape[1] == 1
-    if one_each and values is None and outer.dtype == sums.dtype == wide:  # The terms are given.
+    if (
+        one_each and values is None and outer.dtype == sums.dtype == wide
+    ):  # `outer` holds the terms.
         return sums.at[ids.unwrapped(indices[:, 0])].add(outer, mode="drop")
     values = jnp.ones_like(indices, wide) if values is None else values
     add = _add_rows if sums.dtype == wide else _add_merged_rows
@@ -131,7 +130,7 @@ def _add_rows(
 def _add_merged_rows(
     chunk: int, sums: Array, sources: Array, targets: Array, values: Array, dense: Array
 ) -> Array:
-    """The same for narrow `sums`, each row of which is rounded once, after its last term."""
+    """`_add_rows` for 16-bit `sums`. Each row is rounded once, after its last term."""
     targets, sources, values = lax.sort((targets, sources, values))
     wide = dtypes.accumulator(values.dtype)
 
@@ -170,7 +169,7 @@ def _ids_at(indices: Array, entries: Array) -> Array:
 
 
 def _for_each_chunk(step: Callable[[Any, Array], Any], carry: Any, total: int, chunk: int) -> Any:
-    """The last chunk may run past `total`, so the entries are unsigned, and cannot overflow."""
+    """The last chunk may run past `total`. Positions are unsigned so that they do not overflow."""
     within = jnp.arange(chunk, dtype=jnp.uint32)
 
     def body(i: Array, carry: Any) -> Any:

@@ -3,6 +3,7 @@
 It is traced for a table with symbolic sizes, so that a width is never mistaken for a row count.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -11,9 +12,10 @@ from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxops._checks import dtypes
+from jaxops._dispatch import user_functions
 
 _TRY = "Try sgd, adagrad, adam or rmsprop, or train this table with a dense optimizer."
-# The state of `optax.MultiSteps` and `optax.apply_every`, whose shape gives nothing away.
+# The state of `optax.MultiSteps` and `optax.apply_every`, which looks row-wise by its shape.
 _DEFERRED_GRADIENTS = (".acc_grads", ".grad_acc")
 
 
@@ -31,10 +33,22 @@ def check_type(tx: Any) -> None:
         raise TypeError(f"tx must be an optax transformation, such as optax.sgd(0.1), got {tx!r}")
 
 
-def state_layout(tx: Transformation, table: Array) -> Any:
-    """The state's shapes and types for a table of at least float32, of which `has_rows` can ask.
+def snapshot(
+    tx: Transformation, table: Array, extra_args: Mapping[str, Array]
+) -> user_functions.Snapshot:
+    """What a step of `tx` computes now. A schedule may read a setting that has since changed."""
+    rows = jax.ShapeDtypeStruct(table.shape, dtypes.accumulator(table.dtype))
+    try:
+        return user_functions.snapshot(functools.partial(_first_step, tx), rows, extra_args)
+    except TypeError:
+        state_layout(tx, table)  # A quasi-Newton method lacks arguments, but fails this too.
+        raise
 
-    Raises unless each array has a row for each of the table's, or else one size for any table.
+
+def state_layout(tx: Transformation, table: Array) -> Any:
+    """The symbolic shapes and the types of the state, for a table of at least float32.
+
+    Raises unless each array either has one row for each row of the table, or has a fixed shape.
     """
     axes = ["rows", *(f"width{i or ''}" for i in range(table.ndim - 1))]
     probe = _like(table, ", ".join(axes))
@@ -56,7 +70,7 @@ def state_layout(tx: Transformation, table: Array) -> Any:
 
 
 def has_rows(leaf: jax.ShapeDtypeStruct) -> bool:
-    """Whether this part of a layout has a row for each of the table's. The others are shared."""
+    """Whether this leaf of a layout has one row for each row of the table."""
     return leaf.ndim > 0 and str(leaf.shape[0]) == "rows"
 
 
@@ -73,24 +87,22 @@ def check_state(tx: Transformation, state: Any, table: Array) -> None:
 
 
 def check_update(tx: Transformation, table: Array, extra_args: Mapping[str, Any]) -> None:
-    """Raise if the step needs the number of rows, or a row's place: it sees only the batch's."""
+    """Raise if the step needs the number of rows, or a row's index: it sees only some rows."""
     message = (
         "tx must not depend on the number of rows or on a row's place, as a mean over the table or "
         f"a mask of rows does. To freeze a row, pass -1 for its id. {_TRY}"
     )
-
-    def step(rows: Array) -> Any:
-        return tx.update(rows, tx.init(rows), rows, **extra_args)
-
-    probe = _like(table, "rows, ...")
-    try:
-        traced = jax.make_jaxpr(step)(probe)
+    try:  # `snapshot` has traced the full table, so an error here comes from the symbolic size.
+        step = functools.partial(_first_step, tx)
+        traced = jax.make_jaxpr(step)(_like(table, "rows, ..."), extra_args)
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
-        # What fails on the whole table too has another cause, which optax's own error names.
-        jax.eval_shape(step, jax.ShapeDtypeStruct(table.shape, probe.dtype))
         raise ValueError(message) from error
     if _needs_all_rows(traced.jaxpr):
         raise ValueError(message)
+
+
+def _first_step(tx: Transformation, rows: Array, extra_args: Mapping[str, Any]) -> Any:
+    return tx.update(rows, tx.init(rows), rows, **extra_args)
 
 
 def _like(table: Array, axes: str) -> jax.ShapeDtypeStruct:
@@ -116,7 +128,7 @@ def _needs_all_rows(jaxpr: Jaxpr) -> bool:
 
 
 def _indexed_sizes(equation: Any) -> list[Any]:
-    """The sizes of the axes whose places an equation numbers, or writes to by number."""
+    """The sizes of the axes along which an equation makes an iota, or scatters."""
     name, params = equation.primitive.name, equation.params
     if name == "iota":
         return [params["shape"][params["dimension"]]]

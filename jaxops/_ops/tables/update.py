@@ -1,6 +1,5 @@
-"""The step: merge the gradients of repeated ids, take their rows, run optax, and put them back."""
+"""The row-sparse step: merge repeated ids, gather their rows, run optax, and scatter back."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,13 +11,13 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes
 from jaxops._checks import ids as id_rules
-from jaxops._dispatch import plan as planning
+from jaxops._dispatch import user_functions
 from jaxops._dispatch.choice import CpuImplementation
-from jaxops._dispatch.plan import Offer
+from jaxops._dispatch.plan import Offer, choose
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops.tables import optimizer
+from jaxops._ops.tables import optimizer, row_operations
+from jaxops._ops.tables.arguments import check_ids, check_rows, check_table
 from jaxops._ops.tables.optimizer import Transformation, has_rows
-from jaxops._ops.tables.rows import Moves
 
 
 def update_rows(
@@ -59,26 +58,25 @@ def update_rows(
     """
     optimizer.check_type(tx)
     check.implementation(implementation, CpuImplementation)
-    table = check.ranked("table", table, ("V", "*row"))
+    table = check_table(table)
     check.float_dtype("the type of table", table.dtype)
-    check.within_int32("the number of rows in table", table.shape[0])
-    ids = id_rules.checked("ids", ids, table.shape[0])
-    check.within_int32("the number of ids", ids.size)
-    shape = *ids.shape, *table.shape[1:]
-    row_grads = check.shaped("row_grads", row_grads, shape, "a row of table for each id")
+    ids = check_ids(ids, table.shape[0])
+    row_grads = check_rows("row_grads", row_grads, ids, table)
     extras = {k: check.array(f"extra_args[{k!r}]", x) for k, x in dict(extra_args or {}).items()}
     target = find_target((table, ids, row_grads))
-    return _update(tx, table, state, ids, row_grads, extras, implementation, target)
+    snapshot = optimizer.snapshot(tx, table, extras)
+    static = {"tx": tx, "requested": implementation, "target": target}
+    return _update_jit(snapshot, table, state, ids, row_grads, extras, **static)
 
 
-@functools.partial(jax.jit, static_argnames=("tx", "requested", "target"))
 def _update(
-    tx: Transformation,
     table: Array,
     state: Any,
     ids: Array,
     row_grads: Array,
     extra_args: dict[str, Array],
+    *,
+    tx: Transformation,
     requested: CpuImplementation | None,
     target: Target,
 ) -> tuple[Array, Any]:
@@ -87,8 +85,7 @@ def _update(
     optimizer.check_update(tx, table, extra_args)
     wide = dtypes.accumulator(table.dtype)
     cpu = Offer("rows", {"dtype": table.dtype})
-    plan = planning.plan("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
-    moves = Moves(plan, target.mesh)
+    plan = choose("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
 
     ids = id_rules.reported("ids", ids, table.shape[0])
     if row_grads.dtype != table.dtype:
@@ -96,22 +93,28 @@ def _update(
     if ids.size == 0:  # The optimizer still counts a step.
         ids, row_grads = jnp.full(1, -1, jnp.int32), jnp.zeros((1, *table.shape[1:]), wide)
     size = max_dim(1, min_dim(ids.size, table.shape[0]))
-    ids, grads = moves.merge(ids, plan.recorded(row_grads), limit=table.shape[0], size=size)
+    row_grads = plan.recorded(row_grads)
+    ids, grads = row_operations.merge(plan, ids, row_grads, limit=table.shape[0], size=size)
 
-    def take(like: jax.ShapeDtypeStruct, x: Array, fresh: Array) -> Array:
-        """A filler is a row of zeros that was never trained, so it adds nothing to any norm."""
+    def gather(like: jax.ShapeDtypeStruct, x: Array, fresh: Array) -> Array:
+        """Padding gets the state of an untrained row of zeros, which adds nothing to any norm."""
         if not has_rows(like):
             return _cast(x, like.dtype)
-        is_filler = (ids < 0).reshape(size, *[1] * (x.ndim - 1))
-        return jnp.where(is_filler, fresh, _cast(moves.take(ids, x), fresh.dtype))
+        is_padding = (ids < 0).reshape(size, *[1] * (x.ndim - 1))
+        return jnp.where(is_padding, fresh, _cast(row_operations.gather(plan, ids, x), fresh.dtype))
 
-    def put(like: jax.ShapeDtypeStruct, x: Array, new: Array) -> Array:
+    def scatter(like: jax.ShapeDtypeStruct, x: Array, new: Array) -> Array:
         new = _cast(new, x.dtype)
-        return moves.put(ids, x, new) if has_rows(like) else new
+        return row_operations.scatter(plan, ids, x, new) if has_rows(like) else new
 
-    few = jax.tree.map(take, layout, state, tx.init(jnp.zeros(grads.shape, wide)))
-    updates, few = tx.update(grads, few, moves.take(ids, table).astype(wide), **extra_args)
-    return moves.add(ids, table, updates.astype(wide)), jax.tree.map(put, layout, state, few)
+    row_state = jax.tree.map(gather, layout, state, tx.init(jnp.zeros(grads.shape, wide)))
+    rows = row_operations.gather(plan, ids, table).astype(wide)
+    updates, row_state = tx.update(grads, row_state, rows, **extra_args)
+    table = row_operations.scatter_add(plan, ids, table, updates.astype(wide))
+    return table, jax.tree.map(scatter, layout, state, row_state)
+
+
+_update_jit = user_functions.jit(_update, "tx", "requested", "target")
 
 
 def _cast(x: Array, dtype: Any) -> Array:

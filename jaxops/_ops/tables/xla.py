@@ -1,6 +1,6 @@
-"""The four moves of a row-sparse step in plain JAX, which is also what the CPU kernel must do.
+"""The four row operations in plain JAX. They are also the specification of the CPU kernel.
 
-`merge` gives each row's id once, and the other three rely on that. A negative id is a filler.
+`merge` gives each row's id once, which the two scatters rely on. A negative id is padding.
 """
 
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxops._checks.check import INT32_MAX
 def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Array]:
     """The distinct ids in [0, limit) in order, and the sum of the rows of each.
 
-    They are filled up to `size` with rows of zeros, whose id at position i is -1 - i.
+    They are padded to `size` with rows of zeros, whose id at position i is -1 - i.
     """
     keys = jnp.where((ids >= 0) & (ids < limit), ids, INT32_MAX)
     keys, order = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
@@ -25,20 +25,22 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     return distinct, sums.at[places].add(terms, mode="drop", indices_are_sorted=True)
 
 
-def take(ids: Array, table: Array) -> Array:
-    """`table[ids]`, with zeros for the fillers."""
+def gather(ids: Array, table: Array) -> Array:
+    """`table[ids]`, with zeros for any id outside the table."""
     if table.shape[0] == 0:
-        return jnp.zeros_like(table, shape=(ids.size, *table.shape[1:]))
+        return jnp.zeros_like(table, shape=(*ids.shape, *table.shape[1:]))
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def put(ids: Array, table: Array, rows: Array) -> Array:
+def scatter(ids: Array, table: Array, rows: Array) -> Array:
     """`table[ids] = rows`, which have the table's type."""
     return table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def add(ids: Array, table: Array, rows: Array) -> Array:
+def scatter_add(ids: Array, table: Array, rows: Array) -> Array:
     """`table[ids] += rows`, which are at least float32. The sum is rounded once."""
     if table.dtype != rows.dtype:
-        return put(ids, table, (take(ids, table).astype(rows.dtype) + rows).astype(table.dtype))
+        return scatter(
+            ids, table, (gather(ids, table).astype(rows.dtype) + rows).astype(table.dtype)
+        )
     return table.at[ids].add(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)

@@ -1,4 +1,4 @@
-"""Filling, adding and joining whole arrays."""
+"""Fill, add, join and transpose arrays."""
 
 import functools
 from collections.abc import Sequence
@@ -80,18 +80,18 @@ def concat(xs: Sequence[ArrayLike], axis: int = 0) -> Array:
     return _concat(arrays, axis)
 
 
-def checked_arrays(xs: Any) -> list[Array]:
-    """The argument called `xs`, as one array or more."""
-    if not isinstance(xs, Sequence):
-        raise TypeError(f"xs must be a list or tuple of arrays, got {type(xs).__name__}")
-    if not xs:
-        raise ValueError("xs must hold at least one array, got none")
-    return [check.array(f"xs[{i}]", x) for i, x in enumerate(xs)]
+def batch_transpose(x: ArrayLike) -> Array:
+    """Transpose each matrix: [*batch, M, N] to [*batch, N, M].
+
+    >>> jaxops.batch_transpose(jnp.array([[[1, 2, 3], [4, 5, 6]]])).tolist()
+    [[[1, 4], [2, 5], [3, 6]]]
+    """
+    return _batch_transpose(check.ranked("x", x, ("*batch", "M", "N")))
 
 
 def _promotable(xs: Any) -> list[Array]:
-    """`checked_arrays`, where every host integer also fits the type that they share."""
-    arrays = checked_arrays(xs)
+    """The arrays in `xs`. Each host integer must also fit the type that they promote to."""
+    arrays = check.arrays("xs", xs)
     dtype = jnp.result_type(*arrays)
     for i, x in enumerate(xs):
         if arrays[i].dtype != dtype:
@@ -120,6 +120,11 @@ def _fill(op: str, x: Array, value: Any, dtype: np.dtype) -> Array:
     if isinstance(value, Array) and (wide := dtypes.accumulator(dtype)) != dtype:
         return jnp.full_like(x, value, wide).astype(dtype)  # The gradient of `value` is a sum.
     return jnp.full_like(x, value, dtype)
+
+
+@jax.jit
+def _batch_transpose(x: Array) -> Array:
+    return record_no_kernel("batch_transpose", x).mT
 
 
 @jax.jit

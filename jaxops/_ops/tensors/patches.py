@@ -1,4 +1,4 @@
-"""Operations that only move values: a transpose, and a volume to its patches and back."""
+"""Copy a volume's patches into columns, and add them back: im2col and col2im in 3-D."""
 
 import functools
 import itertools
@@ -15,16 +15,7 @@ from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import record_no_kernel
 
 PerAxis = int | Sequence[int]
-_Tap = tuple[tuple[int, int], ...]  # A place in the window, as pairs of an axis and an index.
-
-
-def batch_transpose(x: ArrayLike) -> Array:
-    """Transpose each matrix: [*batch, M, N] to [*batch, N, M].
-
-    >>> jaxops.batch_transpose(jnp.array([[[1, 2, 3], [4, 5, 6]]])).tolist()
-    [[[1, 4], [2, 5], [3, 6]]]
-    """
-    return _batch_transpose(check.ranked("x", x, ("*batch", "M", "N")))
+_Tap = tuple[tuple[int, int], ...]  # An element of the window, as pairs of an axis and an index.
 
 
 def vol2col(x: ArrayLike, window: PerAxis, *, strides: PerAxis = 1, padding: PerAxis = 0) -> Array:
@@ -78,7 +69,7 @@ def col2vol(
     batch = cols.shape[:-2]
     patch = math.prod(sweep.window for sweep in sweeps)
     channels = shape[-4] if len(shape) > 3 else cols.shape[-2] // patch
-    expected = (*batch, channels * patch, math.prod(sweep.stops for sweep in sweeps))
+    expected = (*batch, channels * patch, math.prod(sweep.positions for sweep in sweeps))
     cols = check.shaped("cols", cols, expected, f"the patches of a volume {shape}")
     if len(shape) > 4 and shape[:-4] != batch:
         raise ValueError(f"shape must have the batch axes of cols, {batch}, or none, got {shape}")
@@ -94,13 +85,13 @@ class _Sweep(NamedTuple):
     padding: int
 
     @property
-    def stops(self) -> int:
+    def positions(self) -> int:
         return (self.size + 2 * self.padding - self.window) // self.stride + 1
 
     @property
     def span(self) -> int:
-        """From the first stop to the last, both included."""
-        return (self.stops - 1) * self.stride + 1
+        """From the window's first position to its last, both included."""
+        return (self.positions - 1) * self.stride + 1
 
 
 def _volume_shape(shape: Sequence[int]) -> tuple:
@@ -131,11 +122,6 @@ def _sweeps(
     return sweeps
 
 
-@jax.jit
-def _batch_transpose(x: Array) -> Array:
-    return record_no_kernel("batch_transpose", x).mT
-
-
 @functools.partial(jax.jit, static_argnames="sweeps")
 def _vol2col(x: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
     *batch, channels = x.shape[:-3]
@@ -144,7 +130,7 @@ def _vol2col(x: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
     for stage in _stages(sweeps):
         y = jnp.stack([_take(y, tap, sweeps) for tap in stage], -4)
     rows = channels * math.prod(s.window for s in sweeps)
-    return _reshape(y, len(batch), rows, math.prod(s.stops for s in sweeps)).astype(x.dtype)
+    return _reshape(y, len(batch), rows, math.prod(s.positions for s in sweeps)).astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="sweeps")
@@ -153,7 +139,7 @@ def _col2vol(cols: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
     stages = _stages(sweeps)
     channels = rows // math.prod(s.window for s in sweeps)
     y = record_no_kernel("col2vol", cols).astype(dtypes.accumulator(cols.dtype))
-    y = _reshape(y, len(batch), channels, *map(len, stages), *(s.stops for s in sweeps))
+    y = _reshape(y, len(batch), channels, *map(len, stages), *(s.positions for s in sweeps))
     for stage in reversed(stages):
         placed = (
             _put(part, tap, sweeps)
@@ -164,16 +150,16 @@ def _col2vol(cols: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
 
 
 def _reshape(x: Array, batch_axes: int, *shape: int) -> Array:
-    """Reshape all but the batch axes. An explicit mesh must be told that they stay split."""
-    split = jax.typeof(x).sharding
-    kept = split.update(spec=jax.P(*split.spec[:batch_axes])) if any(split.spec) else None
+    """Reshape all but the batch axes. An explicit mesh must be told that they stay sharded."""
+    old = jax.typeof(x).sharding
+    kept = old.update(spec=jax.P(*old.spec[:batch_axes])) if any(old.spec) else None
     return jnp.reshape(x, (*x.shape[:batch_axes], *shape), out_sharding=kept)
 
 
 def _stages(sweeps: tuple[_Sweep, ...]) -> list[list[_Tap]]:
     """The window's taps: all at once, or an axis at a time.
 
-    The second stores partial results, but compiles fewer slices and repeats less strided copying.
+    An axis at a time stores partial results, but compiles fewer slices and copies less.
     """
     at_once = math.prod(s.window for s in sweeps) <= 64 and all(s.stride == 1 for s in sweeps)
     groups = [(-3, -2, -1)] if at_once else [(-3,), (-2,), (-1,)]
@@ -182,7 +168,7 @@ def _stages(sweeps: tuple[_Sweep, ...]) -> list[list[_Tap]]:
 
 
 def _take(padded: Array, tap: _Tap, sweeps: tuple[_Sweep, ...]) -> Array:
-    """What one tap sees at each stop of the window."""
+    """What one tap reads at each position of the window."""
     start, stop, strides = [0] * padded.ndim, list(padded.shape), [1] * padded.ndim
     for axis, k in tap:
         start[axis], stop[axis], strides[axis] = k, k + sweeps[axis].span, sweeps[axis].stride
@@ -190,7 +176,7 @@ def _take(padded: Array, tap: _Tap, sweeps: tuple[_Sweep, ...]) -> Array:
 
 
 def _put(seen: Array, tap: _Tap, sweeps: tuple[_Sweep, ...]) -> Array:
-    """The reverse of `_take`, less the padding: zeros, but for the places that the tap sees."""
+    """The transpose of `_take`, without the padding: zeros, except where the tap reads."""
     widths = [(0, 0, 0)] * seen.ndim
     for axis, k in tap:
         s = sweeps[axis]

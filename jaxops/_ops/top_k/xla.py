@@ -16,11 +16,11 @@ _LONG_ROW, _MIDDLING_ROW = 8192, 512
 
 
 def select(x: Array, *, k: int, largest: bool, platform: str) -> tuple[Array, Array]:
-    """The values and indices along the last axis. They are right whatever `platform` says."""
+    """The values and indices along the last axis. `platform` affects only the speed."""
     if k == 0:
         return x[..., :0], jnp.zeros_like(x[..., :0], jnp.int32)
     width, plain_floats = x.shape[-1], x.dtype == jnp.float32 and largest
-    # Decided here, since a branch of its own for GPUs would be traced on every CPU too.
+    # Decide while tracing: a GPU branch in `platform_dependent` would be traced on CPUs too.
     gpu_blocks = platform == "gpu" and _gpu_block_size(x, k) is not None
     if gpu_blocks and plain_floats and k <= 16 and width >= 1024:
         gpu_blocks = False  # XLA has a kernel for these, which reads x once and sorts nothing.
@@ -50,11 +50,11 @@ def _by_blocks(x: Array, keys: Callable[[Array], Array], k: int, *, gpu: bool) -
     if size is None:
         return _largest(keys(x), k, gpu=gpu)
     count = width // size
-    whole = count * size
-    maxima = keys(x[..., :whole].reshape(*batch, count, size)).max(-1)
+    end = count * size
+    maxima = keys(x[..., :end].reshape(*batch, count, size)).max(-1)
     blocks = jnp.sort(_by_blocks(maxima, lambda keys: keys, k, gpu=gpu))  # In order, for the ties.
     inside = blocks[..., None] * size + lax.broadcasted_iota(jnp.int32, (*batch, k, size), x.ndim)
-    rest = jnp.full_like(x[..., whole:], whole, jnp.int32)  # Sharded as x is.
+    rest = jnp.full_like(x[..., end:], end, jnp.int32)  # Sharded as x is.
     rest += lax.broadcasted_iota(jnp.int32, rest.shape, x.ndim - 1)
     candidates = jnp.concatenate([inside.reshape(*batch, k * size), rest], -1)
     return take(candidates, _largest(keys(take(x, candidates)), k, gpu=gpu))
@@ -76,12 +76,12 @@ def _is_small(x: Array) -> bool:
 
 
 def _largest(keys: Array, k: int, *, gpu: bool) -> Array:
-    if gpu:  # As floats some keys are NaN, which XLA's kernel for GPUs need not put in order.
+    if gpu:  # Read as floats, some keys are NaN, which XLA's GPU kernel may put in any order.
         return lax.top_k(keys, k)[1]
     # On a CPU, XLA sorts whole rows unless they are float32. So hand it floats in the same order.
     if keys.dtype == jnp.int32:
         keys = lax.bitcast_convert_type(flip_negatives(keys), jnp.float32)
-    # It also sorts if it can merge what follows into the top-k.
+    # XLA also falls back to a sort if it can fuse the next operation into the top-k.
     return lax.optimization_barrier(lax.top_k(keys, k)[1])
 
 

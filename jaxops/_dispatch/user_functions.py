@@ -1,0 +1,44 @@
+"""Use a caller's own function under one of our `jit`s.
+
+`jit` caches by a static function's identity, but the function may read something that has changed
+since the last call, or may close over a tracer. So we trace it at each call, and add what it now
+computes to the cache's key. The jaxpr is not run: we call the function at other shapes too.
+
+An operation that is cheap to run eagerly needs none of this. It calls the function outside `jit`.
+"""
+
+import pickle
+from typing import Any
+
+import jax
+from jax.core import Tracer
+
+from jaxops._dispatch.guard import Function, PyTree
+
+Snapshot = bytes | None  # None if the function closes over a tracer.
+
+
+def snapshot(function: Function, *args: PyTree) -> Snapshot:
+    """What `function(*args)` computes now: its jaxpr, and the values that it closes over."""
+    # The lambda keeps the function, and so its tracers, out of JAX's caches.
+    traced = jax.make_jaxpr(lambda *args: function(*args))(*args)
+    if any(isinstance(constant, Tracer) for constant in traced.consts):
+        return None
+    return pickle.dumps((str(traced), traced.consts))
+
+
+def jit(function: Function, *static_argnames: str) -> Function:
+    """`jax.jit`, with a `Snapshot` as a new first argument. Given None, it compiles nothing."""
+
+    def keyed(snapshot: bytes, *args: PyTree, **static: Any) -> PyTree:
+        return function(*args, **static)
+
+    keyed.__name__ = function.__name__  # For profiles and jaxprs.
+    compiled = jax.jit(keyed, static_argnums=0, static_argnames=static_argnames)
+
+    def run(snapshot: Snapshot, *args: PyTree, **static: Any) -> PyTree:
+        if snapshot is None:
+            return function(*args, **static)
+        return compiled(snapshot, *args, **static)
+
+    return run

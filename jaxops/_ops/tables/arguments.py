@@ -1,0 +1,26 @@
+"""The checks of a table and its ids, which all the table operations share.
+
+A negative id is padding: it reads zeros and updates nothing. An id past the end is an error on the
+host. In a JAX array it reads NaN, updates nothing, and is reported under `checkify`.
+"""
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._checks import check, ids
+
+
+def check_table(table: ArrayLike) -> Array:
+    table = check.ranked("table", table, ("V", "*row"))
+    check.within_int32("the number of rows in table", table.shape[0])
+    return table
+
+
+def check_ids(value: ArrayLike, limit: int | None) -> Array:
+    value = ids.checked("ids", value, limit)
+    check.within_int32("the number of ids", value.size)
+    return value
+
+
+def check_rows(name: str, rows: ArrayLike, ids: Array, table: Array) -> Array:
+    return check.shaped(name, rows, (*ids.shape, *table.shape[1:]), "a row of table for each id")

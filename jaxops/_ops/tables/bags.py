@@ -1,0 +1,135 @@
+"""Sum rows of a table, and add rows into it. Both are sparse products."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._checks import check, dtypes
+from jaxops._checks import ids as id_rules
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.sparse import contraction
+from jaxops._ops.sparse.structure import of_bags
+from jaxops._ops.tables import as_sparse
+from jaxops._ops.tables.arguments import check_ids, check_rows, check_table
+
+
+def embedding_bag(
+    table: ArrayLike,
+    ids: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    combiner: Literal["sum", "mean"] = "sum",
+    implementation: Implementation | None = None,
+) -> Array:
+    """The sum over the last axis of `ids` of `weights * table[ids]`, without storing those rows.
+
+    Pad a short bag with -1; an empty one gives zeros. For bags of very different lengths, multiply
+    the table by a `CSR` instead.
+
+    Args:
+        table: [V, ...].
+        ids: Integers [..., L].
+        weights: Shaped like `ids`, or None for ones. Those of the padding are ignored.
+        combiner: "sum", or "mean" to divide by the number of real ids in the bag.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
+
+    >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
+    >>> jaxops.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
+    [[2.0, 3.0], [3.0, 4.0], [0.0, 0.0]]
+    """
+    check.one_of("combiner", combiner, ("sum", "mean"))
+    check.implementation(implementation, Implementation)
+    table = check_table(table)
+    ids = check.ranked("ids", check_ids(ids, table.shape[0]), ("*batch", "L"))
+    if weights is not None:
+        weights = check.shaped("weights", weights, ids.shape, "like ids")
+    return _bag(table, ids, weights, combiner, implementation, find_target((table, ids, weights)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _bag(
+    table: Array,
+    ids: Array,
+    weights: Array | None,
+    combiner: str,
+    requested: Implementation | None,
+    target: Target,
+) -> Array:
+    dtype = jnp.result_type(*jax.tree.leaves((table, weights)), 0.0 if combiner == "mean" else 0)
+    dtype = jnp.zeros(0, dtype).sum().dtype  # Narrow integers widen.
+    wide = dtypes.accumulator(dtype)
+    ids = id_rules.reported("ids", ids, table.shape[0])
+    weights = None if weights is None else weights.astype(wide)
+    entries, width = as_sparse.local_ids(target.mesh, ids, ids.ndim - 1), as_sparse.width(table)
+    plan = contraction.choose(
+        "embedding_bag", requested, target, table, weights, entries=entries, width=width
+    )
+    partition = as_sparse.partition(target.mesh, table, ids, ids.ndim - 1)
+    sum_type = wide if combiner == "mean" else dtype
+
+    def pool(table: Array, ids: Array, weights: Array | None) -> Array:
+        bags, weights = jax.tree.map(jnp.atleast_2d, (ids, weights))
+        sums = contraction.gather(
+            plan, partition, of_bags(bags), weights, as_sparse.as_matrix(table), sum_type
+        )
+        if combiner == "mean":
+            sums /= jnp.maximum(jnp.sum(bags >= 0, -1, keepdims=True), 1).astype(wide)
+        return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
+
+    pool = sharding.auto_sharded(pool, as_sparse.rows_spec(table, ids, ids.ndim - 1))
+    return pool(plan.recorded(table), ids, weights)
+
+
+def embedding_scatter_add(
+    table: ArrayLike,
+    ids: ArrayLike,
+    rows: ArrayLike,
+    *,
+    implementation: Implementation | None = None,
+) -> Array:
+    """`table` with each of `rows` added to the row that its id names. Repeated ids add up.
+
+    Under `jit`, donate the table to have it updated in place. A 16-bit row is rounded once,
+    however many ids name it.
+
+    Args:
+        table: [V, ...].
+        ids: Integers of any shape.
+        rows: One row of the table for each id.
+        implementation: "xla", "simd", "pallas", "interpret", or None for the best.
+
+    >>> rows = jnp.array([[1.0], [2.0], [4.0]])
+    >>> jaxops.embedding_scatter_add(jnp.zeros((2, 1)), [1, -1, 1], rows).tolist()
+    [[0.0], [5.0]]
+    """
+    check.implementation(implementation, Implementation)
+    table = check_table(table)
+    ids = check_ids(ids, table.shape[0])
+    rows = check_rows("rows", rows, ids, table)
+    return _scatter_add(table, ids, rows, implementation, find_target((table, ids, rows)))
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _scatter_add(
+    table: Array, ids: Array, rows: Array, requested: Implementation | None, target: Target
+) -> Array:
+    dtype = jnp.result_type(table, rows, 0)
+    ids = id_rules.reported("ids", ids, table.shape[0])
+    table = table.astype(dtype)
+    plan = as_sparse.choose_scatter(requested, target, ids, table, rows)
+    partition = as_sparse.partition(target.mesh, table, ids, ids.ndim)
+
+    def add(table: Array, ids: Array, rows: Array) -> Array:
+        flat = as_sparse.as_matrix(table)
+        structure = as_sparse.one_hot(ids, table)
+        rows = rows.reshape(*structure.indices.shape[:-1], flat.shape[1])
+        return contraction.scatter_into(plan, partition, structure, rows, flat).reshape(table.shape)
+
+    add = sharding.auto_sharded(add, jax.typeof(table).sharding.spec)
+    return add(table, ids, plan.recorded(rows))

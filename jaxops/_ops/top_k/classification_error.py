@@ -1,0 +1,73 @@
+"""Whether a label is among the top k, found by counting and with no selection."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._checks import check, ids
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._ops.reduce import rowwise
+from jaxops._ops.top_k.order import order_keys
+from jaxops._ops.top_k.top_k import check_k, replicate_last_axis
+from jaxops._ops.top_k.xla import take
+
+
+def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Array:
+    """0 where the label is among the indices of `top_k(scores, k)`, and 1 elsewhere.
+
+    Args:
+        scores: [*batch, classes].
+        labels: [*batch] integers. A negative one is padding and gives 0; one past the end, NaN.
+        k: From 0 to the number of classes.
+
+    Returns:
+        [*batch] in float32, or in float64 for scores of that type.
+
+    >>> scores = jnp.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
+    >>> jaxops.classification_error(scores, [2, 2], k=2).tolist()
+    [0.0, 1.0]
+    """
+    scores = check.ranked("scores", scores, ("*batch", "classes"))
+    k = check_k(k, scores.shape[-1], "the number of classes in scores")
+    labels = ids.checked("labels", labels, scores.shape[-1])
+    labels = check.shaped("labels", labels, scores.shape[:-1], "scores without its last axis")
+    return _classification_error(scores, labels, k=k)
+
+
+@functools.partial(jax.jit, static_argnames="k")
+def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
+    classes = scores.shape[-1]
+    scores = lax.stop_gradient(record_no_kernel("classification_error", scores))
+    labels = ids.reported("labels", labels, classes)
+    mesh = jax.typeof(scores).sharding.mesh
+    if not sharding.can_shard(mesh):
+        scores = replicate_last_axis(scores)
+    rows = PartitionSpec(*sharding.batch_spec(mesh, scores, range(labels.ndim))[:-1])
+    rank = sharding.auto_sharded(_rank, rows)  # The classes may be sharded.
+    wrong = rank(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
+    dtype = jnp.float64 if scores.dtype == jnp.float64 else jnp.float32
+    return jnp.where(labels < classes, (wrong & (labels >= 0)).astype(dtype), jnp.nan)
+
+
+def _rank(scores: Array, labels: Array) -> Array:
+    """How many classes rank before each label's class."""
+    label = labels[..., None]
+    own = order_keys(take(scores, label))
+    columns = lax.broadcasted_iota(jnp.int32, (1,) * labels.ndim + scores.shape[-1:], labels.ndim)
+
+    def counts(scores: Array, columns: Array) -> tuple[Array, Array]:
+        keys = order_keys(scores)
+        higher, tied = keys > own, (keys == own) & (columns < label)
+        return higher.astype(jnp.int32), tied.astype(jnp.int32)
+
+    if rowwise.is_short(scores):
+        return rowwise.total(lambda *column: jnp.add(*counts(*column)), scores, columns)[..., 0]
+    # On a CPU, XLA stores the input of a single sum, but not the inputs of a variadic one.
+    add = functools.partial(jax.tree.map, jnp.add)
+    return jnp.add(*lax.reduce(counts(scores, columns), (np.int32(0),) * 2, add, (labels.ndim,)))
