@@ -1,4 +1,4 @@
-"""Launching a kernel, on the card or in JAX's interpreter."""
+"""Launching a kernel, on the GPU or in JAX's interpreter."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar

@@ -90,6 +90,8 @@ def _batch(
 
 _guard_p = Primitive("jaxops_guard")
 _guard_p.multiple_results = True
+# Some kernels hold JAX's "high" primitives. They need no rule here, since `lower_fun` expands them.
+_guard_p.is_high = lambda *types, **params: False
 _guard_p.def_impl(lambda *operands, kernel, guard: jaxpr_as_fun(kernel)(*operands))
 _guard_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_guard_p, _lower)

@@ -102,26 +102,26 @@ def _resolve(
         )
         for name, size in zip(names, x.shape, strict=True)
     }
-    settled: dict[str, MeshAxes] = {}
+    resolved: dict[str, MeshAxes] = {}
     for name in signature.shardable:
         axes = tuple(axis for axis in found.get(name, ()) if mesh.shape[axis] > 1)
-        axes = sharding.without(axes, settled.values())
+        axes = sharding.without(axes, resolved.values())
         while axes and sizes[name] % sharding.count_shards(mesh, axes) != 0:
             axes = axes[:-1]
-        settled[name] = axes
-    return settled
+        resolved[name] = axes
+    return resolved
 
 
 def _specs(arrays: Sequence[Names], axes: Mapping[str, MeshAxes]) -> tuple[PartitionSpec, ...]:
     return tuple(PartitionSpec(*(axes.get(name, ()) for name in names)) for names in arrays)
 
 
-def _decode(layout: Sharding, mesh: Mesh, ndim: int) -> list[MeshAxes]:
+def _decode(given: Sharding, mesh: Mesh, ndim: int) -> list[MeshAxes]:
     """The mesh axes that shard each axis of an array.
 
     JAX's own decoding raises if an axis is sharded over part of a mesh axis, as after a reshape.
     """
-    slices = layout.devices_indices_map((mesh.size,) * ndim)
+    slices = given.devices_indices_map((mesh.size,) * ndim)
     starts = np.array([[s.start or 0 for s in slices[device]] for device in mesh.devices.flat])
 
     def mesh_axes(starts: np.ndarray) -> MeshAxes:
@@ -174,7 +174,7 @@ def _lower(
     run = functools.partial(_unsharded, function=function, signature=signature)
     shardy = jax.config.values.get("jax_use_shardy_partitioner", True)  # GSPMD would abort.
     if spans_mesh and shardy and not module.lowering_parameters.for_export:
-        # It wants devices only to number them, so any will do.
+        # `custom_partitioning` wants devices only to number them, so any will do.
         known = dataclasses.replace(
             module.axis_context, device_assignment=devices, abstract_mesh=mesh
         )

@@ -53,8 +53,6 @@ def lstm(
     """`reference.lstm`, as a `custom_vjp`. `platform` affects only the speed."""
     steps = x.shape[0]
     unroll = _unroll(steps) if platform == "gpu" else 1
-    if unroll == 1:
-        return _lstm(cell, reverse, return_cells, 1, weights, carry, x, live, clear)
     # Without padding, `lax.scan` would compile the remaining steps again, and copy every stack.
     inputs = pad_steps(unroll, x, live, clear)
     last, *outputs = _lstm(cell, reverse, return_cells, unroll, weights, carry, *inputs)

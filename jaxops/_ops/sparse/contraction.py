@@ -33,11 +33,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import partitioning, sharding
-from jaxops._dispatch import plan as plans
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.lookup import Rule
 from jaxops._dispatch.partitioning import Partition
-from jaxops._dispatch.plan import Offer, Plan
+from jaxops._dispatch.plan import Offer, Plan, choose
 from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
 from jaxops._ops.sparse.sharded import Operands
@@ -47,7 +46,14 @@ Part = Literal["values", "outer", "inner"]
 PARTS: tuple[Part, ...] = ("values", "outer", "inner")
 
 
-def choose(
+class ProductPlan(NamedTuple):
+    """How a product and its derivatives run."""
+
+    plan: Plan
+    partition: Partition | None  # None if only XLA will know how the operands are sharded.
+
+
+def choose_kernel(
     op: str,
     requested: Implementation | None,
     target: Target,
@@ -56,7 +62,7 @@ def choose(
     width: int,
     xla_wins: str | None = None,
 ) -> Plan:
-    """Choose the implementation, given the operands, a dense one first, and one device's work."""
+    """The first operand is a dense one. `entries` and `width` are one device's share."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
     cpu = Offer("sparse", {"dtypes": types}, xla_wins)
@@ -65,66 +71,39 @@ def choose(
     problem = {"dtype": dtype, "op": op, "entries": entries, "width": width}
     unknown = "the shapes are symbolic" if jax.export.is_symbolic_dim(entries) else None
     gpu = Offer("sparse", problem, xla_wins or unknown, Rule(streamed=("entries", "width")))
-    return plans.choose(op, requested, target, sizes, cpu=cpu, gpu=gpu)
+    return choose(op, requested, target, sizes, cpu=cpu, gpu=gpu)
 
 
 def gather(
-    plan: Plan,
-    partition: Partition | None,
-    structure: Structure,
-    values: Array | None,
-    inner: Array,
-    dtype: np.dtype,
+    how: ProductPlan, structure: Structure, values: Array | None, inner: Array, dtype: np.dtype
 ) -> Array:
     """The part "outer". With no `values`, they are all 1."""
-    return _start("outer", inner.shape[0], dtype, plan, partition, structure, values, inner)
+    return _start(how, "outer", inner.shape[0], dtype, structure, values, inner)
 
 
 def scatter(
-    plan: Plan,
-    partition: Partition | None,
-    structure: Structure,
-    values: Array | None,
-    outer: Array,
-    inner_size: int,
-    dtype: np.dtype,
+    how: ProductPlan, structure: Structure, values: Any, outer: Array, size: int, dtype: np.dtype
 ) -> Array:
-    """The part "inner"."""
-    return _start("inner", inner_size, dtype, plan, partition, structure, values, outer)
+    """The part "inner", which has `size` rows."""
+    return _start(how, "inner", size, dtype, structure, values, outer)
 
 
-def scatter_into(
-    plan: Plan, partition: Partition | None, structure: Structure, outer: Array, initial: Array
-) -> Array:
+def scatter_into(how: ProductPlan, structure: Structure, outer: Array, initial: Array) -> Array:
     """`initial` plus the part "inner" for values of 1, in place where XLA can arrange it."""
-    size = initial.shape[0]
-    return _start("inner", size, initial.dtype, plan, partition, structure, None, outer, initial)
+    return _start(how, "inner", initial.shape[0], initial.dtype, structure, None, outer, initial)
 
 
-def sample(
-    plan: Plan,
-    partition: Partition | None,
-    structure: Structure,
-    outer: Array,
-    inner: Array,
-    dtype: np.dtype,
-) -> Array:
+def sample(how: ProductPlan, structure: Structure, outer: Array, inner: Array, dtype: Any) -> Array:
     """The part "values"."""
-    return _start("values", inner.shape[0], dtype, plan, partition, structure, outer, inner)
+    return _start(how, "values", inner.shape[0], dtype, structure, outer, inner)
 
 
 def _start(
-    want: Part,
-    inner_size: int,
-    dtype: np.dtype,
-    plan: Plan,
-    partition: Partition | None,
-    structure: Structure,
-    *parts: Any,
+    how: ProductPlan, want: Part, inner_size: int, dtype: Any, structure: Structure, *parts: Any
 ) -> Array:
     mesh = find_mesh((structure, parts))
-    partition = partitioning.usable(partition, mesh, interpreted=plan.is_interpreted)
-    product = _Product(want, inner_size, dtype, plan, partition)
+    partition = partitioning.usable(how.partition, mesh, interpreted=how.plan.is_interpreted)
+    product = _Product(want, inner_size, dtype, how.plan, partition)
     offsets = None if structure.is_bags else structure.offsets
     return _contract(product, Operands(structure.indices, offsets, *parts))
 

@@ -18,6 +18,7 @@ from jaxops._dispatch.sharding import REPLICATED
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import compressed, contraction, sharded
 from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
+from jaxops._ops.sparse.contraction import ProductPlan
 from jaxops._ops.sparse.structure import Structure
 
 
@@ -80,19 +81,20 @@ def _multiply(
     batch = sharding.batch_spec(target.mesh, dense, range(axis))
     local = sharding.local_shape(target.mesh, dense.shape, batch)
     width = math.prod(local[:axis] + local[axis + 1 :])
-    plan = contraction.choose(
+    plan = contraction.choose_kernel(
         "sparse_matmul", requested, target, dense, values, entries=sparse.capacity, width=width
     )
     names = sharded.INNER if gathers else ("outer", "width")
     partition = partitioning.explicit_partition(target.mesh, (dense, names if axis == 0 else ()))
+    how = ProductPlan(plan, partition)
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
         flat = dense.reshape(dense.shape[0], math.prod(dense.shape[1:]))
         if gathers:
-            sums = contraction.gather(plan, partition, structure, values, flat, dtype)
+            sums = contraction.gather(how, structure, values, flat, dtype)
         else:
-            sums = contraction.scatter(plan, partition, structure, values, flat, size, dtype)
+            sums = contraction.scatter(how, structure, values, flat, size, dtype)
         return jnp.moveaxis(sums.reshape(size, *dense.shape[1:]), 0, axis)
 
     if axis == 0:  # `dense` may be a table, so keep its rows sharded as they are.
@@ -145,14 +147,14 @@ def _sample(
     dtype = _product_type(a, b)
     a, b = _as_operand(a, dtype), _as_operand(b, dtype)
     structure = compressed.structure_of(pattern)
-    plan = contraction.choose(
+    plan = contraction.choose_kernel(
         "sampled_matmul", requested, target, a, b, entries=pattern.capacity, width=a.shape[1]
     )
 
     a = plan.recorded(a)
     outer, inner = (a, b.T) if is_by_rows(pattern) else (b.T, a)
-    partition = partitioning.explicit_partition(target.mesh, (inner, sharded.INNER))
-    sample = functools.partial(contraction.sample, plan, partition, dtype=dtype)
+    how = ProductPlan(plan, partitioning.explicit_partition(target.mesh, (inner, sharded.INNER)))
+    sample = functools.partial(contraction.sample, how, dtype=dtype)
     return sharding.auto_sharded(sample)(structure, outer, inner)
 
 

@@ -1,18 +1,18 @@
 """Ids as a sparse matrix of ones, and a table as the dense matrix that it multiplies."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from jaxops._checks import dtypes
 from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
-from jaxops._dispatch.partitioning import Partition
-from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops.sparse import contraction, sharded
+from jaxops._ops.sparse.contraction import ProductPlan
 from jaxops._ops.sparse.structure import Structure, of_bags
 
 
@@ -29,29 +29,34 @@ def one_hot(ids: Array, table: Array) -> Structure:
     return of_bags(jnp.atleast_1d(jnp.where(ids < table.shape[0], ids, -1))[..., None])
 
 
-def choose_scatter(
-    requested: Implementation | None, target: Target, ids: Array, table: Array, *rows: Array
-) -> Plan:
-    """For a scatter-add into the table. The gradient of a look-up is one too."""
-    xla_wins = None
-    is_wide = all(x.dtype == dtypes.accumulator(x.dtype) for x in (table, *rows))
-    if target.platform == "cpu" and is_wide:
-        xla_wins = "XLA's own scatter is as fast, except for 16-bit types"
-    work = {"entries": local_ids(target.mesh, ids, ids.ndim), "width": width(table)}
-    op = "embedding_scatter_add"
-    return contraction.choose(op, requested, target, table, *rows, **work, xla_wins=xla_wins)
-
-
-def local_ids(mesh: AbstractMesh, ids: Array, batch_ndim: int) -> int:
-    """How many of the ids one device holds."""
-    spec = sharding.batch_spec(mesh, ids, range(batch_ndim))
-    return math.prod(sharding.local_shape(mesh, ids.shape, spec))
-
-
-def partition(mesh: AbstractMesh, table: Array, ids: Array, batch_ndim: int) -> Partition | None:
-    """How the table and the batch are sharded, if their types show it."""
+def choose_product(
+    op: str,
+    requested: Implementation | None,
+    target: Target,
+    ids: Array,
+    batch_ndim: int,
+    *operands: Any,
+    xla_wins: str | None = None,
+) -> ProductPlan:
+    """The table is the first operand, and the first `batch_ndim` axes of `ids` are the batch."""
+    mesh, table = target.mesh, operands[0]
+    shape = sharding.local_shape(mesh, ids.shape, sharding.batch_spec(mesh, ids, range(batch_ndim)))
+    work = {"entries": math.prod(shape), "width": width(table), "xla_wins": xla_wins}
     batch = partitioning.batch_names(batch_ndim)
-    return partitioning.explicit_partition(mesh, (table, sharded.INNER), (ids, batch))
+    return ProductPlan(
+        contraction.choose_kernel(op, requested, target, *operands, **work),
+        partitioning.explicit_partition(mesh, (table, sharded.INNER), (ids, batch)),
+    )
+
+
+def choose_scatter(
+    requested: Implementation | None, target: Target, ids: Array, *operands: Array
+) -> ProductPlan:
+    """For a scatter-add into the table. The gradient of a look-up is one too."""
+    op, xla_wins = "embedding_scatter_add", None
+    if target.platform == "cpu" and all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
+        xla_wins = "XLA's own scatter is as fast, except for 16-bit types"
+    return choose_product(op, requested, target, ids, ids.ndim, *operands, xla_wins=xla_wins)
 
 
 def rows_spec(table: Array, ids: Array, batch_ndim: int) -> PartitionSpec:

@@ -66,24 +66,19 @@ def _bag(
     wide = dtypes.accumulator(dtype)
     ids = id_rules.reported("ids", ids, table.shape[0])
     weights = None if weights is None else weights.astype(wide)
-    entries, width = as_sparse.local_ids(target.mesh, ids, ids.ndim - 1), as_sparse.width(table)
-    plan = contraction.choose(
-        "embedding_bag", requested, target, table, weights, entries=entries, width=width
-    )
-    partition = as_sparse.partition(target.mesh, table, ids, ids.ndim - 1)
+    op, batch_ndim = "embedding_bag", ids.ndim - 1
+    how = as_sparse.choose_product(op, requested, target, ids, batch_ndim, table, weights)
     sum_type = wide if combiner == "mean" else dtype
 
     def pool(table: Array, ids: Array, weights: Array | None) -> Array:
         bags, weights = jax.tree.map(jnp.atleast_2d, (ids, weights))
-        sums = contraction.gather(
-            plan, partition, of_bags(bags), weights, as_sparse.as_matrix(table), sum_type
-        )
+        sums = contraction.gather(how, of_bags(bags), weights, as_sparse.as_matrix(table), sum_type)
         if combiner == "mean":
             sums /= jnp.maximum(jnp.sum(bags >= 0, -1, keepdims=True), 1).astype(wide)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
 
-    pool = sharding.auto_sharded(pool, as_sparse.rows_spec(table, ids, ids.ndim - 1))
-    return pool(plan.recorded(table), ids, weights)
+    pool = sharding.auto_sharded(pool, as_sparse.rows_spec(table, ids, batch_ndim))
+    return pool(how.plan.recorded(table), ids, weights)
 
 
 def embedding_scatter_add(
@@ -122,14 +117,13 @@ def _scatter_add(
     dtype = jnp.result_type(table, rows, 0)
     ids = id_rules.reported("ids", ids, table.shape[0])
     table = table.astype(dtype)
-    plan = as_sparse.choose_scatter(requested, target, ids, table, rows)
-    partition = as_sparse.partition(target.mesh, table, ids, ids.ndim)
+    how = as_sparse.choose_scatter(requested, target, ids, table, rows)
 
     def add(table: Array, ids: Array, rows: Array) -> Array:
         flat = as_sparse.as_matrix(table)
         structure = as_sparse.one_hot(ids, table)
         rows = rows.reshape(*structure.indices.shape[:-1], flat.shape[1])
-        return contraction.scatter_into(plan, partition, structure, rows, flat).reshape(table.shape)
+        return contraction.scatter_into(how, structure, rows, flat).reshape(table.shape)
 
     add = sharding.auto_sharded(add, jax.typeof(table).sharding.spec)
-    return add(table, ids, plan.recorded(rows))
+    return add(table, ids, how.plan.recorded(rows))

@@ -1,7 +1,7 @@
 """Look up the rows of a table."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Choice, record
 from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan, choose
-from jaxops._dispatch.target import Target, find_target
+from jaxops._dispatch.target import Target, find_mesh, find_target
 from jaxops._ops.sparse import contraction, sharded
+from jaxops._ops.sparse.contraction import ProductPlan
 from jaxops._ops.tables import as_sparse, row_operations
 from jaxops._ops.tables.arguments import check_ids, check_table
 
@@ -43,55 +44,46 @@ def embedding_lookup(
     return _lookup(table, ids, fill_value, find_target((table, ids)))
 
 
-class _LookupPlan(NamedTuple):
-    forward: Plan
-    derivative: Plan
-    partition: Partition | None  # None if only XLA will know how the operands are sharded.
-
-
 @functools.partial(jax.jit, static_argnames="target")
 def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
     if fill_value is None:
         ids = id_rules.reported("ids", ids, table.shape[0])
         fill_value = jnp.array(_default_fill(table.dtype), table.dtype)
-    plan = _LookupPlan(
-        forward=_choose_gather(target, ids, table),
-        derivative=as_sparse.choose_scatter(None, target, ids, table),
-        partition=as_sparse.partition(target.mesh, table, ids, ids.ndim),
-    )
-    _, implementation, reason = plan.derivative.choice
-    derivative = Choice("embedding_lookup", implementation, f"for its derivative: {reason}")
-    table = record(plan.forward.choice, table, derivative=derivative)
+    plan = _choose_gather(target, ids, table)
+    backward = as_sparse.choose_scatter(None, target, ids, table)
+    _, implementation, reason = backward.plan.choice
+    derivative = Choice(plan.op, implementation, f"for its derivative: {reason}")
+    table = record(plan.choice, table, derivative=derivative)
     spec = as_sparse.rows_spec(table, ids, ids.ndim)
-    gather = sharding.auto_sharded(functools.partial(_gather, plan), spec)
+    gather = sharding.auto_sharded(functools.partial(_gather, plan, backward), spec)
     return gather(table, ids, lax.stop_gradient(fill_value).astype(table.dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gather(plan: _LookupPlan, table: Array, ids: Array, fill_value: Array) -> Array:
-    if _may_be_sharded(table, plan.partition):  # XLA's own gather would all-gather the table.
-        rows = _one_hot_product(plan.forward, plan.partition, ids, table)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _gather(plan: Plan, backward: ProductPlan, table: Array, ids: Array, fill: Array) -> Array:
+    if _may_be_sharded(table, backward.partition):  # XLA's own gather would all-gather the table.
+        rows = _one_hot_product(backward._replace(plan=plan), ids, table)
     else:
-        rows = row_operations.gather(plan.forward, ids, table)
+        rows = row_operations.gather(plan, ids, table)
     past_the_end = ids.reshape(*ids.shape, *[1] * (table.ndim - 1)) >= table.shape[0]
-    return jnp.where(past_the_end, fill_value, rows)
+    return jnp.where(past_the_end, fill, rows)
 
 
 @_gather.defjvp
-def _gather_jvp(plan: _LookupPlan, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _gather_jvp(plan: Plan, backward: ProductPlan, primals: tuple, tangents: tuple) -> tuple:
     """JAX's own rule would mask a copy of the cotangent, and add up 16-bit rows in 16 bits."""
     table, ids, _ = primals
-    rows = _gather(plan, *primals)
+    rows = _gather(plan, backward, *primals)
     if not jnp.issubdtype(table.dtype, jnp.floating):
         return rows, jnp.zeros(rows.shape, jax.dtypes.float0)
-    product = functools.partial(_one_hot_product, plan.derivative, plan.partition, ids)
+    product = functools.partial(_one_hot_product, backward, ids)
     return rows, jax.jvp(product, (table,), tangents[:1])[1]
 
 
-def _one_hot_product(plan: Plan, partition: Partition | None, ids: Array, table: Array) -> Array:
+def _one_hot_product(how: ProductPlan, ids: Array, table: Array) -> Array:
     """`table[ids]` as a sparse product, with zeros for any id outside the table."""
     one_hot, matrix = as_sparse.one_hot(ids, table), as_sparse.as_matrix(table)
-    rows = contraction.gather(plan, partition, one_hot, None, matrix, table.dtype)
+    rows = contraction.gather(how, one_hot, None, matrix, table.dtype)
     return rows.reshape(*ids.shape, *table.shape[1:])
 
 
@@ -114,7 +106,7 @@ def _choose_gather(target: Target, ids: Array, table: Array) -> Plan:
 
 
 def _may_be_sharded(table: Array, partition: Partition | None) -> bool:
-    if not sharding.can_shard(find_target(table).mesh):
+    if not sharding.can_shard(find_mesh(table)):
         return False
     return partition is None or any(dict(partition).get(name) for name in sharded.INNER)
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,13 @@ from jaxops._dispatch.target import Target, find_mesh, find_target
 from jaxops._ops.top_k import xla
 from jaxops._ops.top_k.order import order_keys, widened
 from jaxops._ops.top_k.xla import take
+
+
+class _TopKOptions(NamedTuple):
+    k: int
+    largest: bool
+    implementation: Implementation | None
+    target: Target
 
 
 def top_k(
@@ -55,14 +63,9 @@ def top_k(
     check.implementation(implementation, Implementation)
     x = check.array("x", x)
     axis = check.axis("axis", axis, x)
-    return _top_k(
-        x,
-        k=check_k(k, x.shape[axis], f"the length of axis {axis} of x"),
-        axis=axis,
-        largest=check.boolean("largest", largest),
-        implementation=implementation,
-        target=find_target(x),
-    )
+    k = check_k(k, x.shape[axis], f"the length of axis {axis} of x")
+    options = _TopKOptions(k, check.boolean("largest", largest), implementation, find_target(x))
+    return _top_k(x, axis, options)
 
 
 def check_k(k: int, width: int, meaning: str) -> int:
@@ -73,31 +76,16 @@ def check_k(k: int, width: int, meaning: str) -> int:
     return k
 
 
-@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation", "target"))
-def _top_k(
-    x: Array,
-    *,
-    k: int,
-    axis: int,
-    largest: bool,
-    implementation: Implementation | None,
-    target: Target,
-) -> tuple[Array, Array]:
-    x, mesh = jnp.moveaxis(x, axis, -1), target.mesh
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _top_k(x: Array, axis: int, options: _TopKOptions) -> tuple[Array, Array]:
+    x, mesh = jnp.moveaxis(x, axis, -1), options.target.mesh
     if not sharding.can_shard(mesh):
         x = replicate_last_axis(x)
-    partition = partitioning.explicit_partition(
-        mesh, (x, (*partitioning.batch_names(x.ndim - 1), "width"))
-    )
-    partition = partitioning.usable(partition, mesh, interpreted=implementation == "interpret")
-    select = functools.partial(
-        _choose_and_select,
-        k=k,
-        largest=largest,
-        implementation=implementation,
-        target=target,
-        partition=partition,
-    )
+    names = *partitioning.batch_names(x.ndim - 1), "width"
+    partition = partitioning.explicit_partition(mesh, (x, names))
+    interpreted = options.implementation == "interpret"
+    partition = partitioning.usable(partition, mesh, interpreted=interpreted)
+    select = functools.partial(_choose_and_select, options, partition)
 
     def run(x: Array) -> tuple[Array, Array]:
         args = (widened(lax.stop_gradient(x)),)
@@ -115,20 +103,15 @@ def _top_k(
 
 def replicate_last_axis(x: Array) -> Array:
     """`x`, with its last axis gathered if it is explicitly sharded."""
-    layout = jax.typeof(x).sharding
-    *batch, last = layout.spec
-    return x if last is None else jax.reshard(x, layout.update(spec=PartitionSpec(*batch)))
+    old = jax.typeof(x).sharding
+    *batch, last = old.spec
+    return x if last is None else jax.reshard(x, old.update(spec=PartitionSpec(*batch)))
 
 
 def _choose_and_select(
-    x: Array,
-    *,
-    k: int,
-    largest: bool,
-    implementation: Implementation | None,
-    target: Target,
-    partition: partitioning.Partition | None,
+    options: _TopKOptions, partition: partitioning.Partition | None, x: Array
 ) -> tuple[Array, Array]:
+    k, largest, implementation, target = options
     target = target._replace(mesh=find_mesh(x))  # Its explicit axes are now automatic.
     if partition is None:  # Only XLA will know the sharding. Plan for sharded rows.
         spec = sharding.batch_spec(target.mesh, x, range(x.ndim - 1))
