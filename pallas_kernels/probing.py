@@ -1,7 +1,7 @@
-"""What the kernels' `probes.py` share.
+"""A helper for each kernel's `probes.py`.
 
-A *probe* is a call that is lowered and never run. `jaxops/_dispatch/stamp.py` hashes the result to
-tell whether a kernel has changed, so a kernel's probes should reach all of its branches.
+A *probe* is a call that is lowered and never run. jaxops hashes the lowered probes to tell whether
+a kernel has changed since it was tuned, so the probes should reach every branch of the kernel.
 """
 
 from collections.abc import Callable

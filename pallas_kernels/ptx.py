@@ -1,8 +1,9 @@
-"""Writing single machine instructions inside `plgpu.inline_mgpu`."""
+"""Helpers for inline PTX inside `plgpu.inline_mgpu`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -25,6 +26,17 @@ def compute(ptx: str, *operands: ir.Value, like: Sequence[ir.Value]) -> list[ir.
     """Emit pure instructions. The results have the types of `like`, and are numbered first."""
     types = [value.type for value in like]
     return list(utils.inline_ptx(ptx, *operands, result_types=types, convergent=True))
+
+
+def elementwise(instruction: str, value: Array, layout: Any) -> Array:
+    """Apply a unary instruction to an array that has one element in each register."""
+
+    @inline((layout,), plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout))
+    def emit(value: Any) -> Any:
+        code = f"{instruction} $0, $1;"
+        return with_scalars(value, [compute(code, x, like=[x])[0] for x in scalars(value)])
+
+    return emit(value)
 
 
 def scalars(array: mgpu.FragmentedArray) -> list[ir.Value]:
@@ -55,8 +67,3 @@ def pack(values: Sequence[ir.Value]) -> ir.Value:
     element = values[0].type
     joined = vector.from_elements(ir.VectorType.get((len(values),), element), values)
     return utils.bitcast(joined, ir.IntegerType.get_signless(len(values) * mgpu.bitwidth(element)))
-
-
-def address(ref: ir.Value) -> ir.Value:
-    """Where a ref begins, in shared or in global memory."""
-    return utils.memref_ptr(ref)

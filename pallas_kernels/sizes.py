@@ -1,9 +1,9 @@
-"""The sizes of an H100, and what else the kernels' launch choices have in common."""
+"""An H100's sizes, from which the kernels choose their launch parameters."""
 
-MULTIPROCESSORS = 132
+NUM_SMS = 132
 BLOCK_SHARED_BYTES = 227 * 1024  # The most shared memory that one block can have.
 
 
-def power_of_2_within(n: int) -> int:
-    """The largest that is at most `n`, or else 1."""
+def floor_power_of_2(n: int) -> int:
+    """The largest power of 2 that is at most `n`, or 1 if `n` is 0."""
     return 1 << (max(n, 1).bit_length() - 1)

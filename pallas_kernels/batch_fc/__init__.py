@@ -1,5 +1,5 @@
 """A fully connected layer for each slot, for Hopper GPUs. `docs/gpu-kernels.md` has the design."""
 
-from pallas_kernels.batch_fc.op import Config, batch_fc, plan
+from pallas_kernels.batch_fc.op import batch_fc, plan
 
-__all__ = ["Config", "batch_fc", "plan"]
+__all__ = ["batch_fc", "plan"]

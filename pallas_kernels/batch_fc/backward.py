@@ -12,15 +12,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.batch_fc import product, stream, tiles
-from pallas_kernels.batch_fc.product import Operand
-from pallas_kernels.batch_fc.stream import Band, Block, Tiling
+from pallas_kernels.batch_fc import matmul, pipeline, tiles
+from pallas_kernels.batch_fc.matmul import Operand
+from pallas_kernels.batch_fc.pipeline import Band, BlockCoords, FCTiling, LayerOptions
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.options import Activation
 
-_STRIP = 8  # Rows of `dz` that lie in different threads, and so are added up only at the end.
+_STRIP = 8  # Rows of `dz` that lie in different threads. `db` sums across them only at the end.
 
-Sums = tuple[Array, list[Array]]  # `dw` so far; and `db`, if it is wanted, for each panel of `dz`.
+Sums = tuple[Array, list[Array]]  # The running `dw`, and any `db` for each panel of `dz`.
 
 
 def run(
@@ -28,33 +27,31 @@ def run(
     w: Array,
     y: Array | None,
     dy: Array,
+    options: LayerOptions,
+    tiling: FCTiling,
     *,
     has_bias: bool,
-    activation: Activation,
-    slot_axis: int,
-    tiling: Tiling,
-    interpret: bool,
 ) -> tuple[Array, Array, Array | None]:
     """The gradients of `x`, `w` and the bias. `y` is None if the activation is linear."""
     slots, in_features, out_features = w.shape
     depth, rows, dtype = tiles.padded(out_features, x.dtype), tiling.rows, x.dtype
     sum_type = dtype if tiling.splits == 1 else jnp.float32
     # float32 needs copies of `x` and `dz` that have the batch as their last axis.
-    transposes = [] if product.reads_directly(dtype) else [product.height(tiling.columns), depth]
+    transposes = [] if matmul.is_16_bit(dtype) else [matmul.height(tiling.columns), depth]
     dw = jax.ShapeDtypeStruct((tiling.splits, *w.shape), sum_type)
     db = jax.ShapeDtypeStruct((tiling.splits, slots, out_features), sum_type) if has_bias else None
     dx, *sums = launch(
-        functools.partial(_kernel, activation=activation, slot_axis=slot_axis, tiling=tiling),
+        functools.partial(_kernel, options=options, tiling=tiling),
         (x, w, y, dy),
         (jax.ShapeDtypeStruct(x.shape, dtype), dw, db),
-        grid=stream.grid(tiling, slots, in_features),
+        grid=pipeline.grid(tiling, slots, in_features),
         scratch=(
             tiles.allocate(tiling.columns, depth, dtype=dtype),
             plgpu.Barrier(num_arrivals=tiles.panel_count(depth, dtype)),
             *(tiles.allocate(columns, rows, dtype=dtype) for columns in transposes),
         ),
         name="batch_fc_backward",
-        interpret=interpret,
+        interpret=options.interpret,
     )
     dw, db = jax.tree.map(lambda parts: parts.sum(0, dtype=sum_type).astype(dtype), sums)
     return dx, dw, db
@@ -69,13 +66,12 @@ def _kernel(
     weights: Ref,
     ready: Ref,
     *transposes: Ref,
-    activation: Activation,
-    slot_axis: int,
-    tiling: Tiling,
+    options: LayerOptions,
+    tiling: FCTiling,
 ) -> None:
     slots, in_features, out_features = w.shape
     depth, columns = tiles.padded(out_features, x.dtype), tiling.columns
-    block = stream.this_block(tiling, slots, in_features)
+    block = pipeline.this_block(tiling, slots, in_features)
     dx, dw, db = grads
 
     def start() -> Sums:
@@ -84,56 +80,57 @@ def _kernel(
             tiles.round_in_place(weights)
         panels, _, width = weights.shape
         zeros = plgpu.layout_cast(jnp.zeros((_STRIP, width), jnp.float32), tiles.layout(x.dtype))
-        return product.zeros(columns, depth), [] if db is None else [zeros] * panels
+        return matmul.zeros(columns, depth), [] if db is None else [zeros] * panels
 
     def step(sums: Sums, x: Ref, dz: Ref, y: Ref | None = None) -> tuple[Sums, Array]:
         def through_activation(n: Array, db: list[Array]) -> list[Array]:
-            value = tiles.load(dz.at[n])  # It arrives holding the gradient of `y`.
+            value = tiles.load(dz.at[n])  # Until it is overwritten, `dz` holds `dy`.
             if y is not None:
-                value = activation.backward(value, tiles.load(y.at[n]))
+                value = options.activation.backward(value, tiles.load(y.at[n]))
             operand = tiles.rounded(value, dz.dtype)
             if y is not None or transposes:
                 dz[n] = operand
             if transposes:
                 tiles.store_transposed(transposes[1], n, operand)
-            return db and [*db[1:], db[0] + _fold(value)]  # Registers cannot be indexed, so rotate.
+            # Registers cannot be indexed by `n`, so rotate the list instead.
+            return db and [*db[1:], db[0] + _sum_strips(value)]
 
         dw, db = sums[0], tiles.over_panels(dz, through_activation, sums[1])
         if transposes:
             tiles.round_and_transpose(x, transposes[0])
         plgpu.commit_smem()
         operands = map(Operand, transposes) if transposes else (Operand(x, True), Operand(dz, True))
-        dw = product.accumulate(dw, *operands)
-        dx = product.accumulate(product.zeros(tiling.rows, columns), Operand(dz), Operand(weights))
+        dw = matmul.accumulate(dw, *operands)
+        dx = matmul.accumulate(matmul.zeros(tiling.rows, columns), Operand(dz), Operand(weights))
         return (dw, db), dx
 
     def band(array: Ref, first: Array | int, columns: int) -> Band:
-        return Band(stream.of_slot(array, block, slot_axis), first, columns)
+        return Band(pipeline.slot_matrix(array, block, options.slot_axis), first, columns)
 
-    tiles.fetch(tiles.Window(w.at[block.slot], row=block.column), weights, ready)
+    tiles.copy_in(tiles.Window(w.at[block.slot], row=block.column), weights, ready)
     inputs = [band(x, block.column, columns)]
     inputs += [band(array, 0, depth) for array in (dy, y) if array is not None]
-    sums = stream.scan(step, start, inputs, band(dx, block.column, columns), block, tiling)
-    _deliver(sums, dw, db, block, columns)
+    sums = pipeline.scan(step, start, inputs, band(dx, block.column, columns), block, tiling)
+    _write_sums(sums, dw, db, block, columns)
 
 
-def _fold(value: Array) -> Array:
+def _sum_strips(value: Array) -> Array:
     """The sum of a panel's strips."""
     half = len(value) // 2
-    return value if len(value) == _STRIP else _fold(value[:half] + value[half:])
+    return value if len(value) == _STRIP else _sum_strips(value[:half] + value[half:])
 
 
-def _deliver(sums: Sums, dw: Ref, db: Ref | None, block: Block, rows: int) -> None:
-    """Write out this block's sums, through the memory that the stream has given back."""
+def _write_sums(sums: Sums, dw: Ref, db: Ref | None, block: BlockCoords, rows: int) -> None:
+    """Write this block's `dw` and `db`, through the shared memory that the pipeline has freed."""
 
     def scoped(tile: Ref, vector: Ref) -> None:
         tiles.store(tile, sums[0])
         for n, part in enumerate(sums[1]):
             vector[pl.ds(n * part.shape[1], part.shape[1])] = part.sum(0).astype(vector.dtype)
         plgpu.commit_smem()
-        tiles.deliver(tile, tiles.Window(dw.at[block.split, block.slot], row=block.column), rows)
+        tiles.copy_out(tile, tiles.Window(dw.at[block.split, block.slot], row=block.column), rows)
         if db is not None:
-            # Unlike a tile's, this copy would not stop at the end of the row.
+            # Unlike a tile's copy, this copy is not clipped at the end of the row.
             row, place = vector.at[: db.shape[-1]], db.at[block.split, block.slot]
             pl.when(block.column == 0)(lambda: plgpu.copy_smem_to_gmem(row, place))
         plgpu.wait_smem_to_gmem(0)

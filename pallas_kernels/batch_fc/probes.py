@@ -1,12 +1,12 @@
-"""Each type and layout, with padded rows, several bands, and slots that blocks share."""
+"""Probes for each dtype and layout, with padded rows, several bands, and split slots."""
 
 import functools
 from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.batch_fc import Config, batch_fc
-from pallas_kernels.options import Activation
+from pallas_kernels.batch_fc import batch_fc
+from pallas_kernels.options import Activation, KernelConfig
 from pallas_kernels.probing import with_gradients
 
 
@@ -20,10 +20,10 @@ def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activat
 
 
 def _probe(
-    dtype: str, activation: Activation, shape: tuple[int, ...], out_features: int, slot_axis: int
+    dtype: str, fn: Activation, shape: tuple[int, ...], out_features: int, slot_axis: int
 ) -> Any:
-    layer = functools.partial(batch_fc, activation=activation, slot_axis=slot_axis, config=Config())
+    layer = functools.partial(batch_fc, activation=fn, slot_axis=slot_axis, config=KernelConfig())
     slots = shape[slot_axis]
-    b = None if activation.name == "linear" else jnp.zeros((slots, out_features), dtype)
+    b = None if fn.name == "linear" else jnp.zeros((slots, out_features), dtype)
     w = jnp.zeros((slots, shape[2], out_features), dtype)
     return with_gradients(layer, jnp.zeros(shape, dtype), w, b)

@@ -1,8 +1,8 @@
 """Tiles in shared memory, and how they move to and from global memory and registers.
 
-A tile of `[rows, columns]` is stored as `[panels, rows, width]`, where a panel's rows are 64 or 128
-swizzled bytes: the form that the tensor cores read. Copies fill what lies outside an array with
-zeros and never write there, so no size has to be a multiple of a tile's.
+A `[rows, columns]` tile is stored as `[panels, rows, width]`, where each row of a panel is 64 or
+128 swizzled bytes, as `wgmma` expects. TMA copies read zeros outside an array and never write
+there, so no size has to be a multiple of the tile size.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels import ptx
-from pallas_kernels.launch import PyTree, Ref, interpreted
+from pallas_kernels import tf32
+from pallas_kernels.launch import PyTree, Ref
 
 
 class Window(NamedTuple):
@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 
 def padded(columns: int, dtype: DTypeLike) -> int:
-    """The number of columns in the narrowest tile that holds so many."""
+    """`columns`, rounded up to whole panels."""
     width = _panel_width(columns, dtype)
     return pl.cdiv(columns, width) * width
 
@@ -57,22 +57,22 @@ def over_panels(tile: Ref, body: Callable[[Array, PyTree], PyTree], state: PyTre
     return lax.fori_loop(jnp.int32(0), jnp.int32(tile.shape[0]), body, state)
 
 
-def fetch(window: Window, tile: Ref, ready: Ref) -> None:
+def copy_in(window: Window, tile: Ref, ready: Ref) -> None:
     """Start to copy a tile in. The barrier `ready` sees one arrival for each panel."""
     for n, panel in enumerate(panels(tile)):
-        plgpu.copy_gmem_to_smem(_under(window, n, panel), panel, ready)
+        plgpu.copy_gmem_to_smem(_global_panel(window, n, panel), panel, ready)
 
 
-def deliver(tile: Ref, window: Window, rows: int) -> None:
+def copy_out(tile: Ref, window: Window, rows: int) -> None:
     """Start to copy the first rows of a tile out, as one group of copies."""
     for n, panel in enumerate(panels(tile)):
         panel = panel.at[:rows]
-        plgpu.copy_smem_to_gmem(panel, _under(window, n, panel), commit_group=False)
+        plgpu.copy_smem_to_gmem(panel, _global_panel(window, n, panel), commit_group=False)
     plgpu.commit_smem_to_gmem_group()
 
 
 def layout(dtype: DTypeLike) -> Any:
-    """Each warp takes its own columns of a panel, so that it can add them up with no barrier."""
+    """Each warp holds its own columns of a panel, so summing over rows needs no barrier."""
     word = 4 // jnp.dtype(dtype).itemsize
     tiling = plgpu.Tiling(((8, 16 * word), (4 * word,), (word,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-4, -2), vector_dim=-1)
@@ -84,7 +84,7 @@ def load(panel: Ref) -> Array:
 
 
 def store(tile: Ref, value: Array) -> None:
-    """Write the result of a product, rounded to the tile's type."""
+    """Write a matmul's accumulator, rounded to the tile's type."""
     value = plgpu.layout_cast(value, plgpu.Layout.WGMMA).astype(tile.dtype)
     width = tile.shape[-1]
     for n, panel in enumerate(panels(tile)):
@@ -99,12 +99,10 @@ def store_transposed(tile: Ref, n: Array, value: Array) -> None:
 
 
 def rounded(value: Array, dtype: DTypeLike) -> Array:
-    """A panel as the tensor cores should get it. Left to them, float32 would be truncated."""
-    if dtype != jnp.float32:
-        return value.astype(dtype)
-    if interpreted():
-        return lax.reduce_precision(value, exponent_bits=8, mantissa_bits=10)
-    return elementwise("cvt.rn.tf32.f32", value, layout(dtype))
+    """Round a panel to the type that the tensor cores read: `dtype`, or TF32 for float32."""
+    return (
+        value.astype(dtype) if dtype != jnp.float32 else tf32.round_in_kernel(value, layout(dtype))
+    )
 
 
 def round_in_place(tile: Ref) -> None:
@@ -121,29 +119,17 @@ def round_and_transpose(source: Ref, tile: Ref) -> None:
     over_panels(source, move_panel)
 
 
-def elementwise(instruction: str, value: Array, layout: Any) -> Array:
-    """Apply a PTX instruction to an array that has one element to a register."""
-
-    @ptx.inline((layout,), plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout))
-    def emit(value: Any) -> Any:
-        code = f"{instruction} $0, $1;"
-        return ptx.with_scalars(
-            value, [ptx.compute(code, x, like=[x])[0] for x in ptx.scalars(value)]
-        )
-
-    return emit(value)
-
-
 def _panel_width(columns: int, dtype: DTypeLike) -> int:
     narrow = 64 // jnp.dtype(dtype).itemsize
     return narrow if columns <= narrow else 2 * narrow
 
 
-def _under(window: Window, n: int, panel: Ref) -> Ref:
+def _global_panel(window: Window, n: int, panel: Ref) -> Ref:
     rows, width = panel.shape
-    return window.matrix.at[span(window.row, rows), span(window.column + n * width, width)]
+    matrix, row, column = window
+    return matrix.at[traced_ds(row, rows), traced_ds(column + n * width, width)]
 
 
-def span(start: Array | int, size: int) -> pl.Slice:
+def traced_ds(start: Array | int, size: int) -> pl.Slice:
     """A slice that may run past the end, which Pallas allows only if its start is traced."""
     return pl.ds(jnp.int32(start) + 0, size)

@@ -1,4 +1,4 @@
-"""The launch choices of both kernels, from the sizes alone."""
+"""The launch parameters of both kernels, which depend only on the sizes."""
 
 import math
 from collections.abc import Callable
@@ -7,28 +7,28 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch_fc import product, tiles
-from pallas_kernels.batch_fc.stream import Tiling
-from pallas_kernels.sizes import MULTIPROCESSORS
+from pallas_kernels.batch_fc import matmul, tiles
+from pallas_kernels.batch_fc.pipeline import FCTiling
+from pallas_kernels.sizes import NUM_SMS
 
-SHARED_BYTES = 228 * 1024  # Of a multiprocessor.
+SMEM_PER_SM = 228 * 1024  # Bytes.
 
-_OVERHEAD_BYTES = 4 * 1024  # Of a block: the driver's share, barriers and the bias.
-_MOST_SUMS = 128 * 128  # What a block can hold of one product: half its registers.
-_MOST_SHARERS = 3  # Blocks on one multiprocessor, which hide each other's waits.
+_OVERHEAD_BYTES = 4 * 1024  # For each block: CUDA's reserved 1 KB, the barriers and the bias.
+_MAX_SUMS = 128 * 128  # The most accumulators of one matmul: half of a block's registers.
+_MAX_BLOCKS_PER_SM = 3  # Blocks on the same SM hide each other's latency.
 
-# Delays, as the bytes that a multiprocessor could have moved meanwhile.
+# Latencies, each in the bytes that an SM could move in the same time.
 _START_BYTES = 32 * 1024  # Until a block has its first tile.
-_TILE_BYTES = 8 * 1024  # For one tile's barriers. Apart from those, a block could go twice as fast.
+_TILE_BYTES = 8 * 1024  # For one tile's barriers. Between barriers, a byte counts as half.
 _LAUNCH_BYTES = 96 * 1024  # For XLA to add up the blocks' partial sums.
 
-# Rows and stages, best first. Tall tiles spread the cost of the barriers.
+# Pairs of tile rows and stages, best first. Taller tiles need fewer barriers.
 _PIPELINES = [(256, 3), (128, 3), (64, 4), (64, 3), (64, 2), (32, 4), (32, 3), (32, 2), (16, 3)]
 
-Need = Callable[[Tiling], int]  # The shared memory that a tiling takes.
+SmemOf = Callable[[FCTiling], int]  # The bytes of shared memory that a tiling needs.
 
 
-class Sizes(NamedTuple):
+class FCSizes(NamedTuple):
     dtype: np.dtype
     slots: int
     batch: int
@@ -36,97 +36,105 @@ class Sizes(NamedTuple):
     out_features: int
 
 
-def for_forward(sizes: Sizes) -> Tiling:
-    def need(tiling: Tiling) -> int:
+def for_forward(sizes: FCSizes) -> FCTiling:
+    def smem(tiling: FCTiling) -> int:
         return forward_bytes(sizes, tiling)
 
     features, depth = sizes.out_features, tiles.padded(sizes.in_features, sizes.dtype)
-    columns = _columns(sizes, features, need, most=_MOST_SUMS // product.HEIGHT, rows=64)
-    tiling = _pipeline(sizes, columns, _MOST_SHARERS, need)
+    columns = _choose_columns(sizes, features, smem, limit=_MAX_SUMS // matmul.HEIGHT, rows=64)
+    tiling = _choose_pipeline(sizes, columns, _MAX_BLOCKS_PER_SM, smem)
     weights = columns * depth * sizes.dtype.itemsize
-    return _split(sizes, features, tiling, need, row=depth + columns, start=weights, join=0)
+    return _choose_splits(sizes, features, tiling, smem, row=depth + columns, start=weights, join=0)
 
 
-def for_backward(sizes: Sizes, reads_y: bool) -> Tiling:
-    def need(tiling: Tiling) -> int:
+def for_backward(sizes: FCSizes, reads_y: bool) -> FCTiling:
+    def smem(tiling: FCTiling) -> int:
         return backward_bytes(sizes, tiling, reads_y)
 
     features, depth = sizes.in_features, tiles.padded(sizes.out_features, sizes.dtype)
-    columns = _columns(sizes, features, need, most=128 if depth <= 128 else 64, rows=32)
-    # Splitting a slot has a price here, so blocks share a multiprocessor only if they must.
-    sharers = pl.cdiv(sizes.slots * pl.cdiv(features, columns), MULTIPROCESSORS)
-    tiling = _pipeline(sizes, columns, min(sharers, _MOST_SHARERS), need)
-    weights = columns * depth * (sizes.dtype.itemsize + 2 * 4)  # And a partial sum, out and in.
+    columns = _choose_columns(sizes, features, smem, limit=128 if depth <= 128 else 64, rows=32)
+    # Splitting a slot costs a second launch here, so put as few blocks on an SM as possible.
+    blocks_per_sm = pl.cdiv(sizes.slots * pl.cdiv(features, columns), NUM_SMS)
+    tiling = _choose_pipeline(sizes, columns, min(blocks_per_sm, _MAX_BLOCKS_PER_SM), smem)
+    weights = columns * depth * (sizes.dtype.itemsize + 2 * 4)  # With a partial sum's bytes.
     row = 2 * columns + (1 + reads_y) * depth
-    return _split(sizes, features, tiling, need, row=row, start=weights, join=_LAUNCH_BYTES)
+    return _choose_splits(sizes, features, tiling, smem, row=row, start=weights, join=_LAUNCH_BYTES)
 
 
-def forward_bytes(sizes: Sizes, tiling: Tiling) -> int:
+def forward_bytes(sizes: FCSizes, tiling: FCTiling) -> int:
     """A bound on the shared memory of one block."""
     depth = tiles.padded(sizes.in_features, sizes.dtype)
     weights = depth * tiling.columns * sizes.dtype.itemsize
-    staging = 0 if product.reads_directly(sizes.dtype) else weights
-    return weights + max(staging, _stream_bytes(sizes, tiling, depth)) + _OVERHEAD_BYTES
+    staging = 0 if matmul.is_16_bit(sizes.dtype) else weights
+    return weights + max(staging, _pipeline_bytes(sizes, tiling, depth)) + _OVERHEAD_BYTES
 
 
-def backward_bytes(sizes: Sizes, tiling: Tiling, reads_y: bool) -> int:
+def backward_bytes(sizes: FCSizes, tiling: FCTiling, reads_y: bool) -> int:
     """A bound on the shared memory of one block."""
-    depth, height = tiles.padded(sizes.out_features, sizes.dtype), product.height(tiling.columns)
+    depth, height = tiles.padded(sizes.out_features, sizes.dtype), matmul.height(tiling.columns)
     held = tiling.columns * depth
-    if not product.reads_directly(sizes.dtype):
+    if not matmul.is_16_bit(sizes.dtype):
         held += (height + depth) * tiling.rows
-    stream = _stream_bytes(sizes, tiling, tiling.columns + (1 + reads_y) * depth)
-    return held * sizes.dtype.itemsize + max(stream, 4 * height * depth) + _OVERHEAD_BYTES
+    pipeline = _pipeline_bytes(sizes, tiling, tiling.columns + (1 + reads_y) * depth)
+    return held * sizes.dtype.itemsize + max(pipeline, 4 * height * depth) + _OVERHEAD_BYTES
 
 
-def _stream_bytes(sizes: Sizes, tiling: Tiling, read: int) -> int:
-    height = product.height(tiling.rows)
-    elements = tiling.stages * tiling.rows * read + tiling.sinks * height * tiling.columns
+def _pipeline_bytes(sizes: FCSizes, tiling: FCTiling, read: int) -> int:
+    height = matmul.height(tiling.rows)
+    elements = tiling.stages * tiling.rows * read + tiling.out_stages * height * tiling.columns
     return elements * sizes.dtype.itemsize + (height - tiling.rows) * 128
 
 
-def _columns(sizes: Sizes, features: int, need: Need, *, most: int, rows: int) -> int:
-    """As many as fit, since each band reads the inputs again, unless the card would stand idle."""
-    all_tiles = sizes.slots * pl.cdiv(sizes.batch, product.HEIGHT)
+def _choose_columns(sizes: FCSizes, features: int, smem: SmemOf, *, limit: int, rows: int) -> int:
+    """The widest band that fits and leaves no SM idle. Each band reads the inputs again."""
+    all_tiles = sizes.slots * pl.cdiv(sizes.batch, matmul.HEIGHT)
     for bands in 1, 2, 3:
         columns = tiles.padded(pl.cdiv(features, bands), sizes.dtype)
-        fits = columns <= most and need(Tiling(rows, columns, 2, sinks=1)) <= SHARED_BYTES
-        if columns <= 64 or (fits and all_tiles * bands >= MULTIPROCESSORS):
+        fits = columns <= limit and smem(FCTiling(rows, columns, 2, out_stages=1)) <= SMEM_PER_SM
+        if columns <= 64 or (fits and all_tiles * bands >= NUM_SMS):
             return columns
     return 64
 
 
-def _pipeline(sizes: Sizes, columns: int, sharers: int, need: Need) -> Tiling:
-    """The best pipeline that leaves room for so many blocks, or else for fewer."""
-    work = sizes.slots * sizes.batch // (4 * MULTIPROCESSORS)  # Leave each one four tiles.
-    usual = 32 if sizes.batch <= 32 else product.HEIGHT
-    tallest = max(usual, min(sizes.batch, work, _MOST_SUMS // 2 // columns))
+def _choose_pipeline(sizes: FCSizes, columns: int, blocks_per_sm: int, smem: SmemOf) -> FCTiling:
+    """The best pipeline that fits `blocks_per_sm` blocks on an SM, or else fewer blocks."""
+    work = sizes.slots * sizes.batch // (4 * NUM_SMS)  # Leave at least four tiles for each SM.
+    usual = 32 if sizes.batch <= 32 else matmul.HEIGHT
+    tallest = max(usual, min(sizes.batch, work, _MAX_SUMS // 2 // columns))
     for rows, stages in _PIPELINES:
-        if rows > tallest or (rows < usual and sharers > 1):
+        if rows > tallest or (rows < usual and blocks_per_sm > 1):
             continue
-        for sinks in 2, 1:
-            tiling = Tiling(rows, columns, min(stages, pl.cdiv(sizes.batch, rows)), sinks=sinks)
-            if sharers * need(tiling) <= SHARED_BYTES:
+        stages = min(stages, pl.cdiv(sizes.batch, rows))
+        for out_stages in 2, 1:
+            tiling = FCTiling(rows, columns, stages, out_stages=out_stages)
+            if blocks_per_sm * smem(tiling) <= SMEM_PER_SM:
                 return tiling
-    return _pipeline(sizes, columns, sharers - 1, need)
+    return _choose_pipeline(sizes, columns, blocks_per_sm - 1, smem)
 
 
-def _split(
-    sizes: Sizes, features: int, tiling: Tiling, need: Need, *, row: int, start: int, join: int
-) -> Tiling:
-    """Share each slot among so many blocks that the last one finishes soonest.
+def _choose_splits(
+    sizes: FCSizes,
+    features: int,
+    tiling: FCTiling,
+    smem: SmemOf,
+    *,
+    row: int,
+    start: int,
+    join: int,
+) -> FCTiling:
+    """Choose how many blocks share a slot, to minimize an estimate of the kernel's time.
 
-    A block moves `row` elements for each row and `start` bytes besides. Any split costs `join`.
+    A block moves `row` elements for each row, plus `start` bytes. Splitting at all costs `join`.
     """
     blocks = sizes.slots * pl.cdiv(features, tiling.columns)
     count = pl.cdiv(sizes.batch, tiling.rows)
-    room = MULTIPROCESSORS * min(SHARED_BYTES // need(tiling), _MOST_SHARERS)
+    room = NUM_SMS * min(SMEM_PER_SM // smem(tiling), _MAX_BLOCKS_PER_SM)
     tile_bytes = tiling.rows * row * sizes.dtype.itemsize
 
     def cost(splits: int) -> float:
         each = _START_BYTES + start + pl.cdiv(count, splits) * (_TILE_BYTES + tile_bytes // 2)
-        traffic = blocks * (splits * start + count * tile_bytes) / MULTIPROCESSORS
-        # Either the blocks' own pace or the memory's sets the time, and they overlap imperfectly.
+        traffic = blocks * (splits * start + count * tile_bytes) / NUM_SMS
+        # The slower of the blocks and the memory sets the time, and the two overlap imperfectly.
         return math.hypot(pl.cdiv(blocks * splits, room) * each, traffic) + join * (splits > 1)
 
     return tiling._replace(splits=min(range(1, min(count, room) + 1), key=cost))

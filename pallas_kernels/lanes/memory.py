@@ -1,4 +1,4 @@
-"""Each thread's own loads and stores, in global and in shared memory."""
+"""Per-thread loads and stores, in global and in shared memory."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels import launch as launching
 from pallas_kernels import ptx
-from pallas_kernels.lanes import stand_ins
+from pallas_kernels.lanes import emulation
 from pallas_kernels.lanes.values import full, per_thread
 from pallas_kernels.launch import PyTree, Ref, interpreted
 
@@ -32,10 +32,10 @@ def launch(
     interpret: bool,
     **options: Any,
 ) -> PyTree:
-    """`pallas_kernels.launch.launch`, for a kernel that uses `load`, `store` and `sync`."""
+    """`pallas_kernels.launch.launch`, for a kernel that uses `load`, `store` and `syncthreads`."""
     if interpret:
-        kernel = stand_ins.watching(kernel, len(inputs), tuple(grid))
-    # To JAX's own detector, every store would seem to cover its whole ref.
+        kernel = emulation.emulated(kernel, len(inputs), tuple(grid))
+    # JAX's race detector is off, because it would see each emulated store cover the whole ref.
     return launching.launch(
         kernel, inputs, out_type, grid=grid, interpret=interpret, detect_races=False, **options
     )
@@ -50,15 +50,15 @@ def load(
     *,
     in_place: bool = False,
 ) -> list[Array]:
-    """Each thread's `count` consecutive elements from `ref[indices]` on, or `fill` if masked off.
+    """Load `count` consecutive elements from `ref[indices]` on, or `fill` where `mask` is false.
 
-    Only the address matters: it must lie within `ref` and be a multiple of the size of the access,
-    which is 2, 4, 8 or 16 bytes. An output may be loaded only if it is updated `in_place`.
+    An access is 2, 4, 8 or 16 bytes. Only its flat address is checked, which must be inside `ref`
+    and aligned to that size. An output may be loaded only if it is updated `in_place`.
     """
     indices, mask = [full(i, jnp.int32) for i in indices], full(mask)
     filler = np.full(count, fill, ref.dtype)
     if interpreted():
-        return stand_ins.current().load(ref, indices, mask, filler, in_place)
+        return emulation.current().load(ref, indices, mask, filler, in_place)
     words, bits = _words(ref.dtype, count)
     each, filler_word = count // words, filler.view(f"uint{bits}")[0]
 
@@ -88,14 +88,14 @@ def store(
     *,
     in_place: bool = False,
 ) -> None:
-    """The inverse of `load`, rounding to the type of `ref`.
+    """Store consecutive elements, rounded to the type of `ref`, under the same rules as `load`.
 
-    An element of global memory may be stored only once, which is checked unless `in_place`.
+    Unless `in_place`, the interpreter checks that each element of an output is stored only once.
     """
     indices, mask = [full(i, jnp.int32) for i in indices], full(mask)
     values = [full(value, ref.dtype) for value in values]
     if interpreted():
-        stand_ins.current().store(ref, indices, values, mask, in_place)
+        emulation.current().store(ref, indices, values, mask, in_place)
         return
     count = len(values)
     words, bits = _words(ref.dtype, count)
@@ -113,10 +113,10 @@ def store(
     per_thread(emit, mask, *values, *indices, refs=[ref], writes=True)
 
 
-def sync() -> None:
-    """Wait for the whole block. One must lie between a store and another thread's access to it."""
+def syncthreads() -> None:
+    """`__syncthreads`. Call it between a store and another thread's access to the same address."""
     if interpreted():
-        stand_ins.current().sync()
+        emulation.current().syncthreads()
     else:
         per_thread(utils.warpgroup_barrier)
 
@@ -130,7 +130,7 @@ def _address(ref: Any, indices: Sequence[ir.Value]) -> ir.Value:
         for i, stride in zip(indices, strides, strict=True)
     ]
     offset = functools.reduce(arith.addi, terms)
-    return utils.getelementptr(ptx.address(ref), [offset], ref.type.element_type)
+    return utils.getelementptr(utils.memref_ptr(ref), [offset], ref.type.element_type)
 
 
 def _words(dtype: DTypeLike, count: int) -> tuple[int, int]:
@@ -140,6 +140,6 @@ def _words(dtype: DTypeLike, count: int) -> tuple[int, int]:
 
 
 def _operand(words: int, bits: int) -> tuple[str, str]:
-    """The type of a load or a store, and its registers."""
+    """The PTX type suffix of a load or a store, and its register operand."""
     registers = ", ".join(f"${n}" for n in range(words))
     return (f".v{words}.b{bits}", f"{{{registers}}}") if words > 1 else (f".b{bits}", registers)

@@ -1,4 +1,4 @@
-"""What each thread computes by itself."""
+"""Per-thread values, and the operations on them that need no other thread."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,27 +21,27 @@ THREADS = 128
 WARP = 32
 Vector = list[Array]
 _LAYOUT = plgpu.Layout.WG_STRIDED((THREADS,), 1)
-# Newer releases refuse to hand an input to inline code that might write it. Older ones cannot ask.
+# Newer jax passes an input to inline code only as read-only. Older jax has no such flag.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 
 
-def index() -> Array:
-    """Each thread's number."""
+def thread_idx() -> Array:
+    """`threadIdx.x`."""
     if interpreted():
         return lax.iota(jnp.int32, THREADS)
     return per_thread(lambda: [mgpu.thread_idx()], results=[jnp.int32])[0]
 
 
 def full(x: ArrayLike, dtype: DTypeLike | None = None) -> Array:
-    """A scalar as a value. A loop or a branch that yields values must start from values."""
+    """Broadcast a scalar to a value, as the initial carry of a loop or a branch must be."""
     value = jnp.broadcast_to(jnp.asarray(x, dtype), (THREADS,))
     return value if interpreted() else plgpu.layout_cast(value, _LAYOUT)
 
 
 def scalar(x: Array) -> Array:
-    """A value that is equal in all threads as a scalar, which can steer a loop or a branch."""
+    """Turn a value that is uniform across the block into a scalar, for use in control flow."""
     if interpreted():
-        return jax.pure_callback(_only, jax.ShapeDtypeStruct((), x.dtype), x)
+        return jax.pure_callback(_uniform_value, jax.ShapeDtypeStruct((), x.dtype), x)
 
     @ptx.inline((_LAYOUT,), plgpu.ShapeDtypeStruct((), x.dtype, plgpu.Layout.WG_SPLAT(())))
     def emit(x: Any) -> Any:
@@ -51,13 +51,13 @@ def scalar(x: Array) -> Array:
 
 
 def divide(x: Array, divisor: int) -> tuple[Array, Array]:
-    """`divmod` of an int32 that is not negative, which takes far fewer instructions."""
+    """`divmod` of a non-negative int32. Unsigned division takes far fewer instructions."""
     quotient = lax.div(x.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
     return quotient, x - quotient * divisor
 
 
-def count_ones(x: Array) -> Array:
-    """How many of the 32 bits are set, as an int32."""
+def popcount(x: Array) -> Array:
+    """`__popc`: how many of the 32 bits are set, as an int32."""
     if interpreted():
         return lax.population_count(x).astype(jnp.int32)
     return instruction("popc.b32 $0, $1;", jnp.int32, x)
@@ -98,7 +98,7 @@ def per_thread(
     return wrapped(list(refs), [full(value) for value in values])
 
 
-def _only(x: Array) -> np.ndarray:
+def _uniform_value(x: Array) -> np.ndarray:
     distinct = np.unique(x)
     if len(distinct) > 1:
         raise ValueError(f"the threads of a block disagree on a scalar: {distinct}")

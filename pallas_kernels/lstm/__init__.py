@@ -1,6 +1,6 @@
 """A persistent LSTM for Hopper GPUs. `docs/gpu-kernels.md` explains the design."""
 
-from pallas_kernels.lstm.config import Config, candidates, plan
+from pallas_kernels.lstm.config import LSTMConfig, candidates, plan
 from pallas_kernels.lstm.op import lstm
 
-__all__ = ["Config", "candidates", "lstm", "plan"]
+__all__ = ["LSTMConfig", "candidates", "lstm", "plan"]

@@ -11,8 +11,8 @@ from pallas_kernels.options import Activation
 GATES = 4  # In the order i, f, g, o.
 
 
-class Cell(Protocol):
-    """The static options, as the caller supplies them."""
+class CellOptionsLike(Protocol):
+    """What the kernels read from jaxops's `CellOptions`, which this package cannot import."""
 
     @property
     def forget_bias(self) -> float: ...
@@ -26,8 +26,8 @@ class Cell(Protocol):
     def activation_fn(self) -> Activation: ...
 
 
-class Step(NamedTuple):
-    """Everything that a step computes. The backward kernel computes it again."""
+class StepValues(NamedTuple):
+    """Everything that a forward step computes. The backward kernel recomputes these values."""
 
     c_prev: Array
     i: Array
@@ -35,12 +35,12 @@ class Step(NamedTuple):
     g: Array
     o: Array
     c: Array
-    squashed: Array  # The activation of `c`.
+    activated_c: Array
     h: Array
 
 
-class Slopes(NamedTuple):
-    """The derivatives of the unclipped `c` by the first four, and of `h` by the last two."""
+class Derivatives(NamedTuple):
+    """The unclipped `c`'s derivatives by i, f, g and `c_prev`, and `h`'s by o and `c`."""
 
     i: Array
     f: Array
@@ -50,7 +50,9 @@ class Slopes(NamedTuple):
     c: Array
 
 
-def advance(cell: Cell, gates: Sequence[Array], c_prev: Array, peephole: Sequence[Array]) -> Step:
+def forward_step(
+    cell: CellOptionsLike, gates: Sequence[Array], c_prev: Array, peephole: Sequence[Array]
+) -> StepValues:
     """Take a step from the gates' pre-activations. `peephole` is empty or has three tiles."""
     i, f, g, o = gates
     if peephole:
@@ -60,28 +62,28 @@ def advance(cell: Cell, gates: Sequence[Array], c_prev: Array, peephole: Sequenc
     if cell.cell_clip is not None:
         c = jnp.minimum(jnp.maximum(c, -cell.cell_clip), cell.cell_clip)
     o = _apply(cell.gate_fn, o + peephole[2] * c if peephole else o)
-    squashed = _apply(cell.activation_fn, c)
-    return Step(c_prev, i, f, g, o, c, squashed, o * squashed)
+    activated_c = _apply(cell.activation_fn, c)
+    return StepValues(c_prev, i, f, g, o, c, activated_c, o * activated_c)
 
 
-def slopes(cell: Cell, step: Step, peephole: Sequence[Array]) -> Slopes:
-    """Differentiate a step. None of this has to wait for the gradient of `h`."""
+def derivatives(cell: CellOptionsLike, step: StepValues, peephole: Sequence[Array]) -> Derivatives:
+    """The part of a backward step that does not have to wait for the gradient of `h`."""
     gate, activation = cell.gate_fn.backward, cell.activation_fn.backward
     i, f, g = gate(step.g, step.i), gate(step.c_prev, step.f), activation(step.i, step.g)
-    o, c, c_prev = gate(step.squashed, step.o), activation(step.o, step.squashed), step.f
+    o, c, c_prev = gate(step.activated_c, step.o), activation(step.o, step.activated_c), step.f
     if peephole:
         c, c_prev = c + o * peephole[2], c_prev + i * peephole[0] + f * peephole[1]
-    return Slopes(i, f, g, c_prev, o, c)
+    return Derivatives(i, f, g, c_prev, o, c)
 
 
-def retreat(
-    cell: Cell, step: Step, slope: Slopes, dc: Array, dh: Array
+def backward_step(
+    cell: CellOptionsLike, step: StepValues, d: Derivatives, dc: Array, dh: Array
 ) -> tuple[list[Array], Array]:
     """The gradients of the pre-activations and of `c_prev`, from those of `c` and `h`."""
-    dc = dc + dh * slope.c
+    dc = dc + dh * d.c
     if cell.cell_clip is not None:
         dc = jnp.where(jnp.abs(step.c) < cell.cell_clip, dc, 0.0)
-    return [dc * slope.i, dc * slope.f, dc * slope.g, dh * slope.o], dc * slope.c_prev
+    return [dc * d.i, dc * d.f, dc * d.g, dh * d.o], dc * d.c_prev
 
 
 def _apply(activation: Activation, x: Array) -> Array:

@@ -1,13 +1,13 @@
-"""Launching clusters of blocks that swap tiles at every step.
+"""Thread block clusters that exchange tiles through distributed shared memory at every step.
 
-In a *round*, each warpgroup sends one tile to every block, its own included, and then waits for
-its block's *inbox* to fill. Rounds alternate between two slots. No further barrier is needed: a
-peer can send round n + 2 only after it has our round n + 1, which we computed from round n, so
-that slot is free.
+In each *round*, every warpgroup sends one tile to every block, including its own, and then waits
+for all the tiles sent to its block. Rounds alternate between two buffers. No other barrier is
+needed: a peer sends round n + 2 only after it has received this block's round n + 1, and this block
+sends round n + 1 only after it has read round n.
 
-On the GPU a thread stores straight into its peers' shared memory, and the hardware counts the
-bytes. `plgpu.async_store_smem` does that too, but with a GPU-wide fence for every peer. The
-interpreter has neither, so there the tiles go through global memory under the same protocol.
+On a GPU, `st.async` stores into a peer's shared memory and an mbarrier counts the bytes.
+`plgpu.async_store_smem` would add a GPU-wide fence for each peer. The interpreter supports neither,
+so it follows the same protocol through global memory.
 """
 
 import functools
@@ -19,125 +19,127 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith
 
 from pallas_kernels import ptx
-from pallas_kernels.batching import counting_examples
+from pallas_kernels.batching import with_vmap_size
 from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.launch import launch as _launch
 from pallas_kernels.lstm import tiles
-from pallas_kernels.lstm.config import ROWS, UNITS, Config, warpgroups_for
+from pallas_kernels.lstm.config import ROWS, UNITS, LoopOptions, warpgroups_for
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
-_TIMEOUT = 3  # Ticks of the clock's upper word, which take 4.3 s each.
+_TIMEOUT = 3  # Ticks of `%globaltimer_hi`, which last 4.3 s each.
 
 
-class Mailbox(NamedTuple):
-    slots: Ref  # [2, sender, warpgroup, UNITS, ROWS]; when interpreted, those of every block.
-    arrivals: Ref  # A barrier for each slot.
-    warps: Ref  # When interpreted, the barrier of `await_warps`; else None.
-    warpgroup: Array | int  # `tiles.warpgroup()`, found once.
+class Exchange(NamedTuple):
+    buffers: Ref  # [2, sender, warpgroup, UNITS, ROWS]. The interpreter adds a first axis: block.
+    mbarriers: Ref  # One for each of the two buffers.
+    block_barrier: Ref  # For `sync_block` in the interpreter. None on a GPU.
+    warpgroup: Array | int  # `tiles.warpgroup()`, computed once outside the time loop.
 
 
 def launch(
-    kernel: Callable[[PyTree, PyTree, Mailbox], None],
+    kernel: Callable[[PyTree, PyTree, Exchange, LoopOptions], None],
     inputs: PyTree,
     out_type: PyTree,
+    options: LoopOptions,
     *,
     like: Array,
-    config: Config,
     name: str,
 ) -> PyTree:
-    """Run `kernel(inputs, outputs, mailbox)` on a warpgroup for each tile of `like`, a `[B, H]`."""
+    """Run `kernel` with one warpgroup for each tile of `like`, which is a `[B, H]` array."""
     batch, hidden = like.shape
     warpgroups = warpgroups_for(hidden)
     clusters, blocks = pl.cdiv(batch, ROWS), hidden // (warpgroups * UNITS)
-    slots = 2, blocks, warpgroups, UNITS, ROWS
-    if config.interpret:
-        post = jax.ShapeDtypeStruct((clusters, blocks, *slots), like.dtype)
-        arrivals = plgpu.ClusterBarrier(
+    buffers = 2, blocks, warpgroups, UNITS, ROWS
+    if options.config.interpret:
+        gmem = jax.ShapeDtypeStruct((clusters, blocks, *buffers), like.dtype)
+        mbarriers = plgpu.ClusterBarrier(
             collective_axes=("block",), num_arrivals=warpgroups, num_barriers=2
         )
-        scratch = None, arrivals, plgpu.Barrier(num_arrivals=warpgroups)
+        scratch = None, mbarriers, plgpu.Barrier(num_arrivals=warpgroups)
     else:
-        post = None
-        scratch = plgpu.SMEM(slots, like.dtype), plgpu.SMEM((2, 2), jnp.int32), None
+        gmem = None
+        scratch = plgpu.SMEM(buffers, like.dtype), plgpu.SMEM((2, 2), jnp.int32), None
 
     def body(
-        inputs: PyTree, out: tuple[PyTree, Ref], slots: Ref, arrivals: Ref, warps: Ref
+        inputs: PyTree, out: tuple[PyTree, Ref], buffers: Ref, mbarriers: Ref, barrier: Ref
     ) -> None:
-        outputs, post = out
+        outputs, gmem = out
         if interpreted():
-            slots = post.at[lax.axis_index("cluster")]
+            buffers = gmem.at[lax.axis_index("cluster")]
         else:
-            _open(arrivals)
-        kernel(inputs, outputs, Mailbox(slots, arrivals, warps, tiles.warpgroup()))
+            _init_mbarriers(mbarriers)
+        kernel(inputs, outputs, Exchange(buffers, mbarriers, barrier, tiles.warpgroup()), options)
 
     operands, tree = jax.tree.flatten(inputs)
 
-    @counting_examples
+    @with_vmap_size
     def run(_: int, *operands: Array) -> PyTree:
         return _launch(
             body,
             [tree.unflatten(operands)],
-            (out_type, post),
+            (out_type, gmem),
             grid={"cluster": clusters},
             cluster={"block": blocks},
             warpgroups=warpgroups,
             scratch=scratch,
             name=name,
-            interpret=config.interpret,
+            interpret=options.config.interpret,
             approx_math=True,
         )[0]
 
     return run(*operands)
 
 
-def send(mailbox: Mailbox, round_: Array | int, outgoing: Sequence[Array]) -> None:
+def send(exchange: Exchange, round_: Array | int, outgoing: Sequence[Array]) -> None:
     """Send `outgoing[n]` to block n.
 
     Every block must receive every round, even the last, or a tile could reach one that has exited.
     """
-    slot, me = round_ & 1, (lax.axis_index("block"), mailbox.warpgroup)
-    outgoing = [tile.astype(mailbox.slots.dtype) for tile in outgoing]
+    stage, me = round_ & 1, (lax.axis_index("block"), exchange.warpgroup)
+    outgoing = [tile.astype(exchange.buffers.dtype) for tile in outgoing]
     if interpreted():
-        mailbox.slots[:, slot, *me] = jnp.stack(outgoing).mT
-        plgpu.barrier_arrive(mailbox.arrivals.at[slot])
+        exchange.buffers[:, stage, *me] = jnp.stack(outgoing).mT
+        plgpu.barrier_arrive(exchange.mbarriers.at[stage])
     else:
-        _push(mailbox.slots.at[slot, *me], mailbox.arrivals.at[slot], outgoing)
+        _store_async(exchange.buffers.at[stage, *me], exchange.mbarriers.at[stage], outgoing)
 
 
-def receive(mailbox: Mailbox, round_: Array | int, meanwhile: Sequence[Array] = ()) -> Ref:
+def receive(exchange: Exchange, round_: Array | int, overlap: Sequence[Array] = ()) -> Ref:
     """Wait for a round, and return its tiles as `[sender, warpgroup, UNITS, ROWS]`.
 
-    The tiles in `meanwhile` are computed before the wait, while the round is on its way.
+    The tiles in `overlap` are computed before the wait, while the round is in flight.
     """
-    slot = round_ & 1
+    stage = round_ & 1
     if interpreted():
-        plgpu.barrier_wait(mailbox.arrivals.at[slot])
-        inbox = mailbox.slots.at[lax.axis_index("block"), slot]
+        plgpu.barrier_wait(exchange.mbarriers.at[stage])
+        received = exchange.buffers.at[lax.axis_index("block"), stage]
     else:
-        if meanwhile:
-            _compute_now(list(meanwhile))
-        inbox = mailbox.slots.at[slot]
-        _await(mailbox.arrivals.at[slot], (round_ >> 1) & 1, inbox.size * inbox.dtype.itemsize)
-    return inbox
+        if overlap:
+            _compute_now(list(overlap))
+        received = exchange.buffers.at[stage]
+        size = received.size * received.dtype.itemsize
+        _wait_mbarrier(exchange.mbarriers.at[stage], (round_ >> 1) & 1, size)
+    return received
 
 
-def await_warps(mailbox: Mailbox) -> None:
-    """Let every warp of the block see the others' stores to shared memory."""
+def sync_block(exchange: Exchange) -> None:
+    """`__syncthreads`: make each warp's stores to shared memory visible to the whole block."""
     if not interpreted():
         ptx.inline()(lambda: ptx.run("bar.sync 0;"))()
     elif tiles.warpgroups() > 1:  # The interpreter runs a warpgroup as one thread.
-        plgpu.barrier_arrive(mailbox.warps)
-        plgpu.barrier_wait(mailbox.warps)
+        plgpu.barrier_arrive(exchange.block_barrier)
+        plgpu.barrier_wait(exchange.block_barrier)
 
 
-def _open(arrivals: Ref) -> None:
+def _init_mbarriers(mbarriers: Ref) -> None:
     @ptx.inline((plgpu.RefType(),))
-    def emit(arrivals: Any) -> None:
+    def emit(mbarriers: Any) -> None:
         ptx.run(
             """.reg .pred leader;
             setp.eq.u32 leader, $1, 0;
@@ -146,19 +148,19 @@ def _open(arrivals: Ref) -> None:
             fence.mbarrier_init.release.cluster;
             barrier.cluster.arrive.aligned;
             barrier.cluster.wait.aligned;""",
-            ptx.address(arrivals),
+            utils.memref_ptr(mbarriers),
             mgpu.thread_idx(),
         )
 
-    emit(arrivals)
+    emit(mbarriers)
 
 
-def _push(place: Ref, arrival: Ref, outgoing: list[Array]) -> None:
-    """Store each tile at `place` in its block, where the threads' pairs lie in order."""
+def _store_async(place: Ref, mbarrier: Ref, outgoing: list[Array]) -> None:
+    """Store `outgoing[n]` at `place` in block n. Each thread stores two adjacent elements."""
     size = 2 * place.dtype.itemsize
 
     @ptx.inline((plgpu.RefType(), plgpu.RefType(), [tiles.LAYOUT] * len(outgoing)))
-    def emit(place: Any, arrival: Any, outgoing: list[Any]) -> None:
+    def emit(place: Any, mbarrier: Any, outgoing: list[Any]) -> None:
         thread = arith.remui(mgpu.thread_idx(), mgpu.c(128, ir.IntegerType.get_signless(32)))
         for block, tile in enumerate(outgoing):
             ptx.run(
@@ -168,17 +170,17 @@ def _push(place: Ref, arrival: Ref, outgoing: list[Array]) -> None:
                 mapa.shared::cluster.u32 arrival, $1, {block};
                 st.async.shared::cluster.mbarrier::complete_tx::bytes.b{8 * size}
                     [place], $3, [arrival];""",
-                ptx.address(place),
-                ptx.address(arrival),
+                utils.memref_ptr(place),
+                utils.memref_ptr(mbarrier),
                 thread,
                 ptx.pack(ptx.scalars(tile)),
             )
 
-    emit(place, arrival, outgoing)
+    emit(place, mbarrier, outgoing)
 
 
 def _compute_now(values: list[Array]) -> None:
-    """ptxas puts off arithmetic until its result is used, so use it: for a sleep of no length."""
+    """ptxas delays arithmetic until its result is used, so use the values in a no-op sleep."""
 
     @ptx.inline(([tiles.LAYOUT] * len(values),))
     def emit(values: list[Any]) -> None:
@@ -191,14 +193,14 @@ def _compute_now(values: list[Array]) -> None:
     emit(values)
 
 
-def _await(arrival: Ref, parity: Array | int, size: int) -> None:
-    """Wait until `size` bytes have been stored. They may have come before we ask for them.
+def _wait_mbarrier(mbarrier: Ref, parity: Array | int, size: int) -> None:
+    """Wait until `size` bytes have arrived, which they may have done already.
 
-    If they never come, trap: that fails the launch, where spinning would hang the GPU.
+    After a timeout, trap. A trap fails the launch, whereas spinning forever would hang the GPU.
     """
 
     @ptx.inline((plgpu.RefType(), _SCALAR))
-    def emit(arrival: Any, parity: Any) -> None:
+    def emit(mbarrier: Any, parity: Any) -> None:
         ptx.run(
             f""".reg .pred leader, done, late;
             .reg .u32 start, waited;
@@ -216,9 +218,9 @@ def _await(arrival: Ref, parity: Array | int, size: int) -> None:
             @!late bra retry;
             trap;
             arrived:""",
-            ptx.address(arrival),
+            utils.memref_ptr(mbarrier),
             parity.registers.item(),
             mgpu.thread_idx(),
         )
 
-    emit(arrival, jnp.int32(parity))
+    emit(mbarrier, jnp.int32(parity))

@@ -1,4 +1,4 @@
-"""Which problems the kernels take, and how they are launched."""
+"""Which problems the LSTM kernels accept, and their launch parameters."""
 
 import os
 import sys
@@ -8,26 +8,36 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from pallas_kernels.lstm.cell import GATES, Cell
+from pallas_kernels.lstm.cell import GATES, CellOptionsLike
 from pallas_kernels.options import reason_against_layer
 from pallas_kernels.sizes import BLOCK_SHARED_BYTES
 
 ROWS = 8  # Sequences per cluster: the N of a tensor-core instruction.
 UNITS = 32  # Hidden units per tile, and so per warpgroup: 8 for each of its four warps.
-PREFETCH_REGISTERS = 32  # What loads in flight take from the weights, if any are streamed.
+PREFETCH_REGISTERS = 32  # Taken from the weights' registers for loads in flight, when streaming.
 
-_MAX_CLUSTER = 16  # The most blocks that Hopper can launch together.
-_MAX_HIDDEN = {2: 768, 4: 512}  # By itemsize. Any more, and a step would mostly wait for L2.
-_WEIGHT_REGISTERS = 160  # Of a thread's 255. The rest hold a step's values and addresses.
+_MAX_CLUSTER = 16  # The largest thread block cluster on Hopper.
+_MAX_HIDDEN = {2: 768, 4: 512}  # By itemsize. Beyond these, a step would mostly wait for L2.
+_WEIGHT_REGISTERS = 160  # Out of a thread's 255. The others hold a step's values and addresses.
 _CHUNKS = (8, 4, 2)
 
 
-class Config(NamedTuple):
-    """How to launch the kernels. Configurations differ at most in the order of their sums."""
+class LSTMConfig(NamedTuple):
+    """The tunable launch parameters. They affect results only through the order of sums."""
 
     chunk: int  # Time steps moved by one copy between global and shared memory.
-    weight_registers: int  # The most that a thread spends on weights.
+    weight_registers: int  # The most registers that a thread spends on weights.
     interpret: bool = False
+
+
+class LoopOptions(NamedTuple):
+    """The static arguments of both kernels."""
+
+    cell: CellOptionsLike
+    reverse: bool
+    return_cells: bool
+    unpadded_hidden: int
+    config: LSTMConfig
 
 
 def plan(
@@ -37,13 +47,13 @@ def plan(
     in_features: int,
     hidden: int,
     dtype: DTypeLike,
-    cell: Cell,
+    cell: CellOptionsLike,
     interpret: bool = False,
     preferred: Mapping[str, int] | None = None,
-) -> Config | str:
-    """Return a configuration for this problem, or the reason why there is none.
+) -> LSTMConfig | str:
+    """Return a configuration, or the reason why the kernel declines this problem.
 
-    `preferred` holds the fields of a measured configuration, which is chosen if it fits.
+    `preferred` holds the fields of a tuned configuration, which is chosen if it fits.
     """
     del steps, batch, in_features  # Any will do.
     dtype = jnp.dtype(dtype)
@@ -59,54 +69,54 @@ def plan(
             f"set PJRT_NPROC={needed} or more in the environment before importing JAX"
         )
     measured = preferred or {}
-    config = Config(measured.get("chunk", 0), measured.get("weight_registers", 0))
+    config = LSTMConfig(measured.get("chunk", 0), measured.get("weight_registers", 0))
     return (config if _fits(config, hidden, dtype) else configs[0])._replace(interpret=interpret)
 
 
-def candidates(hidden: int, dtype: DTypeLike) -> list[Config]:
+def candidates(hidden: int, dtype: DTypeLike) -> list[LSTMConfig]:
     """The configurations worth timing, or none if there are too many hidden units.
 
-    The first has the longest chunk that leaves all the weights on chip. The second, if any, lets
-    two blocks share a multiprocessor, which pays when there are more blocks than multiprocessors.
-    If no chunk leaves them on chip, a chunk of 1 streams the fewest. Streaming more would spill.
+    The first has the longest chunk that keeps all the weights on chip. The second, if any, fits two
+    blocks on an SM, which is faster when there are more blocks than SMs. If no chunk keeps all the
+    weights on chip, the chunk is 1: a longer one would stream more weights and spill registers.
     """
     if hidden > _MAX_HIDDEN.get(jnp.dtype(dtype).itemsize, 0):
         return []
-    configs = [Config(chunk, _WEIGHT_REGISTERS) for chunk in _CHUNKS]
-    fitting = ([c for c in configs if _on_chip(c, hidden, dtype, sharers)] for sharers in (1, 2))
+    configs = [LSTMConfig(chunk, _WEIGHT_REGISTERS) for chunk in _CHUNKS]
+    fitting = ([c for c in configs if _on_chip(c, hidden, dtype, per_sm)] for per_sm in (1, 2))
     on_chip = list(dict.fromkeys(longest_first[0] for longest_first in fitting if longest_first))
-    # Streaming needs more addresses, which would spill unless a panel made way for them.
-    return on_chip or [Config(1, _WEIGHT_REGISTERS - _panel_registers(dtype))]
+    # Streaming needs registers for more addresses, so one panel of weights gives up its registers.
+    return on_chip or [LSTMConfig(1, _WEIGHT_REGISTERS - _panel_registers(dtype))]
 
 
 def tiles_for(hidden: int) -> int:
-    """How many tiles the hidden units fill. It is even, because a product yields two at once."""
+    """How many tiles the hidden units fill, made even because one `mma` yields two tiles."""
     return 2 * -(-hidden // (2 * UNITS))
 
 
 def warpgroups_for(hidden: int) -> int:
-    """The warpgroups of a block: one, until a cluster has too few blocks for the tiles."""
+    """Warpgroups in each block: one, unless the largest cluster has fewer blocks than tiles."""
     return -(-tiles_for(hidden) // _MAX_CLUSTER)
 
 
 def peephole_registers(hidden: int) -> int:
-    """What peepholes take from the weights in the backward kernel."""
+    """The registers that peepholes take from the weights in the backward kernel."""
     return 24 if warpgroups_for(hidden) == 1 else 32
 
 
-def panels_within(registers: int, dtype: DTypeLike) -> int:
-    """How many `[2 * UNITS, UNITS]` panels of weights fit in so many registers of each thread."""
+def register_panels(registers: int, dtype: DTypeLike) -> int:
+    """How many `[2 * UNITS, UNITS]` panels of weights fit in `registers` registers a thread."""
     return max(registers, 0) // _panel_registers(dtype)
 
 
-def shared_panels(chunk: int, hidden: int, dtype: DTypeLike, sharers: int = 1) -> int:
+def shared_panels(chunk: int, hidden: int, dtype: DTypeLike, blocks_per_sm: int = 1) -> int:
     """How many panels each warpgroup can keep in shared memory, with every option on."""
     itemsize, tile, warpgroups = jnp.dtype(dtype).itemsize, ROWS * UNITS, warpgroups_for(hidden)
-    inbox = 2 * tiles_for(hidden) * tile * itemsize
-    # Gates in and out, three more tiles of this type and two of float32, in each of two slots.
+    received = 2 * tiles_for(hidden) * tile * itemsize
+    # Double buffers for: gates in and out, three more tiles of this dtype, and two of float32.
     copies = warpgroups * 2 * chunk * tile * ((2 * GATES + 3) * itemsize + 2 * 4)
     padding = 3 * 1024  # For barriers and alignment.
-    room = BLOCK_SHARED_BYTES // sharers - inbox - copies - padding
+    room = BLOCK_SHARED_BYTES // blocks_per_sm - received - copies - padding
     return room // (warpgroups * 2 * UNITS * UNITS * itemsize)
 
 
@@ -114,7 +124,7 @@ def _panel_registers(dtype: DTypeLike) -> int:
     return 4 * jnp.dtype(dtype).itemsize
 
 
-def _fits(config: Config, hidden: int, dtype: DTypeLike) -> bool:
+def _fits(config: LSTMConfig, hidden: int, dtype: DTypeLike) -> bool:
     return (
         config.chunk in _CHUNKS
         and peephole_registers(hidden) <= config.weight_registers <= _WEIGHT_REGISTERS
@@ -122,18 +132,18 @@ def _fits(config: Config, hidden: int, dtype: DTypeLike) -> bool:
     )
 
 
-def _on_chip(config: Config, hidden: int, dtype: DTypeLike, sharers: int = 1) -> bool:
+def _on_chip(config: LSTMConfig, hidden: int, dtype: DTypeLike, blocks_per_sm: int = 1) -> bool:
     """Whether registers and shared memory hold all the weights, with every option on."""
-    held = panels_within(config.weight_registers - peephole_registers(hidden), dtype)
+    in_registers = register_panels(config.weight_registers - peephole_registers(hidden), dtype)
     warpgroups = warpgroups_for(hidden)
-    # The backward kernel has the most, since it rounds an odd number of blocks up to pairs.
+    # The backward kernel has more panels, because it rounds the number of blocks up to even.
     pairs = -(-tiles_for(hidden) // (2 * warpgroups))
-    rest = max(0, pairs * warpgroups * GATES - held)
-    return rest <= shared_panels(config.chunk, hidden, dtype, sharers)
+    in_shared = max(0, pairs * warpgroups * GATES - in_registers)
+    return in_shared <= shared_panels(config.chunk, hidden, dtype, blocks_per_sm)
 
 
 def _interpreter_threads() -> int:
-    """Each simulated warpgroup holds one of XLA's threads while it waits. Too few would hang."""
+    """XLA's CPU threads. An interpreted warpgroup blocks one while it waits, so too few hang."""
     if threads := os.environ.get("PJRT_NPROC") or os.environ.get("NPROC"):
         return int(threads)
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

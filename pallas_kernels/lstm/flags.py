@@ -1,4 +1,4 @@
-"""Padding and resets, as the kernels see them: one more stream of tiles."""
+"""Padding and resets, encoded as one more sequence of input tiles."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ from pallas_kernels.lstm.config import UNITS
 _PADDED, _LIVE, _CLEARED = 0.0, 1.0, 2.0
 
 
-class Flags(NamedTuple):
-    """What happens to each row at one step. With `code=None`, nothing does, at no cost."""
+class StepFlags(NamedTuple):
+    """Whether each row is padded, live or reset at one step. If `code` is None, all are live."""
 
     code: Array | None
 
@@ -26,7 +26,7 @@ class Flags(NamedTuple):
 
 
 def encode(live: Array | None, clear: Array | None, dtype: DTypeLike) -> Array | None:
-    """Turn `[T, B]` booleans into `[T, B, UNITS]` codes, which all of a cluster reads."""
+    """Turn `[T, B]` booleans into `[T, B, UNITS]` codes. All blocks of a cluster read the same."""
     if live is None and clear is None:
         return None
     code = _LIVE if live is None else jnp.where(live, _LIVE, _PADDED)

@@ -1,27 +1,20 @@
-"""The LSTM as a `custom_vjp`: two kernels for the time loop, and XLA for the large products."""
+"""The LSTM as a `custom_vjp`: two kernels for the time loop, and XLA for the large matmuls."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.lstm import backward, flags, forward, product
-from pallas_kernels.lstm.cell import GATES, Cell
-from pallas_kernels.lstm.config import UNITS, Config, tiles_for
+from pallas_kernels import tf32
+from pallas_kernels.lstm import backward, flags, forward
+from pallas_kernels.lstm.cell import GATES, CellOptionsLike
+from pallas_kernels.lstm.config import UNITS, LoopOptions, LSTMConfig, tiles_for
 
 Weights = tuple[Array, Array, Array, Array | None]  # Kernel, recurrent kernel, bias, peephole.
 Carry = tuple[Array, Array]
 Result = tuple[Carry, Array, Array | None]
-
-
-class _Options(NamedTuple):
-    cell: Cell
-    reverse: bool
-    return_cells: bool
-    real_units: int  # The hidden size before padding.
-    config: Config
 
 
 def lstm(
@@ -31,18 +24,18 @@ def lstm(
     live: Array | None,
     clear: Array | None,
     *,
-    cell: Cell,
+    cell: CellOptionsLike,
     reverse: bool,
     return_cells: bool,
-    config: Config,
+    config: LSTMConfig,
 ) -> Result:
-    """Run an LSTM over `[T, B, I]`, and return the final carry, every `h` and perhaps every `c`."""
+    """Run an LSTM over `[T, B, I]`. Return the final carry, each `h`, and each `c` or None."""
     kernel, recurrent, bias, peephole = weights
     hidden = len(recurrent)
     extra = tiles_for(hidden) * UNITS - hidden
 
     def pad(array: Array, parts: int = 1) -> Array:
-        """Add hidden units whose weights are all zero, so that they affect no others."""
+        """Add hidden units with zero weights, which cannot affect the other units."""
         split = array.reshape(*array.shape[:-1], parts, hidden)
         padded = jnp.pad(split, [(0, 0)] * (split.ndim - 1) + [(0, extra)])
         return padded.reshape(*array.shape[:-1], -1)
@@ -56,39 +49,46 @@ def lstm(
     )
     if live is not None:
         x = jnp.where(live[..., None], x, 0)  # A NaN here would reach the weights' gradient.
-    options = _Options(cell, reverse, return_cells, hidden, config)
+    options = LoopOptions(cell, reverse, return_cells, hidden, config)
     codes = flags.encode(live, clear, x.dtype)
     result = _padded_lstm(options, weights, (pad(carry[0]), pad(carry[1])), x, codes)
     return jax.tree.map(lambda array: array[..., :hidden], result)
 
 
 def _forward(
-    options: _Options, weights: Weights, carry: Carry, x: Array, codes: Array | None, *, save: bool
+    options: LoopOptions,
+    weights: Weights,
+    carry: Carry,
+    x: Array,
+    codes: Array | None,
+    *,
+    save: bool,
 ) -> tuple[Result, Any]:
     kernel, recurrent, bias, peephole = weights
     bias, peephole = _for_each_row((bias, peephole), x)
-    projected = jnp.dot(x, product.rounded(kernel), precision=options.cell.precision)
-    inputs = forward.Inputs(forward.to_panels(recurrent), bias, peephole, *carry, projected, codes)
-    out = forward.run(inputs, save=save, **options._asdict())
+    projected = jnp.dot(x, tf32.round_in_xla(kernel), precision=options.cell.precision)
+    panels = forward.to_panels(recurrent)
+    inputs = forward.ForwardInputs(panels, bias, peephole, *carry, projected, codes)
+    out = forward.run(inputs, options, save=save)
     return ((out.c, out.h), out.ys, out.cs), (weights, x, codes, out.saved)
 
 
 def _backward(
-    options: _Options, residuals: Any, cotangents: Result
+    options: LoopOptions, residuals: Any, cotangents: Result
 ) -> tuple[Weights, Carry, Array, None]:
-    (kernel, recurrent, _, peephole), x, codes, saved = residuals
+    (kernel, recurrent, _, peephole), x, codes, (gates, c_prev, h_prev) = residuals
     (dc, dh), dys, dcs = cotangents
     panels, peephole = backward.to_panels(recurrent), _for_each_row(peephole, x)
-    inputs = backward.Inputs(panels, peephole, saved.gates, saved.c_prev, codes, dc, dh, dys, dcs)
-    grads = backward.run(inputs, cell=options.cell, reverse=options.reverse, config=options.config)
+    inputs = backward.BackwardInputs(panels, peephole, gates, c_prev, codes, dc, dh, dys, dcs)
+    grads = backward.run(inputs, options)
     einsum = functools.partial(jnp.einsum, precision=options.cell.precision)
     weight_grads = (
         einsum("tbi,tbg->ig", x, grads.gates),
-        einsum("tbh,tbg->hg", saved.h_prev, grads.gates),
+        einsum("tbh,tbg->hg", h_prev, grads.gates),
         grads.bias.sum(0),
         None if peephole is None else grads.peephole.sum(0),
     )
-    dx = einsum("tbg,ig->tbi", grads.gates, product.rounded(kernel))
+    dx = einsum("tbg,ig->tbi", grads.gates, tf32.round_in_xla(kernel))
     return weight_grads, (grads.c, grads.h), dx, None
 
 
@@ -98,7 +98,7 @@ def _for_each_row(vectors: Any, x: Array) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _padded_lstm(
-    options: _Options, weights: Weights, carry: Carry, x: Array, codes: Array | None
+    options: LoopOptions, weights: Weights, carry: Carry, x: Array, codes: Array | None
 ) -> Result:
     return _forward(options, weights, carry, x, codes, save=False)[0]
 

@@ -1,4 +1,4 @@
-"""Between them: each type and activation, all options and none, and each home of the weights."""
+"""Probes for each dtype and activation, all options and none, and each placement of the weights."""
 
 import functools
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from pallas_kernels.options import Activation
 from pallas_kernels.probing import with_gradients
 
 
-class _Cell(NamedTuple):
+class _ProbeCellOptions(NamedTuple):
     gate_fn: Activation
     activation_fn: Activation
     cell_clip: float | None
@@ -33,7 +33,7 @@ def _probe(dtype: str, hidden: int, gate: Activation, output: Activation, *, opt
         lstm,
         live=flags,
         clear=flags,
-        cell=_Cell(gate, output, 1.0 if options else None),
+        cell=_ProbeCellOptions(gate, output, 1.0 if options else None),
         reverse=options,
         return_cells=options,
         config=candidates(hidden, dtype)[0],

@@ -1,7 +1,7 @@
 """Tiles of `[ROWS, UNITS]`, and how they move between global memory, shared memory and registers.
 
-A warpgroup's *window* on an array is its own rows and units. Copies fill what lies outside the
-array with zeros and never write there, so the batch and the number of steps need no padding.
+A warpgroup's *window* on an array is its own rows and units. TMA copies read zeros outside the
+array and never write there, so the batch and the number of steps need no padding.
 """
 
 from collections.abc import Callable
@@ -31,12 +31,12 @@ LAYOUT = plgpu.Layout.TILED(
 
 
 def warpgroups() -> int:
-    """How many each block has."""
+    """The number of warpgroups in each block."""
     return lax.axis_size("warpgroup")
 
 
 def warpgroup() -> Array | int:
-    """Which of its block's warpgroups this is. Each call costs a shuffle: keep it out of loops."""
+    """This warpgroup's index in its block. Each call costs a shuffle, so keep it out of loops."""
     return lax.axis_index("warpgroup") if warpgroups() > 1 else 0
 
 
@@ -63,7 +63,7 @@ def own_rows() -> pl.Slice:
 
 
 def units_below(limit: int) -> Array:
-    """A tile that is true for this warpgroup's hidden units up to `limit`."""
+    """A mask of this warpgroup's hidden units whose index is below `limit`."""
     units = plgpu.broadcasted_iota(jnp.int32, (ROWS, UNITS), 1, layout=LAYOUT)
     return units + index() * UNITS < limit
 
@@ -99,7 +99,7 @@ def allocate(body: Callable[..., State], *types: PyTree) -> State:
     return pl.run_scoped(body, *types, collective_axes="warpgroup")
 
 
-def fetch(windows: PyTree) -> PyTree:
+def load_global(windows: PyTree) -> PyTree:
     """Read tiles in global memory as float32."""
 
     def scoped(buffers: PyTree, ready: Ref) -> PyTree:
@@ -114,7 +114,7 @@ def fetch(windows: PyTree) -> PyTree:
     return allocate(scoped, _buffers(windows), ready)
 
 
-def deliver(windows: PyTree, values: PyTree) -> None:
+def store_global(windows: PyTree, values: PyTree) -> None:
     """Write tiles to global memory."""
 
     def scoped(buffers: PyTree) -> None:
@@ -139,9 +139,9 @@ def scan(
 ) -> State:
     """Loop `step(steps done, state, input tiles, output tiles)` over `[T, ROWS, UNITS]` windows.
 
-    The tiles are in shared memory. They travel `chunk` steps at a time through two slots, so that
-    one chunk's copies overlap the next one's arithmetic. `step` gets the output tiles of the whole
-    block, as `[warpgroup, ROWS, UNITS]`, and must write its own.
+    The tiles are double-buffered in shared memory, `chunk` steps at a time, so that copies overlap
+    arithmetic. `step` gets the whole block's output tiles, as `[warpgroup, ROWS, UNITS]`, and must
+    write its own warpgroup's.
     """
     chunk = min(chunk, steps)
     chunks, me = pl.cdiv(steps, chunk), warpgroup()
@@ -149,34 +149,34 @@ def scan(
     def first_step(k: Array) -> Array:
         return (chunks - 1 - k if reverse else k) * chunk
 
-    def scoped(sources: PyTree, sinks: PyTree, ready: Ref) -> State:
-        def barrier(slot: Array) -> Ref:
-            return ready.at[2 * me + slot]
+    def scoped(in_buffers: PyTree, out_buffers: PyTree, ready: Ref) -> State:
+        def barrier(stage: Array) -> Ref:
+            return ready.at[2 * me + stage]
 
         def prefetch(k: Array) -> None:
-            times, slot = pl.ds(first_step(k), chunk), k & 1
-            for array, slots in _pairs(inputs, own(sources, me)):
-                plgpu.copy_gmem_to_smem(array.at[times], slots.at[slot], barrier(slot))
+            times, stage = pl.ds(first_step(k), chunk), k & 1
+            for array, stages in _pairs(inputs, own(in_buffers, me)):
+                plgpu.copy_gmem_to_smem(array.at[times], stages.at[stage], barrier(stage))
 
         def run_chunk(k: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
-            # Hide that a chunk of 1 is always full, or the compiler sets up copies mid-step.
+            # If the compiler sees that a chunk of 1 is always full, it sets up copies mid-step.
             left = lax.optimization_barrier(steps - first_step(k))
-            slot, length = k & 1, jnp.minimum(chunk, left)
+            stage, length = k & 1, jnp.minimum(chunk, left)
 
             def run_step(j: Array, carry: tuple[Array, State]) -> tuple[Array, State]:
                 done, state = carry
                 t = length - 1 - j if reverse else j
-                given, made = _map(lambda slots: slots.at[:, slot, t], (sources, sinks))
-                return done + 1, step(done, state, own(given, me), made)
+                ins, outs = _map(lambda ref: ref.at[:, stage, t], (in_buffers, out_buffers))
+                return done + 1, step(done, state, own(ins, me), outs)
 
-            plgpu.barrier_wait(barrier(slot))
+            plgpu.barrier_wait(barrier(stage))
             carry = lax.fori_loop(jnp.int32(0), length, run_step, carry)
-            _fence()  # Also frees the other slot, which chunk k - 1 has had time to leave.
-            for array, slots in _pairs(outputs, own(sinks, me)):
+            _fence()  # Also waits for chunk k - 1's outputs to leave the other buffer.
+            for array, stages in _pairs(outputs, own(out_buffers, me)):
                 times = pl.ds(first_step(k), chunk)
-                plgpu.copy_smem_to_gmem(slots.at[slot], array.at[times], commit_group=False)
+                plgpu.copy_smem_to_gmem(stages.at[stage], array.at[times], commit_group=False)
             plgpu.commit_smem_to_gmem_group()
-            # With three chunks this is a constant, whose addresses would be hoisted and spill.
+            # With three chunks `k` is a constant here, and hoisting its addresses would spill.
             pl.when(k + 2 < chunks)(lambda: prefetch(lax.optimization_barrier(k) + 2))
             return carry
 
@@ -191,9 +191,9 @@ def scan(
 
 
 def _fence(drain: bool = False) -> None:
-    """Order the block's use of shared memory after the copies out so far, and before the next.
+    """Wait until earlier copies have read shared memory, and publish stores to later copies.
 
-    `drain` also waits for those copies to land. Pallas's own calls would take two barriers.
+    `drain` also waits for the earlier copies' writes. Pallas's own calls would take two barriers.
     """
     if interpreted():
         plgpu.wait_smem_to_gmem(0, wait_read_only=not drain)
@@ -208,7 +208,7 @@ def _buffers(windows: PyTree, *leading: int) -> PyTree:
 
 
 def _is_ref(node: object) -> bool:
-    return hasattr(node, "dtype")  # A view of a ref is itself a pytree, which we must not open.
+    return hasattr(node, "dtype")  # A view of a ref is itself a pytree, but must count as a leaf.
 
 
 def _map(function: Callable[..., Any], *trees: PyTree) -> PyTree:

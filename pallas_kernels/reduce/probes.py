@@ -1,10 +1,12 @@
-"""Each type and kind, on rows and on columns: short, unaligned, and split among blocks."""
+"""Probes for each dtype and kind, on rows and columns: short, unaligned, and split among blocks."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_kernels.reduce import Config, reduce
+from pallas_kernels.options import KernelConfig
+from pallas_kernels.reduce import reduce
 
 _PROBES: Any = [
     ("float32", "sum", (3, 1_000_003, 1)),
@@ -15,7 +17,5 @@ _PROBES: Any = [
 
 
 def run() -> list[Any]:
-    return [
-        reduce(jnp.zeros(shape, dtype), axes=range(1, 2), kind=kind, dtype=dtype, config=Config())
-        for dtype, kind, shape in _PROBES
-    ]
+    middle = functools.partial(reduce, axes=range(1, 2), config=KernelConfig())
+    return [middle(jnp.zeros(shape, t), kind=kind, dtype=t) for t, kind, shape in _PROBES]

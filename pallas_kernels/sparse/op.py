@@ -1,34 +1,26 @@
-"""The three products that `jaxops/_ops/sparse/contraction.py` defines, from two kernels."""
-
-from typing import NamedTuple
+"""The three products of jaxops's sparse contraction, from two kernels."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.options import reason_against_type
+from pallas_kernels.options import KernelConfig, reason_against_dtype
 from pallas_kernels.sparse.gather import gather
 from pallas_kernels.sparse.sample import sample
 from pallas_kernels.sparse.tiles import Entries
 
 
-class Config(NamedTuple):
-    """It holds no tiling, since derivatives and `vmap` bring other shapes than `plan` saw."""
-
-    interpret: bool = False
-
-
 def plan(
     *, dtype: np.dtype, op: str, entries: int, width: int, interpret: bool = False
-) -> Config | str:
-    """Return a configuration, or the reason why there is none."""
+) -> KernelConfig | str:
+    """Return a configuration, or the reason why the kernel declines this problem."""
     del op, entries  # Any will do.
-    if reason := reason_against_type(dtype):
+    if reason := reason_against_dtype(dtype):
         return reason
     if width >= 2**31:
         return f"the GPU kernel takes rows of at most 2^31 - 1 numbers, not {width}"
-    return Config(interpret)
+    return KernelConfig(interpret)
 
 
 def sparse(
@@ -40,10 +32,10 @@ def sparse(
     *,
     want: str,
     like: jax.ShapeDtypeStruct,
-    config: Config,
+    config: KernelConfig,
 ) -> Array:
-    """The part `want`, from the other two. Only "inner" has an `initial`."""
-    # The kernels search the offsets, so they must ascend.
+    """Compute `want` from the two other operands. Only "inner" takes an `initial`."""
+    # The kernels binary-search the offsets, so raise a decreasing offset to the running maximum.
     ascending = lax.cummax(jnp.clip(offsets, 0, indices.size)) if indices.ndim == 1 else None
     if want == "values":
         entries = Entries(indices, offsets=ascending)
@@ -55,14 +47,14 @@ def sparse(
 
 
 def _transposed(entries: Entries, size: int) -> Entries:
-    """The entries in the order of their indices, which become rows. Equal ones keep their order."""
+    """Transpose the matrix, by a stable sort of the entries on their indices."""
     indices, values, offsets, _ = entries
     positions = jnp.arange(indices.size, dtype=jnp.int32)
-    real = (indices >= 0) & (indices < size)
+    valid = (indices >= 0) & (indices < size)
     if offsets is not None:
-        real &= (positions >= offsets[0]) & (positions < offsets[-1])
+        valid &= (positions >= offsets[0]) & (positions < offsets[-1])
     # XLA's radix sort takes a pass for each byte of the keys.
-    keys = jnp.where(real, indices, size).astype(jnp.uint16 if size < 2**16 else jnp.int32)
+    keys = jnp.where(valid, indices, size).astype(jnp.uint16 if size < 2**16 else jnp.int32)
     keys, order = lax.sort((keys.ravel(), positions), num_keys=1, is_stable=True)
 
     def in_order(x: Array) -> Array:

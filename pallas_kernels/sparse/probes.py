@@ -1,4 +1,4 @@
-"""The three products, on compressed rows and on bags, between them in each type."""
+"""Probes for the three products and each dtype, on CSR rows and on bags."""
 
 import functools
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.sparse import Config, sparse
+from pallas_kernels.options import KernelConfig
+from pallas_kernels.sparse import sparse
 
 _ROWS, _PER_ROW, _COLUMNS = 300, 16, 500
 
@@ -20,7 +21,7 @@ def _probe(dtype: str, width: int, *, bags: bool) -> list[Any]:
     offsets = jnp.zeros(0 if bags else _ROWS + 1, jnp.int32)
     values = jnp.zeros(indices.shape, jnp.float32)
     outer, inner = jnp.zeros((_ROWS, width), dtype), jnp.zeros((_COLUMNS, width), dtype)
-    product = functools.partial(sparse, indices, offsets, config=Config())
+    product = functools.partial(sparse, indices, offsets, config=KernelConfig())
     like = functools.partial(jax.eval_shape, lambda x: x)
     half = inner.astype(jnp.float16)
     return [

@@ -1,7 +1,7 @@
-"""A block takes one *tile* of consecutive entries, however they fall into rows.
+"""A block takes one *tile* of consecutive entries, regardless of where rows begin and end.
 
-It first *stages* the tile in shared memory, one entry to a slot. That is where every index is
-checked: an entry that is not to be read gets the index -1, and a weight that says what it adds.
+The block first stages the tile in shared memory, one entry in each *slot*, and checks every index.
+An entry that must not be read gets the index -1, and a weight of zero or NaN.
 """
 
 from typing import NamedTuple
@@ -13,65 +13,70 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
-from pallas_kernels.sizes import MULTIPROCESSORS
-from pallas_kernels.sparse.teams import Teams
+from pallas_kernels.sizes import NUM_SMS
+from pallas_kernels.sparse.groups import ThreadGroups
 
-MOST_SLOTS = 1024  # A thread stages all of its slots at once, in registers.
-_LONGEST_RUN = 128
-_RESIDENT_BLOCKS = MULTIPROCESSORS * 6  # What runs at once, at about 80 registers a thread.
+MAX_SLOTS = 1024  # A thread stages all of its slots at once, in registers.
+_MAX_RUN = 128
+_RESIDENT_BLOCKS = NUM_SMS * 6  # The blocks that run at once, at about 80 registers a thread.
 
 
 class Entries(NamedTuple):
-    """Entries in the order of their rows. With no `offsets` or `rows`, they are bags."""
+    """A sparse matrix's entries, sorted by row. Without `offsets` or `rows`, they are bags."""
 
     indices: Ref  # int32 [capacity], or [bags, length]. A negative one is padding.
-    values: Ref | None = None  # Shaped alike, or None for ones.
-    offsets: Ref | None = None  # Ascending, from 0 or more to the capacity or less.
-    rows: Ref | None = None  # Each entry's row. One past the end has no effect.
+    values: Ref | None = None  # The same shape as `indices`, or None for ones.
+    offsets: Ref | None = None  # Non-decreasing, and between 0 and the capacity.
+    rows: Ref | None = None  # Each entry's row. An entry whose row is past the end is ignored.
 
 
-class Tiling(NamedTuple):
-    """How the entries are dealt out: a tile to each block, and a run of its slots to each team."""
+class SparseTiling(NamedTuple):
+    """How entries are divided: a tile for each block, and a run of its slots for each group."""
 
-    teams: Teams
-    batch: int  # The rows that a team asks for before it waits for the first.
-    run: int  # A multiple of that.
+    groups: ThreadGroups
+    unroll: int  # The dense rows that a group has in flight.
+    run: int  # Slots for each group: a multiple of `unroll`.
     tile: int
-    splits_rows: bool = False  # If so, the slot after the tile has the next entry's row.
+    splits_rows: bool = False  # If true, the slot after the tile holds the next entry's row.
 
     @property
     def slots(self) -> int:
-        return self.teams.number * self.run
+        return self.groups.per_block * self.run
 
     def first_slot(self) -> Array:
-        """Where each thread's run begins. Idle threads follow the last team."""
-        return jnp.minimum(self.teams.place()[0], self.teams.number - 1) * self.run
+        """Where each thread's run begins. Idle threads use the last group's run."""
+        return jnp.minimum(self.groups.group_and_rank()[0], self.groups.per_block - 1) * self.run
 
 
-def choose_run(entries: int, teams: Teams) -> int:
-    """The longest that still fills the card, since every block starts with a search and a wait."""
-    filling = 8 * pl.cdiv(entries, 8 * _RESIDENT_BLOCKS * teams.number)
-    return min(filling, _LONGEST_RUN, MOST_SLOTS // teams.number // 8 * 8)
+def choose_run(entries: int, groups: ThreadGroups) -> int:
+    """The longest run that still fills the GPU. Each block pays for a search and a barrier."""
+    filling = 8 * pl.cdiv(entries, 8 * _RESIDENT_BLOCKS * groups.per_block)
+    return min(filling, _MAX_RUN, MAX_SLOTS // groups.per_block // 8 * 8)
 
 
-class Staged(NamedTuple):
-    rows: Ref  # Ascending. Spare entries and unused slots have the number of rows.
+class StagedTile(NamedTuple):
+    rows: Ref  # Non-decreasing. Spare entries and unused slots hold the number of rows.
     indices: Ref
     weights: Ref  # Zero for padding, and NaN for an index past the end.
 
 
-def staging(tiling: Tiling) -> Staged:
+def staging(tiling: SparseTiling) -> StagedTile:
     shape = (pl.cdiv(tiling.slots, lanes.THREADS) * lanes.THREADS,)
-    return Staged(*(plgpu.SMEM(shape, dtype) for dtype in (jnp.int32, jnp.int32, jnp.float32)))
+    return StagedTile(*(plgpu.SMEM(shape, dtype) for dtype in (jnp.int32, jnp.int32, jnp.float32)))
 
 
 def stage(
-    entries: Entries, staged: Staged, number: Array, tiling: Tiling, *, shape: tuple[int, int]
+    entries: Entries,
+    staged: StagedTile,
+    tile: Array,
+    tiling: SparseTiling,
+    *,
+    shape: tuple[int, int],
 ) -> None:
-    """Fill the slots from the tile of this `number`, for a sparse matrix of this `shape`."""
-    first = number * tiling.tile
+    """Stage the tile with the index `tile`, for a sparse matrix of this `shape`."""
+    first = tile * tiling.tile
     left = entries.indices.size - first
-    slots = [lanes.index() + n for n in range(0, tiling.slots, lanes.THREADS)]
+    slots = [lanes.thread_idx() + n for n in range(0, tiling.slots, lanes.THREADS)]
     in_tile = [slot < jnp.minimum(left, tiling.tile) for slot in slots]
     known = jnp.minimum(left, tiling.tile + tiling.splits_rows)
     positions = [first + jnp.minimum(slot, known - 1) for slot in slots]
@@ -94,33 +99,33 @@ def stage(
     for slot, row, index, weight, inside in zip(
         slots, rows, indices, weights, in_tile, strict=True
     ):
-        real, fits = inside & (row < shape[0]) & (index >= 0), index < shape[1]
+        valid, fits = inside & (row < shape[0]) & (index >= 0), index < shape[1]
         row = jnp.where(slot < known, row, jnp.int32(shape[0]))
-        index = jnp.where(real & fits, index, jnp.int32(-1))
-        weight = jnp.where(real, jnp.where(fits, weight.astype(jnp.float32), nan), zero)
+        index = jnp.where(valid & fits, index, jnp.int32(-1))
+        weight = jnp.where(valid, jnp.where(fits, weight.astype(jnp.float32), nan), zero)
         for ref, value in zip(staged, (row, index, weight), strict=True):
             lanes.store(ref, (slot,), [value])
-    lanes.sync()
+    lanes.syncthreads()
 
 
 def _search(offsets: Ref, positions: list[Array], lowest: Array, highest: Array) -> list[Array]:
-    """For each position between two bounds, how many rows end at it or before."""
+    """Binary-search the row of each position. All lie between `lowest` and `highest`."""
     low, high = _search_by_warp(offsets, [lowest, highest])
 
     def halve(_: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        doubt, rows = state
-        step = doubt - (doubt >> 1)
+        remaining, rows = state
+        step = remaining - (remaining >> 1)
         ends = [lanes.load(offsets, (row + step,))[0] for row in rows]
         passed = zip(rows, ends, positions, strict=True)
-        return doubt - step, [jnp.where(end <= at, row + step, row) for row, end, at in passed]
+        return remaining - step, [jnp.where(end <= at, row + step, row) for row, end, at in passed]
 
     steps = 32 - lanes.scalar(lax.clz(high - low))
     return lax.fori_loop(jnp.int32(0), steps, halve, (high - low, [low] * len(positions)))[1]
 
 
 def _search_by_warp(offsets: Ref, positions: list[Array]) -> list[Array]:
-    """The same for positions that all threads share. A step tries 32 rows, and so finds 5 bits."""
-    total, lane = offsets.size - 1, lanes.index() & lanes.WARP - 1
+    """Search the rows of positions that are uniform across the block, trying 32 rows at a step."""
+    total, lane = offsets.size - 1, lanes.thread_idx() & lanes.WARP - 1
     steps = pl.cdiv(total.bit_length(), 5)
 
     def refine(step: Array, rows: list[Array]) -> list[Array]:
@@ -131,7 +136,7 @@ def _search_by_warp(offsets: Ref, positions: list[Array]) -> list[Array]:
             for row, mask in zip(rows, tried, strict=True)
         ]
         return [
-            row + (lanes.count_ones(lanes.ballot(mask & (end <= at))) << shift)
+            row + (lanes.popcount(lanes.ballot(mask & (end <= at))) << shift)
             for row, mask, end, at in zip(rows, tried, ends, positions, strict=True)
         ]
 

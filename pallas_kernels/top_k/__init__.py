@@ -1,12 +1,11 @@
 """Exact and stable top-k of each row, for Hopper GPUs.
 
-The k best entries of a row lie in the k groups of neighbours that have the best maxima, if ties
-between groups go to the earlier one. So a row is narrowed down in *levels*: choose k groups, split
-them into smaller ones, choose k of those, and so on until a group is one entry. Every choice is
-made by a sorting network, so the time does not depend on the values.
+Divide a row into groups of adjacent entries. Its k best entries lie in the k groups with the best
+maxima, if ties go to the earlier group. So the kernel narrows a row down in *levels*: choose k
+groups, split them into smaller groups, choose k of those, and so on until a group is one entry. A
+sorting network makes every choice, so the time does not depend on the values.
 """
 
-from pallas_kernels.top_k.config import Config, plan
-from pallas_kernels.top_k.op import top_k
+from pallas_kernels.top_k.op import plan, top_k
 
-__all__ = ["Config", "plan", "top_k"]
+__all__ = ["plan", "top_k"]

@@ -1,4 +1,4 @@
-"""The kernel that spreads long rows over the whole card, to find each group's best entry."""
+"""The kernel that finds each group's best entry, spreading a few long rows over the whole GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -8,21 +8,19 @@ from jax.experimental import pallas as pl
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
 from pallas_kernels.top_k import rows
-from pallas_kernels.top_k.config import Config
 
-_LOADS = 4  # That each thread has in flight.
+_LOADS = 4  # Loads in flight in each thread.
 
 
-def maxima(x: Array, span: int, order: rows.Order, config: Config) -> Array:
-    """The best of every `span` entries in each row's body, padded to whole vectors."""
-    vector = config.vector
-    threads = span // vector  # Of one group.
-    groups = pl.cdiv(x.shape[1], span * vector) * vector
-    blocks = pl.cdiv(groups * threads, _LOADS * lanes.THREADS)  # Of one row.
+def maxima(x: Array, group_size: int, order: rows.KeyOrder, vector: int, interpret: bool) -> Array:
+    """The best of every `group_size` entries in each row's body, padded to whole vectors."""
+    threads = group_size // vector  # For each group.
+    groups = pl.cdiv(x.shape[1], group_size * vector) * vector
+    blocks = pl.cdiv(groups * threads, _LOADS * lanes.THREADS)  # For each row.
 
     def kernel(x: Ref, out: Ref) -> None:
         number, block = lanes.divide(lanes.full(lax.axis_index("block")), blocks)
-        row, thread = rows.row(x, number, vector), lanes.index()
+        row, thread = rows.row(x, number, vector), lanes.thread_idx()
         places = [(block * _LOADS + n) * lanes.THREADS + thread for n in range(_LOADS)]
         loaded = [row.load(p * vector, p < row.length // vector, vector, order) for p in places]
         keys = lanes.reduce(jnp.maximum, list(map(order.best_key, loaded)), threads)
@@ -36,5 +34,5 @@ def maxima(x: Array, span: int, order: rows.Order, config: Config) -> Array:
         jax.ShapeDtypeStruct((x.shape[0], groups), x.dtype),
         grid={"block": x.shape[0] * blocks},
         name="top_k_maxima",
-        interpret=config.interpret,
+        interpret=interpret,
     )

@@ -1,4 +1,4 @@
-"""Reading a row of floats as int32 keys, of which the larger is the better."""
+"""Reading a row of floats as int32 keys. A larger key is a better entry."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
 
 
-class Order(NamedTuple):
+class KeyOrder(NamedTuple):
     """IEEE 754's total order on floats of `size` bits, or its reverse."""
 
     size: int
@@ -33,7 +33,7 @@ class Order(NamedTuple):
         return self._flip_negatives(key if self.largest else ~key)
 
     def best_key(self, bits: Sequence[Array]) -> Array:
-        """The best float is one of the two extremes as integers, so only those need a key."""
+        """The best float is the largest or smallest as an integer, so convert only those two."""
         if len(bits) > 2:
             wide = [x.astype(jnp.int32) for x in bits]
             wide = wide if self.largest else [x.astype(jnp.uint32) for x in wide]
@@ -52,14 +52,14 @@ class Row(NamedTuple):
     start: Array | int
     length: Array | int
 
-    def load(self, offset: Array, mask: Array, count: int, order: Order) -> list[Array]:
-        """Entries counted from the start of the body, or the worst one if masked off."""
+    def load(self, offset: Array, mask: Array, count: int, order: KeyOrder) -> list[Array]:
+        """Load at `offset` from the start of the body. Masked threads get the worst value."""
         place = self.number, self.start + offset
         return lanes.load(self.matrix, place, mask, count, order.worst_bits)
 
 
 def row(matrix: Ref, number: Array, vector: int) -> Row:
-    """The rows of a matrix of odd width start anywhere in a vector."""
+    """Find a row's body. Unless `vector` divides the width, a row may start mid-vector."""
     width = matrix.shape[1]
     if width % vector == 0:
         return Row(matrix, number, 0, width)

@@ -13,66 +13,68 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import lanes
 from pallas_kernels.launch import Ref
 from pallas_kernels.top_k import network
-from pallas_kernels.top_k.config import Config
 from pallas_kernels.top_k.levels import Level, candidates, levels
-from pallas_kernels.top_k.network import Entry, Run
-from pallas_kernels.top_k.rows import Order
+from pallas_kernels.top_k.network import Item, Run
+from pallas_kernels.top_k.rows import KeyOrder
+from pallas_kernels.top_k.tiling import TopKTiling
 
 _HALF = 0xFFFF
 
 
-def select(tiers: Mapping[int, Array], k: int, order: Order, config: Config) -> tuple[Array, Array]:
-    """The bits and columns of the best entries of `tiers[1]`. `levels.py` explains the tiers."""
-    height, width = tiers[1].shape
-    slots, threads = config.slots, config.threads
-    team = pl.cdiv(pl.next_power_of_2(k), slots)  # The threads that hold k entries between them.
+def select(
+    pyramid: Mapping[int, Array], k: int, order: KeyOrder, tiling: TopKTiling, interpret: bool
+) -> tuple[Array, Array]:
+    """The bits and the column indices of the k best entries in each row of `pyramid[1]`."""
+    height, width = pyramid[1].shape
+    items, threads = tiling.items, tiling.threads
+    run_threads = pl.cdiv(pl.next_power_of_2(k), items)  # The threads that hold the k best items.
     block_rows = lanes.THREADS // threads
     packed = order.size == 16 and width <= _HALF  # One word then holds a key and its position.
-    nowhere = _HALF if packed else jnp.iinfo(jnp.int32).max
+    sentinel = _HALF if packed else jnp.iinfo(jnp.int32).max
 
-    def join(key: Array, position: Array) -> Entry:
-        """The complement sends a tie to the lower position."""
+    def pack(key: Array, position: Array) -> Item:
+        """The position is complemented, so that the lower position wins a tie."""
         return ((key << 16) | (position ^ _HALF),) if packed else (key, ~position)
 
-    def split(entry: Entry) -> tuple[Array, Array]:
-        return (entry[0] >> 16, ~entry[0] & _HALF) if packed else (entry[0], ~entry[1])
+    def unpack(item: Item) -> tuple[Array, Array]:
+        return (item[0] >> 16, ~item[0] & _HALF) if packed else (item[0], ~item[1])
 
-    def kernel(tiers: Mapping[int, Ref], outputs: tuple[Ref, Ref], winners: Ref) -> None:
-        own, lane = lanes.divide(lanes.index(), threads)
+    def kernel(pyramid: Mapping[int, Ref], outputs: tuple[Ref, Ref], winners: Ref) -> None:
+        own, lane = lanes.divide(lanes.thread_idx(), threads)
         number = lax.axis_index("block") * block_rows + own
-        path = levels(tiers, jnp.minimum(number, height - 1), k, config)
-        steps = [pl.cdiv(level.inside + level.outside, slots * threads) for level in path]
+        path = levels(pyramid, jnp.minimum(number, height - 1), k, tiling)
+        steps = [pl.cdiv(level.inside + level.outside, items * threads) for level in path]
         zero = lanes.full(0, jnp.int32)
-        blank = [join(zero, zero)] * slots
+        initial = [pack(zero, zero)] * items
 
         def fetch(level: Level, step: Array) -> Run:
-            return [join(*c) for c in candidates(level, step, winners, nowhere, order, config)]
+            return [pack(*c) for c in candidates(level, step, winners, sentinel, order, tiling)]
 
-        # The levels differ only in what they fetch. As a loop, they share one copy of the network.
+        # The levels differ only in what they fetch, so a loop lets them share the network's code.
         def narrow(depth: Array, _: Run) -> Run:
             count = lax.switch(depth, [functools.partial(jnp.int32, n) for n in steps])
-            ways = [functools.partial(fetch, level) for level in path]
-            fetch_here = functools.partial(lax.switch, depth, ways)
-            run = network.best(fetch_here, count, blank, team, threads)
+            branches = [functools.partial(fetch, level) for level in path]
+            fetch_here = functools.partial(lax.switch, depth, branches)
+            run = network.best(fetch_here, count, initial, run_threads, threads)
             if len(path) > 1:
-                lanes.sync()
-                _store(winners, own, lane, [split(entry)[1] for entry in run])
-                lanes.sync()
+                lanes.syncthreads()
+                _store(winners, own, lane, [unpack(item)[1] for item in run])
+                lanes.syncthreads()
             return run
 
-        run = lax.fori_loop(jnp.int32(0), jnp.int32(len(path)), narrow, blank)
-        keys, columns = zip(*map(split, run), strict=True)
+        run = lax.fori_loop(jnp.int32(0), jnp.int32(len(path)), narrow, initial)
+        keys, columns = zip(*map(unpack, run), strict=True)
         _store(outputs[0], number, lane, list(map(order.bits, keys)))
         _store(outputs[1], number, lane, columns)
 
     return lanes.launch(
         kernel,
-        [tiers],
-        tuple(jax.ShapeDtypeStruct((height, k), dtype) for dtype in (tiers[1].dtype, jnp.int32)),
+        [pyramid],
+        tuple(jax.ShapeDtypeStruct((height, k), dtype) for dtype in (pyramid[1].dtype, jnp.int32)),
         grid={"block": pl.cdiv(height, block_rows)},
-        scratch=[plgpu.SMEM((block_rows, team * slots), jnp.int32)],
+        scratch=[plgpu.SMEM((block_rows, run_threads * items), jnp.int32)],
         name="top_k_select",
-        interpret=config.interpret,
+        interpret=interpret,
     )
 
 

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxops
 from pallas_kernels import batching
-from pallas_kernels.batch_fc import forward, product, tiling
-from pallas_kernels.batch_fc.stream import Tiling
+from pallas_kernels.batch_fc import forward, matmul, tiling
+from pallas_kernels.batch_fc.pipeline import FCTiling, LayerOptions
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
 
@@ -44,7 +44,7 @@ if ON_GPU:
 
 @pytest.fixture(autouse=True)
 def products_need_a_fence(monkeypatch):
-    """The tensor cores see only what `commit_smem` has published, but their stand-in sees all."""
+    """`wgmma` sees only what `commit_smem` has published, so check its emulation likewise."""
     from jax._src import source_info_util
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state
 
@@ -53,7 +53,7 @@ def products_need_a_fence(monkeypatch):
 
     def check_twice(self, thread, clock, key, access, source_info=None):
         check_read(self, thread, clock, key, access, source_info)
-        if source_info and product.__file__ in source_info_util.summarize(source_info):
+        if source_info and matmul.__file__ in source_info_util.summarize(source_info):
             published = gpu_callbacks._get_shared_memory().get_clock(thread).async_smem_clock
             published.inc(-1)  # As if by a copy, which later stores of the thread do not follow.
             check_read(self, thread, published, key, access, source_info)
@@ -109,7 +109,7 @@ def test_each_size_is_exact(kernel, dtype, sizes, activation, slot_axis, bias):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_blocks_share_a_slot_and_reuse_their_stages(kernel, dtype, monkeypatch):
     for name in "for_forward", "for_backward":
-        monkeypatch.setattr(tiling, name, lambda *_, **__: Tiling(32, 32, stages=2, splits=2))
+        monkeypatch.setattr(tiling, name, lambda *_, **__: FCTiling(32, 32, stages=2, splits=2))
     args = arrays((1, 7 * 32 - 5, 40, 48), dtype)
     assert_identical(step(*args, kernel, "relu"), rounded(expected(*args, "relu"), dtype))
 
@@ -125,16 +125,16 @@ if not ON_GPU:
             call = functools.partial(original, *args)
             return postponed.append(call) if next(calls) == 1 else call()
 
-        def accumulate_first(*args, accumulate=product.accumulate):
+        def accumulate_first(*args, accumulate=matmul.accumulate):
             sums = accumulate(*args)
             postponed.pop()()
             return sums
 
         monkeypatch.setattr(plgpu, name, all_but_the_second)
-        monkeypatch.setattr(product, "accumulate", accumulate_first)
+        monkeypatch.setattr(matmul, "accumulate", accumulate_first)
         x, w, _, _ = arrays((1, 2, 8, 8), "float32" if name == "commit_smem" else "float16")
-        options = {"activation": jaxops.ACTIVATIONS["linear"], "slot_axis": 0, "interpret": True}
-        run = functools.partial(forward.run, x, w, None, tiling=Tiling(32, 32, stages=1), **options)
+        options = LayerOptions(jaxops.ACTIVATIONS["linear"], slot_axis=0, interpret=True)
+        run = functools.partial(forward.run, x, w, None, options, FCTiling(32, 32, stages=1))
         if jax.__version_info__ < (0, 12):  # It only prints.
             run().block_until_ready()
             assert races()
@@ -218,14 +218,14 @@ def test_vmap_over_weights(kernel):
 
 
 @pytest.mark.parametrize(("counts", "most"), [((0,), 0), ((5,), 4), ((3, 2), 3), ((2, 5), 4)])
-def test_vmap_keeps_each_launch_within_the_grid(counts, most, monkeypatch):
-    monkeypatch.setattr(batching, "MOST_EXAMPLES", 4)
-    function = batching.counting_examples(lambda together, x, y: (x + y, together))
+def test_vmap_keeps_each_launch_within_the_grid(counts, limit, monkeypatch):
+    monkeypatch.setattr(batching, "MAX_EXAMPLES", 4)
+    function = batching.with_vmap_size(lambda together, x, y: (x + y, together))
     for _ in counts:
         function = jax.vmap(function, (0, None))
     x = np.arange(np.prod(counts), dtype=np.int32).reshape(counts)
     sums, together = jax.jit(function)(x, 10)
-    assert_identical([sums, together], [x + 10, np.full_like(x, most)])
+    assert_identical([sums, together], [x + 10, np.full_like(x, limit)])
 
 
 def test_scan_and_higher_derivatives_in_strict_modes(kernel):
@@ -272,11 +272,11 @@ def test_the_default_precision_binds_float32_alone(precision):
 def test_every_size_has_a_tiling_that_fits_and_few_slots_fill_the_card():
     widths = 1, 17, 33, 64, 65, 128, 129, 192, 193, 256
     for dtype, *features in itertools.product(("float16", "float32"), widths, widths):
-        sizes = tiling.Sizes(np.dtype(dtype), 1, 10**6, *features)
+        sizes = tiling.FCSizes(np.dtype(dtype), 1, 10**6, *features)
         chosen = tiling.for_forward(sizes)
-        assert tiling.forward_bytes(sizes, chosen) <= tiling.SHARED_BYTES
+        assert tiling.forward_bytes(sizes, chosen) <= tiling.SMEM_PER_SM
         assert chosen.splits * -(-sizes.out_features // chosen.columns) > 120
         for reads_y in False, True:
             chosen = tiling.for_backward(sizes, reads_y)
-            assert tiling.backward_bytes(sizes, chosen, reads_y) <= tiling.SHARED_BYTES
+            assert tiling.backward_bytes(sizes, chosen, reads_y) <= tiling.SMEM_PER_SM
             assert chosen.splits * -(-sizes.in_features // chosen.columns) > 120

@@ -11,7 +11,7 @@ import pytest
 
 import jaxops
 from jaxops._tuning.kernels.batch_fc import step
-from pallas_kernels.batch_fc import product, tiles
+from pallas_kernels.batch_fc import matmul, tiles
 from tests.gpu import h100
 from tests.support import tables
 from tests.support.meshes import exchanged
@@ -96,11 +96,11 @@ def test_the_descriptors_address_the_operands(dtype, transposes):
         shape = tiles.allocate(*((depth, rows) if transposed else (rows, depth)), dtype=dtype).shape
         offsets = np.hstack(itemsize * np.arange(np.prod(shape)).reshape(shape))
         tile = jax.ShapeDtypeStruct(shape, dtype)
-        return product.Operand(tile, transposed), offsets.T if transposed else offsets
+        return matmul.Operand(tile, transposed), offsets.T if transposed else offsets
 
     for m, n, depth in itertools.product((64, 128), (32, 64, 192), (64 // itemsize, 64, 256)):
         (left, a), (right, b) = map(operand, (m, n), (depth, depth), transposes)
-        code = product._assembly((m, n), left, right)
+        code = matmul._assembly((m, n), left, right)
         for name, offsets, rows, transposed in zip("ab", (a, b), (64, n), transposes, strict=True):
             fields = re.findall(rf"(\d+); mov.b64 {name}, {{low, (\d+)}}", code)
             read = [bytes_read(*map(int, pair), rows, itemsize, transposed) for pair in fields]

@@ -22,10 +22,10 @@ def mirror(x, count, kernel):
     """Reverse the order of each row's 128 vectors, of which those past the 100th are -2."""
 
     def body(x, out, shared):
-        row, thread = lax.axis_index("block"), lanes.index()
+        row, thread = lax.axis_index("block"), lanes.thread_idx()
         vector = lanes.load(x, (row, thread * count), thread < 100, count, fill=-2)
         lanes.store(shared, (thread * count,), vector)
-        lanes.sync()
+        lanes.syncthreads()
         vector = lanes.load(shared, ((127 - thread) * count,), count=count)
         lanes.store(out, (row, thread * count), vector, thread < 120)
 
@@ -35,7 +35,7 @@ def mirror(x, count, kernel):
 
 def exchange(x, kernel):
     def body(x, out):
-        row, thread = lax.axis_index("block"), lanes.index()
+        row, thread = lax.axis_index("block"), lanes.thread_idx()
         [x] = lanes.load(x, (row, thread))
         results = [
             lanes.shuffle(x, thread * 3),
@@ -94,11 +94,11 @@ def add_words(x, total, kernel):
     """Add `x` to a total, and count the bits that are set."""
 
     def body(x, outputs):
-        at = lax.axis_index("block") * 128 + lanes.index()
+        at = lax.axis_index("block") * 128 + lanes.thread_idx()
         [word] = lanes.load(x, [at])
         [old] = lanes.load(outputs[0], [at], in_place=True)
         lanes.store(outputs[0], [at], [old + word], at < 200, in_place=True)
-        lanes.store(outputs[1], [at], [lanes.count_ones(word)])
+        lanes.store(outputs[1], [at], [lanes.popcount(word)])
 
     return run(body, x, (total, jax.ShapeDtypeStruct((256,), jnp.int32)), kernel)
 

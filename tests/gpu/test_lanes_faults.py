@@ -1,4 +1,4 @@
-"""The stand-ins for the per-thread primitives must catch each fault that we plant."""
+"""The emulation of the per-thread primitives must catch each fault that we plant."""
 
 import contextlib
 import itertools
@@ -14,11 +14,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jaxops
 from pallas_kernels import lanes
-from pallas_kernels.lanes import load, store, sync
-from pallas_kernels.lanes.stand_ins import StandIns
+from pallas_kernels.lanes import load, store, syncthreads
+from pallas_kernels.lanes.emulation import Emulator
 from tests.gpu import interpreter
 
-pytestmark = pytest.mark.skipif(jax.default_backend() == "gpu", reason="only the stand-ins check")
+pytestmark = pytest.mark.skipif(jax.default_backend() == "gpu", reason="only the emulation checks")
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def run(body):
     """Two blocks, in which `i` is a thread's number and `own` is its number among all."""
 
     def kernel(x, outputs, shared):
-        i, block = lanes.index(), lax.axis_index("block")
+        i, block = lanes.thread_idx(), lax.axis_index("block")
         refs = {"x": x, "out": outputs[0], "total": outputs[1], "shared": shared}
         body(SimpleNamespace(**refs, i=i, block=block, own=block * 128 + i))
 
@@ -57,27 +57,27 @@ FAULTS = {
     "disagree": lambda k: store(k.out, [k.own], [lanes.scalar(k.i)]),
     "stored twice": lambda k: [store(k.out, [k.own], [n]) for n in range(2)],
     "different values": lambda k: store(k.out, [k.own & -2], [k.i]),
-    "no sync between: one loads scratch 0 where another stored": lambda k: (
+    "no barrier between: one loads scratch 0 where another stored": lambda k: (
         show(k),
         load(k.shared, [k.i ^ 1]),
     ),
-    "no sync between: one stores scratch 0 where another stored": lambda k: (
+    "no barrier between: one stores scratch 0 where another stored": lambda k: (
         show(k),
         store(k.shared, [k.i ^ 1], [0]),
     ),
     # The last to load is the one that then stores.
-    "no sync between: one stores scratch 0 where another loaded": lambda k: (
+    "no barrier between: one stores scratch 0 where another loaded": lambda k: (
         show(k),
-        sync(),
+        syncthreads(),
         load(k.shared, [127]),
         show(k, k.i == 127),
     ),
-    "no sync between: one loads output 1 where another stored": lambda k: (
+    "no barrier between: one loads output 1 where another stored": lambda k: (
         store(k.total, [k.own], [1], in_place=True),
         load(k.total, [k.own ^ 1], in_place=True),
     ),
     # Only the block before did.
-    "nothing was stored": lambda k: (show(k, k.block == 0), sync(), load(k.shared, [k.i])),
+    "nothing was stored": lambda k: (show(k, k.block == 0), syncthreads(), load(k.shared, [k.i])),
     "blocks: one stores output 0 where another stored": lambda k: store(k.out, [k.i], [0]),
     "blocks: one loads output 1 where another stored": lambda k: (
         load(k.total, [k.i], in_place=True),
@@ -124,11 +124,11 @@ def test_an_example_that_vmap_leaves_misaligned_is_caught():
 
 @pytest.fixture
 def drop_sync(monkeypatch):
-    """Leave out the nth `sync` that is traced."""
+    """Leave out the nth `syncthreads` that is traced."""
 
     def drop(n):
-        calls, keep = itertools.count(), StandIns.sync
-        monkeypatch.setattr(StandIns, "sync", lambda self: next(calls) == n or keep(self))
+        calls, keep = itertools.count(), Emulator.syncthreads
+        monkeypatch.setattr(Emulator, "syncthreads", lambda self: next(calls) == n or keep(self))
 
     return drop
 

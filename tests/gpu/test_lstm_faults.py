@@ -27,17 +27,19 @@ def exchange_with_no_barrier(patch):
     patch.setattr(plgpu, "barrier_wait", wait_unless_for_peers)
 
 
-def exchange_in_one_slot(patch):
+def exchange_in_one_buffer(patch):
     send, receive = cluster.send, cluster.receive
-    patch.setattr(cluster, "send", lambda box, _, tiles: send(box, 0, tiles))
-    patch.setattr(cluster, "receive", lambda box, _, **options: receive(box, 0, **options))
+    patch.setattr(cluster, "send", lambda exchange, _, tiles: send(exchange, 0, tiles))
+    patch.setattr(
+        cluster, "receive", lambda exchange, _, **options: receive(exchange, 0, **options)
+    )
 
 
 def no_commit_before_a_copy(patch):
     patch.setattr(plgpu, "commit_smem", nothing)
 
 
-def no_wait_before_reusing_a_slot(patch):
+def no_wait_before_reusing_a_buffer(patch):
     wait = plgpu.wait_smem_to_gmem
     patch.setattr(
         plgpu, "wait_smem_to_gmem", lambda n, wait_read_only: None if wait_read_only else wait(n)
@@ -45,7 +47,7 @@ def no_wait_before_reusing_a_slot(patch):
 
 
 def no_barrier_between_warpgroups(patch):
-    patch.setattr(cluster, "await_warps", nothing)
+    patch.setattr(cluster, "sync_block", nothing)
 
 
 def seventeen_steps():
@@ -80,9 +82,9 @@ def is_caught(races, monkeypatch):
     "plant",
     [
         exchange_with_no_barrier,
-        exchange_in_one_slot,
+        exchange_in_one_buffer,
         no_commit_before_a_copy,
-        no_wait_before_reusing_a_slot,
+        no_wait_before_reusing_a_buffer,
     ],
 )
 def test_a_planted_fault_is_caught(is_caught, plant):

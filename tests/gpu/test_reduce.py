@@ -9,6 +9,7 @@ import pytest
 
 import jaxops
 from pallas_kernels import reduce as package
+from pallas_kernels.options import KernelConfig
 from pallas_kernels.reduce import op, tiling
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -116,7 +117,7 @@ def test_a_sum_can_be_transposed():
 
 
 def test_results_past_the_limit_take_several_launches(kernel, monkeypatch):
-    monkeypatch.setattr(op, "_MOST", 8)
+    monkeypatch.setattr(op, "_MAX_SIZE", 8)
     check("sum", example("sum", "float32", (2, 2, 10)), 1, kernel)
 
 
@@ -124,7 +125,7 @@ def test_what_the_kernel_declines():
     with pytest.raises(ValueError, match="not int32"):
         jaxops.reduce_sum(np.int32([1, 2]), implementation="interpret")
     assert "2**30" in package.plan(dtype=np.float32, outer=1, length=2**30 + 1, inner=1)
-    assert package.plan(dtype=np.float32, outer=2, length=2**30, inner=2**31) == package.Config()
+    assert package.plan(dtype=np.float32, outer=2, length=2**30, inner=2**31) == KernelConfig()
 
 
 if ON_GPU:

@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import jaxops
-from pallas_kernels import top_k as package
-from pallas_kernels.top_k import Config, plan
+from pallas_kernels.top_k import op, plan, top_k
+from pallas_kernels.top_k.tiling import TopKTiling, choose_tiling
 from tests.support.ranking import assert_top_k, awkward_rows
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -67,21 +67,33 @@ def test_values(kernel, dtype, rows, width, k, largest):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "k", "largest", "launch"),
+    ("dtype", "width", "k", "largest", "tiling"),
     [
-        ("float32", 1003, 3, False, Config(4, 4, (128, 64, 4, 1), (8, 128), 4)),
-        ("float16", 1000, 6, True, Config(4, 4, (32, 2, 1), (), 8)),
-        ("bfloat16", 65537, 2, True, Config(4, 128, (256, 1), (256,), 8)),
-        ("float32", 21, 16, True, Config(4, 4, (8, 1), (), 4)),
+        ("float32", 1003, 3, False, TopKTiling(4, 4, (128, 64, 4, 1), (8, 128), 4)),
+        ("float16", 1000, 6, True, TopKTiling(4, 4, (32, 2, 1), (), 8)),
+        ("bfloat16", 65537, 2, True, TopKTiling(4, 128, (256, 1), (256,), 8)),
+        ("float32", 21, 16, True, TopKTiling(4, 4, (8, 1), (), 4)),
     ],
     ids=["maxima of maxima", "aligned", "too wide to pack", "fewer groups than k"],
 )
-def test_the_launches_of_large_problems(kernel, dtype, width, k, largest, launch):
+def test_the_launches_of_large_problems(kernel, dtype, width, k, largest, tiling, monkeypatch):
     x = awkward_rows(width, jnp.dtype(dtype))
     x = x[[0, 2, 9]] if width > 2**16 else x
-    config = launch._replace(interpret=kernel == "interpret")
-    select = jax.jit(functools.partial(package.top_k, k=k, largest=largest, config=config))
+    monkeypatch.setattr(op, "choose_tiling", lambda *_: tiling)
+    config = plan(dtype=dtype, rows=len(x), width=width, k=k, interpret=kernel == "interpret")
+    select = jax.jit(functools.partial(top_k, k=k, largest=largest, config=config))
     assert_top_k(select(x), x, k, largest=largest)
+
+
+def test_one_configuration_serves_any_shape_and_k(kernel):
+    config = plan(dtype="float32", rows=64, width=2**17, k=1, interpret=kernel == "interpret")
+    select = jax.jit(functools.partial(top_k, largest=True, config=config), static_argnames="k")
+    x = awkward_rows(13, np.float32).reshape(3, 4, 13)
+    for part, k in (x, 5), (x[:0], 2), (x, 0):
+        assert_top_k(select(part, k=k), part, k)
+    for shape, k, reason in ((2**15 + 1, 2**15, 2), 1, "1073741824 rows"), ((2000,), 1025, "1024"):
+        with pytest.raises(ValueError, match=f"at most {reason}"):
+            select.eval_shape(jax.ShapeDtypeStruct(shape, np.float32), k=k)
 
 
 def test_another_axis_under_strict_promotion_in_64_bit_mode(kernel):
@@ -119,18 +131,18 @@ def test_what_is_declined(shape, dtype, k, reason):
         jax.eval_shape(select, jax.ShapeDtypeStruct(shape, dtype))
 
 
-def test_every_plan_fits_reads_at_most_twice_and_stores_little():
+def test_every_tiling_fits_reads_at_most_twice_and_stores_little():
     sizes = sorted({2**n + extra for n in range(31) for extra in (0, 1, 2**n // 2)})
     ks = [k for k in sizes if k <= 1024]
-    for dtype, rows, width, k in itertools.product(("f4", "f2"), (1, 300, 10**6), sizes, ks):
+    for itemsize, rows, width, k in itertools.product((4, 2), (1, 300, 10**6), sizes, ks):
         if k <= width:
-            config = plan(dtype=dtype, rows=rows, width=width, k=k)
-            assert k <= config.slots * config.threads
-            assert sum(k * span for span in config.spans[:-1]) <= width
-            for span in config.spans:  # One warp's load must cover a group.
-                tier = max(stored for stored in (1, *config.stored) if stored <= span)
-                assert span // tier <= config.vector * min(config.threads, 32)
-            assert sum(1 / span for span in config.stored) <= 1 / 15
+            tiling = choose_tiling(rows, width, k, itemsize)
+            assert k <= tiling.items * tiling.threads
+            assert sum(k * size for size in tiling.group_sizes[:-1]) <= width
+            for size in tiling.group_sizes:  # One warp's load must cover a group.
+                stride = max(n for n in (1, *tiling.precomputed) if n <= size)
+                assert size // stride <= tiling.vector * min(tiling.threads, 32)
+            assert sum(1 / size for size in tiling.precomputed) <= 1 / 15
 
 
 if ON_GPU:

@@ -1,8 +1,8 @@
-"""The product of two tiles in shared memory, on the tensor cores.
+"""A `wgmma` matmul of two tiles in shared memory.
 
-`plgpu.wgmma` wants both operands swizzled alike, and tiled in a way that rules out ragged copies.
-Here the fence, the instructions and the wait are one piece of assembly, so nothing is ever in
-flight outside it.
+`plgpu.wgmma` needs the same swizzle on both operands, and a tiling that rules out ragged copies.
+Here the fence, the instructions and the wait are one block of PTX, so no `wgmma` is in flight
+outside that block.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from pallas_kernels.launch import Ref, interpreted
 
 HEIGHT = 64  # The rows of one instruction's result.
 
-# `Layout.WGMMA` with one element to a register. LLVM would copy pairs at each turn of a loop.
+# `Layout.WGMMA` with one element in each register. LLVM would copy pairs at every iteration.
 LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((HEIGHT, 8), (16, 8), (8, 8), (2,), (1,))),
     warp_dims=(-8,),
@@ -28,7 +28,7 @@ LAYOUT = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 
-_DEPTH_BYTES = 32  # How far one instruction goes along the sum.
+_DEPTH_BYTES = 32  # The K of one instruction, in bytes.
 _KINDS = {
     "bfloat16": "k16.f32.bf16.bf16",
     "float16": "k16.f32.f16.f16",
@@ -37,19 +37,19 @@ _KINDS = {
 
 
 class Operand(NamedTuple):
-    """A matrix whose last axis is summed over: a tile, or the transpose of a 16-bit one."""
+    """A matrix whose last axis is contracted: a tile, or the transpose of a 16-bit tile."""
 
     tile: Ref
     transposed: bool = False
 
 
-def reads_directly(dtype: DTypeLike) -> bool:
-    """The tensor cores can neither transpose nor round float32, so we must do both for them."""
+def is_16_bit(dtype: DTypeLike) -> bool:
+    """`wgmma` reads 16-bit tiles as they are. The kernel must transpose and round float32 tiles."""
     return jnp.dtype(dtype).itemsize == 2
 
 
 def height(rows: int) -> int:
-    """The rows of a product whose left operand has so many."""
+    """The rows of the accumulator, for a left operand of `rows` rows."""
     return pl.cdiv(rows, HEIGHT) * HEIGHT
 
 
@@ -58,7 +58,7 @@ def zeros(rows: int, columns: int) -> Array:
 
 
 def accumulate(sums: Array, left: Operand, right: Operand) -> Array:
-    """`sums + left @ right.T`. Rows that `left` lacks are read from beyond it, and give garbage."""
+    """`sums + left @ right.T`. If `left` has fewer rows than `sums`, the others become garbage."""
     if interpreted():
         a, b = _matrix(left), _matrix(right)
         a = jnp.pad(a, [(0, len(sums) - len(a)), (0, 0)], constant_values=jnp.nan)
@@ -73,8 +73,8 @@ def accumulate(sums: Array, left: Operand, right: Operand) -> Array:
         results = utils.inline_ptx(
             code,
             *values,
-            ptx.address(left),
-            ptx.address(right),
+            utils.memref_ptr(left),
+            utils.memref_ptr(right),
             result_types=[value.type for value in values],
             has_side_effects=True,
             convergent=True,
@@ -98,18 +98,18 @@ def _assembly(shape: tuple[int, ...], left: Operand, right: Operand) -> str:
     count = blocks * each
     panels, rows, width = right.tile.shape
     depth = rows if right.transposed else panels * width
-    flags = f", {left.transposed:d}, {right.transposed:d}" if reads_directly(dtype) else ""
+    flags = f", {left.transposed:d}, {right.transposed:d}" if is_16_bit(dtype) else ""
 
     lines = [".reg .b32 left, right, low; .reg .b64 a, b;"]
     lines += [f"bfe.u32 left, ${2 * count}, 4, 14; bfe.u32 right, ${2 * count + 1}, 4, 14;"]
     lines += [f"mov.b32 ${n}, ${count + n};" for n in range(count)]
     lines += ["wgmma.fence.sync.aligned;"]
     for k in range(0, depth, _DEPTH_BYTES // dtype.itemsize):
-        lines += [_describe("b", "right", right, 0, k)]
+        lines += [_descriptor("b", "right", right, 0, k)]
         for block in range(blocks):
             sums = ", ".join(f"${block * each + n}" for n in range(each))
             lines += [
-                _describe("a", "left", left, block * HEIGHT, k),
+                _descriptor("a", "left", left, block * HEIGHT, k),
                 f"wgmma.mma_async.sync.aligned.m{HEIGHT}n{shape[1]}{_KINDS[dtype.name]} "
                 f"{{{sums}}}, a, b, 1, 1, 1{flags};",
             ]
@@ -117,11 +117,11 @@ def _assembly(shape: tuple[int, ...], left: Operand, right: Operand) -> str:
     return "{\n" + "\n".join(lines) + "\n}"
 
 
-def _describe(name: str, base: str, operand: Operand, row: int, column: int) -> str:
-    """Set the register `name` to a descriptor of the operand from this element on.
+def _descriptor(name: str, base: str, operand: Operand, row: int, column: int) -> str:
+    """PTX that sets the register `name` to a `wgmma` descriptor of the operand at this element.
 
-    Its fields count in units of 16 bytes: the address, the step to the next panel, the step to the
-    next eight rows; and then comes the swizzle.
+    The fields, in units of 16 bytes, are the address, the stride between panels and the stride
+    between groups of eight rows. The swizzle mode comes last.
     """
     panels, rows, width = operand.tile.shape
     itemsize = operand.tile.dtype.itemsize

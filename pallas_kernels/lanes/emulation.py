@@ -1,7 +1,7 @@
-"""The interpreter's stand-ins for `load`, `store` and `sync`. They fail where a card might.
+"""Emulates `load`, `store` and `syncthreads` in the interpreter, and raises on unsafe accesses.
 
-The interpreter has no masked or gathered access, so each one takes the whole ref to NumPy. It runs
-one block after another, and ordered callbacks keep a record of what their threads do.
+The interpreter has no masked or gathered access, so each access copies the whole ref to NumPy.
+Blocks run one after another, and ordered callbacks record what their threads do.
 """
 
 import collections
@@ -16,13 +16,13 @@ from jax import Array, lax
 from jax.experimental import io_callback
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.lanes.races import Accesses
+from pallas_kernels.lanes.races import AccessLog
 from pallas_kernels.launch import PyTree, Ref
 from pallas_kernels.sizes import BLOCK_SHARED_BYTES
 
 _Kind = Literal["input", "output", "scratch", "scoped"]
 
-_current = ContextVar["StandIns"]("stand_ins")
+_current = ContextVar["Emulator"]("emulator")
 current = _current.get
 
 
@@ -31,13 +31,13 @@ class _Buffer(NamedTuple):
     name: str
 
 
-class _Record:
+class _LaunchState:
     """What a launch has done so far on one device."""
 
     def __init__(self) -> None:
         self.block = 0
-        self.by_blocks = Accesses("blocks")
-        self.by_threads = Accesses("threads with no sync between")
+        self.by_blocks = AccessLog("blocks")
+        self.by_threads = AccessLog("threads with no barrier between")
         self.written: dict[_Buffer, np.ndarray] = {}
 
     def begin_block(self, is_first: np.ndarray) -> None:
@@ -45,10 +45,10 @@ class _Record:
             self.by_blocks.forget()
             self.written.clear()
         self.block += 1
-        self.sync()
+        self.syncthreads()
         self.written = {b: x for b, x in self.written.items() if b.kind == "output"}
 
-    def sync(self) -> None:
+    def syncthreads(self) -> None:
         self.by_threads.forget()
 
     def access(
@@ -65,7 +65,7 @@ class _Record:
             return
         threads = np.flatnonzero(mask)[:, None]
         if buffer.kind == "scoped":
-            # A card gives every scope the same bytes, so scopes must not nest.
+            # On a GPU every `run_scoped` gets the same bytes, so scopes must not nest.
             places = offsets * memory.itemsize // 4
             self.by_threads.add("scoped memory", BLOCK_SHARED_BYTES // 4, places, threads, store)
         else:
@@ -82,11 +82,11 @@ class _Record:
         written[offsets] = True
 
 
-class StandIns:
-    """For one kernel, while it is traced."""
+class Emulator:
+    """The emulated primitives of one kernel, for as long as the kernel is being traced."""
 
     def __init__(self, refs: dict[_Kind, PyTree], device: Sequence[Array]) -> None:
-        self._device, self._records = device, collections.defaultdict(_Record)
+        self._device, self._states = device, collections.defaultdict(_LaunchState)
         # Holding each ref keeps its id from being reused.
         self._buffers: dict[int, tuple[Ref, _Buffer]] = {}
         for kind, tree in refs.items():
@@ -94,10 +94,10 @@ class StandIns:
                 self._name(ref, kind)
 
     def begin_block(self, is_first: Array) -> None:
-        self._on_host(_Record.begin_block, None, is_first)
+        self._on_host(_LaunchState.begin_block, None, is_first)
 
-    def sync(self) -> None:
-        self._on_host(_Record.sync, None)
+    def syncthreads(self) -> None:
+        self._on_host(_LaunchState.syncthreads, None)
 
     def load(
         self, ref: Ref, indices: Sequence[Array], mask: Array, filler: np.ndarray, in_place: bool
@@ -106,9 +106,9 @@ class StandIns:
         if (buffer.kind == "output") != in_place:
             raise ValueError(f"outputs, and only they, are loaded in_place: see {buffer.name}")
 
-        def gather(record: _Record, memory: Any, indices: Any, mask: Any) -> np.ndarray:
+        def gather(state: _LaunchState, memory: Any, indices: Any, mask: Any) -> np.ndarray:
             offsets = _offsets(memory.shape, indices, mask, len(filler))
-            record.access(buffer, memory, offsets, mask, store=False, in_place=in_place)
+            state.access(buffer, memory, offsets, mask, store=False, in_place=in_place)
             values = np.tile(filler, (len(mask), 1))
             values[mask] = memory.reshape(-1)[offsets]
             return values.T
@@ -128,9 +128,9 @@ class StandIns:
         if buffer.kind == "input":
             raise ValueError(f"{buffer.name} must not be stored")
 
-        def scatter(record: _Record, memory: Any, indices: Any, mask: Any, values: Any) -> Any:
+        def scatter(state: _LaunchState, memory: Any, indices: Any, mask: Any, values: Any) -> Any:
             offsets, flat = _offsets(memory.shape, indices, mask, len(values)), memory.reshape(-1)
-            record.access(buffer, memory, offsets, mask, store=True, in_place=in_place)
+            state.access(buffer, memory, offsets, mask, store=True, in_place=in_place)
             flat[offsets] = values.T[mask]
             if flat[offsets].tobytes() != values.T[mask].tobytes():
                 raise RuntimeError(f"race: threads store different values in {buffer.name}")
@@ -155,31 +155,31 @@ class StandIns:
         return self._buffers[id(ref)][1]
 
     def _on_host(self, function: Callable[..., Any], result: Any, *args: Array) -> Any:
-        records = self._records  # The callback outlives the trace, so it must not hold `self`.
+        states = self._states  # The callback outlives the trace, so it must not hold `self`.
 
         def call(device: Sequence[Array], *args: Array) -> Any:
-            return function(records[tuple(map(int, device))], *map(np.array, args))
+            return function(states[tuple(map(int, device))], *map(np.array, args))
 
         return io_callback(call, result, self._device, *args, ordered=True)
 
 
-def watching(kernel: Callable[..., None], inputs: int, grid: Sequence[str]) -> Callable[..., None]:
-    """The kernel, with stand-ins that know its refs, of which the first few are `inputs`."""
+def emulated(kernel: Callable[..., None], inputs: int, grid: Sequence[str]) -> Callable[..., None]:
+    """Wrap `kernel` so that its primitives are emulated. Its first `inputs` refs are its inputs."""
     mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
 
-    def watched(*refs: PyTree) -> None:
-        stand_ins = StandIns(
+    def run(*refs: PyTree) -> None:
+        emulator = Emulator(
             {"input": refs[:inputs], "output": refs[inputs], "scratch": refs[inputs + 1 :]},
             device=list(map(lax.axis_index, mesh_axes)),
         )
-        stand_ins.begin_block(sum(map(lax.axis_index, grid), jnp.int32(0)) == 0)
-        token = _current.set(stand_ins)
+        emulator.begin_block(sum(map(lax.axis_index, grid), jnp.int32(0)) == 0)
+        token = _current.set(emulator)
         try:
             kernel(*refs)
         finally:
             _current.reset(token)
 
-    return watched
+    return run
 
 
 def _offsets(shape: Sequence[int], indices: np.ndarray, mask: np.ndarray, count: int) -> np.ndarray:
