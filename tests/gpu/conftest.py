@@ -3,7 +3,9 @@
 import os
 from contextlib import nullcontext
 
-os.environ.setdefault("PJRT_NPROC", "48")  # A thread for each interpreted warpgroup, and spares.
+# The interpreter needs two threads for each of the LSTM's warpgroups. JAX's backend reads this when
+# it starts, which is after pytest has loaded the conftest.py of each folder on its command line.
+os.environ.setdefault("PJRT_NPROC", "48")
 
 import jax
 import pytest
@@ -16,6 +18,10 @@ class TooOld(pytest.File):
         pytest.skip(
             f"the Pallas kernels need jax 0.11.2 and Python 3.12, not jax {jax.__version__}"
         )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "oldest_jax: CI also runs it on the oldest supported jax")
 
 
 def pytest_pycollect_makemodule(module_path, parent):

@@ -3,26 +3,24 @@
 It needs the `test-gpu` extra. Nothing is run.
 """
 
-import collections
 import gc
 import importlib.util
+import multiprocessing
 import os
 import pathlib
-import pickle
 import re
-import subprocess
-import sys
 import tempfile
+import unittest
+from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import jax
 import numpy as np
-import pytest
 from jax.experimental import topologies
 
 KIND = "NVIDIA H100 80GB HBM3"
 # These go to standard output. Dumping to a folder would add tens of megabytes of MLIR.
-_DUMPS = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_SASS": "1"}
+_DUMPS = {"MOSAIC_GPU_DUMP_PTXAS": "1", "MOSAIC_GPU_DUMP_PTX": "1"}
 # These operations launch nothing.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _TARGET = f"""
@@ -44,7 +42,11 @@ device_description_str: "{KIND}"
 
 class Kernel(NamedTuple):
     spill_bytes: int
-    opcodes: collections.Counter  # HMMA is the tensor cores, STAS a store to another block.
+    ptx: str
+
+    def uses(self, instruction):
+        """Whether the kernel has a PTX instruction such as "mma" or "st.async", in any variant."""
+        return bool(re.search(rf"(?<![\w.]){re.escape(instruction)}[.;]", self.ptx))
 
 
 class Report(NamedTuple):
@@ -62,7 +64,7 @@ class Report(NamedTuple):
 
     @property
     def executed(self):
-        """The kernels and copies that one run puts on the card, with every trip of its loops."""
+        """The kernels and copies that one run launches on the GPU, with every trip of its loops."""
         return self._executed_by(re.search(r"^ENTRY (\S+)", self.text, re.MULTILINE)[1])
 
     def _executed_by(self, computation):
@@ -80,43 +82,38 @@ class Report(NamedTuple):
         return total
 
 
-def compile_in_child(build, *args, gpus=1):
+def compile_in_child(build, *args, gpus=1, **compiler_options):
     """Compile the `(function, arguments, partition specs)` that `build(*args)` returns.
 
-    A process compiles each kernel only once, and only then shows its machine code. It must also
-    never have looked for a driver. So each call gets a new one.
+    A process dumps each kernel only the first time that it compiles it, and must never have looked
+    for a driver. So each call gets a new process, forked from one that has imported JAX.
     """
     if importlib.util.find_spec("jax_plugins") is None:
-        pytest.skip("compiling for an H100 needs the test-gpu extra")
-    with tempfile.TemporaryDirectory() as folder:
-        environment = {**os.environ, **_DUMPS, "JAX_PLATFORMS": "cpu"}
-        environment["XDG_CACHE_HOME"] = folder  # Keeps the user's table out of it.
-        child = subprocess.run(
-            [sys.executable, "-m", __name__, folder],
-            input=pickle.dumps((build, args, gpus)),
-            stdout=subprocess.PIPE,
-            env=environment,
-            cwd=pathlib.Path(__file__).parents[2],
-            check=True,
-        )
-        program = pickle.loads(pathlib.Path(folder, "program").read_bytes())
-        return Report(_read_kernels(child.stdout.decode()), *program)
+        raise unittest.SkipTest("compiling for an H100 needs the test-gpu extra")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["jax.experimental.pallas.mosaic_gpu", "pytest"])
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context) as child:
+        dump = pathlib.Path(folder, "dump")
+        program = child.submit(_compile, build, args, gpus, compiler_options, dump).result()
+        return Report(_read_kernels(dump.read_text()), *program)
 
 
 def _read_kernels(dump):
     spills = re.findall(r"Function properties for (\S+)\n.* (\d+) bytes spill stores", dump)
-    listings = re.findall(r"^\.text\.(\S+):$(.*?)- SYMBOLS -", dump, re.MULTILINE | re.DOTALL)
-    kernels = []
-    for name, code in listings:
-        spilled = [int(size) for function, size in spills if function == name]
-        assert spilled, "ptxas no longer reports spills in these words"
-        opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][A-Z0-9_]*)", code)
-        kernels.append(Kernel(sum(spilled), collections.Counter(opcodes)))
-    assert len(spills) == len(kernels), "a function's spills would go uncounted"
-    return kernels
+    listings = re.findall(r"\.entry (\w+)\((.*?)(?=\.entry |\Z)", dump, re.DOTALL)
+    assert sorted(dict(spills)) == sorted(dict(listings)), "ptxas has changed how it reports spills"
+    assert len(spills) == len(listings), "a function's spills would go uncounted"
+    return [
+        Kernel(sum(int(size) for function, size in spills if function == name), ptx)
+        for name, ptx in listings
+    ]
 
 
-def _compile(build, args, gpus):
+def _compile(build, args, gpus, compiler_options, dump):
+    gc.disable()  # The process is too short-lived for collecting to pay.
+    os.dup2(os.open(dump, os.O_WRONLY | os.O_CREAT), 1)
+    os.environ.update(_DUMPS, XDG_CACHE_HOME=str(dump.parent))  # Hides the user's tuning table.
+    jax.config.update("jax_platforms", "cpu")
     jax.devices()  # Loads the CUDA plugin.
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=_TARGET, topology=f"1x1x{gpus}"
@@ -131,11 +128,5 @@ def _compile(build, args, gpus):
         )
 
     with jax.set_mesh(mesh):
-        compiled = jax.jit(function).lower(*map(place, specs, arguments)).compile()
+        compiled = jax.jit(function).lower(*map(place, specs, arguments)).compile(compiler_options)
     return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
-
-
-if __name__ == "__main__":
-    gc.disable()  # The process is too short-lived for collecting to pay.
-    program = _compile(*pickle.load(sys.stdin.buffer))
-    pathlib.Path(sys.argv[1], "program").write_bytes(pickle.dumps(program))

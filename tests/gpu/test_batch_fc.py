@@ -116,6 +116,7 @@ def test_blocks_share_a_slot_and_reuse_their_stages(kernel, dtype, monkeypatch):
 
 if not ON_GPU:
 
+    @pytest.mark.oldest_jax
     @pytest.mark.parametrize("name", ["commit_smem", "barrier_wait"])
     def test_a_product_that_starts_too_soon_is_a_race(races, name, monkeypatch):
         original, calls = getattr(plgpu, name), itertools.count()
@@ -180,6 +181,7 @@ def test_float32_is_rounded_to_tf32_and_not_truncated(kernel):
     assert [array.item() for array in results] == [nearest**2] * 3 + [given.item()]
 
 
+@pytest.mark.oldest_jax
 def test_mixed_types_promote(kernel):
     x, w, b, dy = arrays((1, 5, 8, 8))
     results = step(rounded(x, "bfloat16"), w, rounded(b, "float16"), dy, kernel, "linear")
@@ -217,15 +219,15 @@ def test_vmap_over_weights(kernel):
     assert_identical(results, rounded(list(map(np.stack, wanted)), "float32"))
 
 
-@pytest.mark.parametrize(("counts", "most"), [((0,), 0), ((5,), 4), ((3, 2), 3), ((2, 5), 4)])
-def test_vmap_keeps_each_launch_within_the_grid(counts, limit, monkeypatch):
+@pytest.mark.parametrize(("counts", "per_launch"), [((0,), 0), ((5,), 4), ((3, 2), 3), ((2, 5), 4)])
+def test_vmap_keeps_each_launch_within_the_grid(counts, per_launch, monkeypatch):
     monkeypatch.setattr(batching, "MAX_EXAMPLES", 4)
     function = batching.with_vmap_size(lambda together, x, y: (x + y, together))
     for _ in counts:
         function = jax.vmap(function, (0, None))
     x = np.arange(np.prod(counts), dtype=np.int32).reshape(counts)
     sums, together = jax.jit(function)(x, 10)
-    assert_identical([sums, together], [x + 10, np.full_like(x, limit)])
+    assert_identical([sums, together], [x + 10, np.full_like(x, per_launch)])
 
 
 def test_scan_and_higher_derivatives_in_strict_modes(kernel):

@@ -57,7 +57,7 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill():
     assert len(report.kernels) == 2 * len(problems)
     for kernel in report.kernels:
         assert kernel.spill_bytes == 0
-        assert kernel.opcodes["HGMMA"] > 0
+        assert kernel.uses("wgmma")
 
 
 def test_an_ensemble_that_fills_the_card_needs_no_partial_sums():
@@ -131,6 +131,7 @@ def sharded_steps():
     return function, args, (rows, SHARED, SHARED, rows, jax.P("data"), jax.P("data"))
 
 
+@pytest.mark.oldest_jax
 def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
     report = h100.compile_in_child(sharded_steps, gpus=8)
     assert report.launches == 2 + 3  # The checkpoint runs the forward kernel again.

@@ -64,6 +64,7 @@ def test_masked_vectors_move_through_shared_memory(kernel, dtype, count):
     assert (mirror(x.reshape(2, -1), count, kernel) == expected.reshape(2, -1)).all()
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.skipif(jax.device_count() < 2, reason="it needs two devices")
 def test_devices_and_examples_do_not_race_with_each_other(kernel):
     x = np.random.default_rng(0).integers(100, size=(4, 2, 100), dtype=np.int32)

@@ -16,6 +16,7 @@ from tests.support.cases import (
     EVERYTHING,
     OPTION_CASES,
     TOLERANCES,
+    Case,
     assert_close,
     assert_identical,
     assert_matches_oracle,
@@ -42,7 +43,17 @@ if ON_GPU:
     SIZES += [("float32", hidden, 9, 21) for hidden in (64, 128, 256, 300, 384, 448, 512)]
 
 
-@pytest.mark.parametrize("name", OPTION_CASES)
+# The interpreter leaves out the cases whose options these combine.
+COMBINED = ["defaults", "mask, time-major", "reverse with lengths", "reverse with resets"]
+COMBINED += [name for name in OPTION_CASES if "gates" in name or "everything" in name]
+
+
+def jit_vjp(case, kernel):
+    """`case.run_vjp` as a function of `(*case[:4], cotangents)`, which is compiled only once."""
+    return jax.jit(lambda *args: Case(*args[:4], case.options).run_vjp(kernel, args[4]))
+
+
+@pytest.mark.parametrize("name", OPTION_CASES if ON_GPU else COMBINED)
 def test_each_option_matches_the_oracle(kernel, name, monkeypatch):
     if not ON_GPU:  # The interpreter cannot recompute, so there the chunks keep their residuals.
         monkeypatch.setattr(jax, "checkpoint", lambda function, **_: function)
@@ -78,13 +89,13 @@ def test_truncating_xlas_operands_to_tf32_changes_nothing_but_x(kernel, monkeypa
 def test_nan_crosses_neither_a_reset_nor_rows(kernel, reverse):
     case = make_case(steps=4, batch=2, carry=True, reverse=reverse)
     case.flags["resets"] = np.array([[False, False, True, False], [False] * 4])
-    cotangents = case.random_cotangents()
-    (_, clean_ys), (_, clean_dx, _) = jax.device_get(case.run_vjp(kernel, cotangents))
+    run, cotangents = jit_vjp(case, kernel), case.random_cotangents()
+    (_, clean_ys), (_, clean_dx, _) = jax.device_get(run(*case[:4], cotangents))
 
     for poisoned, spared in (slice(0, 2), slice(2, 4)), (slice(2, 4), slice(0, 2)):
         x = case.x.copy()
         x[0, poisoned] = np.nan
-        (_, ys), (_, dx, _) = jax.device_get(case._replace(x=x).run_vjp(kernel, cotangents))
+        (_, ys), (_, dx, _) = jax.device_get(run(*case._replace(x=x)[:4], cotangents))
         assert np.isnan(ys[0, poisoned]).all()
         for got, clean in (ys, clean_ys), (dx, clean_dx):
             assert_identical((got[0, spared], got[1]), (clean[0, spared], clean[1]))
@@ -112,10 +123,7 @@ def test_length_zero_returns_the_initial_carry_exactly(kernel):
 def test_the_same_input_gives_the_same_bits(kernel, hidden):
     sizes = {"steps": 500, "batch": 200} if ON_GPU else {"steps": 2}
     case = make_case(**sizes, **SMOOTH, hidden=hidden, dtype=jnp.bfloat16)
-    cotangents = case.random_cotangents()
-    run = jax.jit(
-        lambda *arrays: case._make([*arrays[:4], case.options]).run_vjp(kernel, arrays[4])
-    )
+    run, cotangents = jit_vjp(case, kernel), case.random_cotangents()
     arrays = jax.device_put((*case[:4], cotangents))
     first = run(*arrays)
     for _ in range(20 if ON_GPU else 1):

@@ -3,6 +3,8 @@
 That is layouts, the size of shared memory, registers, and the transforms that it cannot run.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -17,8 +19,11 @@ from tests.support.meshes import exchanged
 
 SHARED, BY_ROWS = jax.P(), jax.P("data")
 
+# XLA's matmuls are not under test, and cuBLAS calls need no compiling.
+compile_in_child = functools.partial(h100.compile_in_child, xla_gpu_enable_triton_gemm=False)
 
-def hungriest_step(dtype, hidden, config, peephole, steps=37):
+
+def step_with_every_option(dtype, hidden, config, peephole, steps=37):
     """Training with every option that costs registers or shared memory."""
     case = make_case(
         steps=steps,
@@ -61,18 +66,20 @@ EXTREMES = [
 
 @pytest.mark.parametrize(("dtype", "hidden", "config", "peephole"), EXTREMES, ids=str)
 def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, peephole):
-    report = h100.compile_in_child(hungriest_step, dtype, hidden, config, peephole)
+    report = compile_in_child(step_with_every_option, dtype, hidden, config, peephole)
     assert (report.launches, len(report.kernels), report.count("while")) == (2, 2, 0)
     for compiled in report.kernels:
         assert compiled.spill_bytes == 0
-        assert compiled.opcodes["HMMA"] > 0
-        assert compiled.opcodes["STAS"] > 0
-        assert compiled.opcodes["BPT"] > 0  # The trap that ends a wait for a lost peer.
+        assert compiled.uses("mma")
+        assert compiled.uses("st.async")  # A store to distributed shared memory.
+        assert compiled.uses("trap")  # It ends a wait for a lost peer.
 
 
 def test_a_loop_of_three_chunks_does_not_spill():
     config = kernel.candidates(512, "float32")[0]
-    report = h100.compile_in_child(hungriest_step, "float32", 512, config, False, 3 * config.chunk)
+    report = compile_in_child(
+        step_with_every_option, "float32", 512, config, False, 3 * config.chunk
+    )
     assert [compiled.spill_bytes for compiled in report.kernels] == [0, 0]
 
 
@@ -107,7 +114,7 @@ WRAPPERS = {None: lambda lstm: lstm, "checkpoint": jax.checkpoint, "vmap": over_
     ],
 )
 def test_training_keeps_the_kernels(wrap, options, launches, loops):
-    report = h100.compile_in_child(public_step, "pallas", wrap, options)
+    report = compile_in_child(public_step, "pallas", wrap, options)
     assert (report.launches, report.count("while")) == (launches, loops)
 
 
@@ -119,7 +126,7 @@ def more_models_than_a_grid_holds():
 
 
 def test_a_long_vmap_takes_several_launches():
-    assert h100.compile_in_child(more_models_than_a_grid_holds).launches == 2
+    assert compile_in_child(more_models_than_a_grid_holds).launches == 2
 
 
 def step_on_a_tuned_card():
@@ -128,7 +135,8 @@ def step_on_a_tuned_card():
     return public_step(None, None, {}, batch=64)
 
 
+@pytest.mark.oldest_jax
 def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
-    report = h100.compile_in_child(step_on_a_tuned_card, gpus=8)
+    report = compile_in_child(step_on_a_tuned_card, gpus=8)
     assert (report.launches, report.count("while")) == (2, 0)
     assert set(exchanged(report.text)) == {"all-reduce"}

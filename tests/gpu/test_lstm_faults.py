@@ -99,5 +99,6 @@ def test_a_fault_between_warpgroups_is_caught(is_caught):
     assert is_caught(no_barrier_between_warpgroups, three_blocks_of_two_warpgroups)
 
 
+@pytest.mark.oldest_jax
 def test_an_odd_number_of_such_blocks_with_no_fault_is_clean_and_right(is_caught):
     assert not is_caught(nothing, functools.partial(three_blocks_of_two_warpgroups, check=True))

@@ -20,7 +20,7 @@ CASES = [
     ("max", "bfloat16", (37, 101), 1),
     ("min", "float16", (300, 3), 1),
     ("sum", "bfloat16", (7, 2, 8), (1, 2)),
-    ("sum", "float16", (9005, 3), 0),  # Rows are joined, and five are left over.
+    ("sum", "float16", (9005, 3), 0),  # Rows are merged, and five are left over.
     ("sum", "float32", (4201, 4), 0),  # Split.
     ("max", "float32", (3, 50, 24), 1),
     ("min", "bfloat16", (19, 131), 0),
@@ -69,6 +69,7 @@ def test_many_short_rows_and_columns_are_taken_several_at_once(kernel, monkeypat
         check("sum", example("sum", "float32", shape), 1, kernel)
 
 
+@pytest.mark.oldest_jax
 def test_16_bit_sums_are_rounded_only_once(kernel):
     x = np.ones((301, 2, 5), jnp.bfloat16)
     x[:, :, 1:] = [0, 0, 0, -1]

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxops
+from jaxops._dispatch.table import Entry
 from tests.gpu import h100
+from tests.support import tables
 
 # The type, the shape, the axis and the launches.
 EXTREMES = [
@@ -37,7 +39,7 @@ def test_one_read_with_no_spills_atomics_or_padded_copies():
     assert report.temporaries < 2**21
     for kernel in report.kernels:
         assert kernel.spill_bytes == 0
-        assert not any(name.startswith(("ATOM", "RED")) for name in kernel.opcodes)
+        assert list(filter(kernel.uses, ("ld", "atom", "red"))) == ["ld"]
 
 
 def sharded():
@@ -56,6 +58,7 @@ def sharded():
     return step, [jax.ShapeDtypeStruct((64, 512), jnp.bfloat16)], [jax.P("data")]
 
 
+@pytest.mark.oldest_jax
 def test_a_sharded_batch_is_not_gathered():
     report = h100.compile_in_child(sharded, gpus=2)
     assert report.launches >= 3
@@ -63,24 +66,28 @@ def test_a_sharded_batch_is_not_gathered():
 
 
 @pytest.fixture
-def on_a_card_where_it_wins(monkeypatch):
-    monkeypatch.setattr("jaxops._dispatch.lookup.find", lambda *_: {})
-    card = jax.sharding.AbstractDevice(h100.KIND, None, "gpu")
+def tuned_card(monkeypatch, tmp_path):
+    """Trace for cards on which the kernel was `speedup` times as fast as XLA at every size."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    problem = {"dtype": "float32", "outer": 1, "length": 1, "inner": 1}
 
-    def use(devices, axis_type):
+    def use(devices, axis_type=jax.sharding.AxisType.Auto, speedup=2.0):
+        kind = f"{h100.KIND} {speedup}"  # A choice is kept with its trace.
+        tables.write(kind, reduce=[Entry(problem, "passed", 1.0, speedup)])
+        card = jax.sharding.AbstractDevice(kind, None, "gpu")
         mesh = jax.sharding.AbstractMesh((devices,), ("data",), (axis_type,), abstract_device=card)
         return jax.sharding.use_abstract_mesh(mesh)
 
     return use
 
 
-def test_xla_keeps_what_it_can_fuse_or_alone_can_split(on_a_card_where_it_wins):
+def test_xla_keeps_what_it_can_fuse_or_alone_can_partition(tuned_card):
     def calls(x):
         small, fused = jaxops.reduce_sum(x[:8]), jaxops.aggregate(jnp.square, x, axis=1)
         return jaxops.reduce_sum(x, 1), jaxops.reduce_max(x, 0), small, fused
 
     def chosen(*mesh):
-        with on_a_card_where_it_wins(*mesh):
+        with tuned_card(*mesh):
             choices = jaxops.explain(calls, jax.ShapeDtypeStruct((4096, 4096), jnp.float32))
         return [choice.implementation for choice in choices]
 
@@ -88,16 +95,16 @@ def test_xla_keeps_what_it_can_fuse_or_alone_can_split(on_a_card_where_it_wins):
     assert chosen(2, jax.sharding.AxisType.Auto) == ["xla"] * 4
 
 
-def test_the_kernel_needs_a_clear_win(on_a_card_where_it_wins, monkeypatch):
-    monkeypatch.setattr("jaxops._dispatch.lookup.find", lambda *args: f"margin {args[-1].margin}")
-    with on_a_card_where_it_wins(1, jax.sharding.AxisType.Auto):
+@pytest.mark.parametrize(("speedup", "implementation"), [(1.45, "xla"), (1.55, "pallas")])
+def test_the_kernel_needs_a_clear_win(tuned_card, speedup, implementation):
+    with tuned_card(1, speedup=speedup):
         [choice] = jaxops.explain(jaxops.reduce_min, jax.ShapeDtypeStruct((2**21,), jnp.float32))
-    assert choice == ("reduce_min", "xla", "margin 1.5")
+    assert choice.implementation == implementation
 
 
-def test_an_export_has_no_kernel(on_a_card_where_it_wins):
+def test_an_export_has_no_kernel(tuned_card):
     x = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
-    with on_a_card_where_it_wins(1, jax.sharding.AxisType.Auto):
+    with tuned_card(1):
         assert jaxops.explain(jaxops.reduce_sum, x)[0].implementation == "pallas"
         exported = jax.export.export(jax.jit(jaxops.reduce_sum), platforms=["cuda"])(x)
     assert "mosaic" not in exported.mlir_module()

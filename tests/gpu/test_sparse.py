@@ -5,6 +5,7 @@ stores fail if they are out of bounds or misaligned.
 """
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,14 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._dispatch.target import Target
 from pallas_kernels.sparse import tiles
+from tests.support import tables
 
 ON_GPU = jax.default_backend() == "gpu"
 INT32 = np.iinfo(np.int32)
 
 
-def whole(dtype, *shape):
+def integers(dtype, *shape):
     return np.random.default_rng(shape).integers(-2, 3, shape, np.int8).astype(jnp.dtype(dtype))
 
 
@@ -45,10 +46,10 @@ def structures(capacity, rows, columns):
     yield draw("Zipf", capacity, columns), offsets("uniform", capacity)
     yield draw("one", capacity, columns), offsets("one", capacity)
     yield draw("hostile", capacity, columns), offsets("Zipf", capacity - 9) + 4
-    falling = offsets("uniform", capacity)
-    falling[::3] = draw("uniform", len(falling[::3]), capacity // 2) - 9
-    falling[[0, rows // 2, -2]] = INT32.min, INT32.min, INT32.max
-    yield draw("hostile", capacity, columns), falling
+    decreasing = offsets("uniform", capacity)
+    decreasing[::3] = draw("uniform", len(decreasing[::3]), capacity // 2) - 9
+    decreasing[[0, rows // 2, -2]] = INT32.min, INT32.min, INT32.max
+    yield draw("hostile", capacity, columns), decreasing
 
 
 def rows_of(offsets, capacity):
@@ -107,11 +108,11 @@ def test_a_product_and_its_gradients(kernel, capacity, rows, columns, width, dty
 
         return with_gradients(multiply, outer, values, inner)
 
-    dense = whole(dtype, rows, width), whole(dtype, columns, width)
+    dense = integers(dtype, rows, width), integers(dtype, columns, width)
     for indices, offsets in structures(capacity, rows, columns):
         at = rows_of(offsets, capacity)
         ignored = (indices < 0) | (at < 0) | (at == rows)
-        values = np.where(ignored, np.nan, whole("float32", capacity)).astype(dense[0].dtype)
+        values = np.where(ignored, np.nan, integers("float32", capacity)).astype(dense[0].dtype)
         assert_exact(run(indices, offsets, values, *dense), products(at, indices, values, *dense))
 
 
@@ -128,7 +129,7 @@ def test_a_vector_gives_each_thread_a_run_of_its_own(kernel):
         sampled = jaxops.sampled_matmul(outer, inner.T, pattern, implementation=kernel)
         return jaxops.sparse_matmul(pattern, inner[:, 0], implementation=kernel), sampled.data
 
-    dense = whole("float32", 40, 1), whole("float32", 30, 1)
+    dense = integers("float32", 40, 1), integers("float32", 30, 1)
     for indices, offsets in structures(1100, 40, 30):
         expected = products(rows_of(offsets, 1100), indices, np.ones(1100), *dense)
         assert_exact(run(indices, offsets, *dense), expected[:2])
@@ -136,7 +137,7 @@ def test_a_vector_gives_each_thread_a_run_of_its_own(kernel):
 
 def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
     indices, offsets = list(structures(90, 12, 7))[2]
-    outer, inner = whole("float32", 12, 16), whole("bfloat16", 7, 16)
+    outer, inner = integers("float32", 12, 16), integers("bfloat16", 7, 16)
 
     @jax.jit
     def run(indices, offsets):
@@ -153,6 +154,7 @@ if ON_GPU:
     BAGS += [(4099, 16, 32, "float32"), (3, 50_021, 10, "float16"), (20_011, 1, 300, "bfloat16")]
 
 
+@pytest.mark.oldest_jax
 @pytest.mark.parametrize(("bags", "length", "width", "dtype"), BAGS)
 def test_bags_and_their_gradients(kernel, bags, length, width, dtype):
     @jax.jit
@@ -162,16 +164,22 @@ def test_bags_and_their_gradients(kernel, bags, length, width, dtype):
 
         return with_gradients(pool, outer, weights, table)
 
-    dense, rows = (whole(dtype, bags, width), whole(dtype, 37, width)), np.arange(bags * length)
+    dense, rows = (
+        (integers(dtype, bags, width), integers(dtype, 37, width)),
+        np.arange(bags * length),
+    )
     for kind in "Zipf", "hostile":
-        ids, weights = draw(kind, bags * length, 37), whole(dtype, bags * length)
+        ids, weights = draw(kind, bags * length, 37), integers(dtype, bags * length)
         ids[:length] = -1
         found = run(ids.reshape(bags, -1), weights.reshape(bags, -1), *dense)
         assert_exact(found, products(rows // length, ids, weights, *dense))
 
 
 def test_a_mean_of_bags_that_cross_tiles_is_summed_in_float32(kernel):
-    table, ids = whole("float16", 37, 256) * 1000 + 2000, draw("uniform", 300, 37).reshape(2, 150)
+    table, ids = (
+        integers("float16", 37, 256) * 1000 + 2000,
+        draw("uniform", 300, 37).reshape(2, 150),
+    )
     ids[:, 30:52] = -1
     mean = jaxops.embedding_bag(table, ids, combiner="mean", implementation=kernel)
     assert_exact(mean, np.where(ids[..., None] < 0, 0, table[ids].astype(float)).sum(1) / 128)
@@ -184,7 +192,7 @@ def test_an_infinity_stays_in_its_own_bag_and_an_empty_one_gives_zeros(kernel):
     np.testing.assert_array_equal(mean, [[np.inf] * 3, [1, 2, 3], [np.nan] * 3, [0] * 3, [1, 2, 3]])
 
 
-# One id's rows in the last of these have more tails than are joined at once.
+# One id's rows in the last of these have more tails than the fix-up kernel loads at once.
 SCATTERS = [(1, 3, 5, "float32"), (60, 2**16, 1, "float16"), (290, 50, 256, "bfloat16")]
 if ON_GPU:
     SCATTERS += [(300_007, 1_000_003, 32, "float32"), (65_536, 1000, 100, "float16")]
@@ -192,7 +200,7 @@ if ON_GPU:
 
 @pytest.mark.parametrize(("count", "size", "width", "dtype"), SCATTERS)
 def test_a_scatter_add_rounds_each_row_once(kernel, count, size, width, dtype):
-    table, rows = 64 * whole(dtype, size, width), abs(whole(dtype, count, width))
+    table, rows = 64 * integers(dtype, size, width), abs(integers(dtype, count, width))
     table = table.astype(rows.dtype)
     for kind in "Zipf", "one", "hostile":
         ids = draw(kind, count, size)
@@ -234,7 +242,7 @@ if ON_GPU:
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms(kernel, name):
-    args = whole("float32", 5, 3), draw("uniform", 12, 5).reshape(2, 3, 2)
+    args = integers("float32", 5, 3), draw("uniform", 12, 5).reshape(2, 3, 2)
     ours = jax.jit(TRANSFORMS[name](pooling(kernel)))
     plain = TRANSFORMS[name](lambda table, ids: table[ids].sum(-2))
     assert_exact(ours(*args), jax.jit(plain)(*args))
@@ -255,11 +263,13 @@ def test_a_row_too_wide_to_index_is_declined():
         jax.eval_shape(pooling("interpret"), table, np.zeros(1, np.int32))
 
 
-def test_an_export_leaves_out_a_kernel_that_the_table_chose(monkeypatch):
-    target = Target("gpu", "a card", jax.sharding.get_abstract_mesh())
-    monkeypatch.setattr("jaxops._ops.tables.embedding.find_target", lambda _: target)
-    monkeypatch.setattr("jaxops._dispatch.lookup.find", lambda *_: {})
-    args = whole("float32", 5, 3), draw("uniform", 6, 5).reshape(3, 2)
+def test_an_export_leaves_out_a_kernel_that_the_table_chose(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    card = types.SimpleNamespace(platform="gpu", device_kind="a card")
+    monkeypatch.setattr("jaxops._dispatch.target._find_device", lambda _: card)
+    problem = {"dtype": "float32", "op": "embedding_bag", "entries": 6, "width": 3}
+    tables.write(card.device_kind, sparse=[tables.won(problem)])
+    args = integers("float32", 5, 3), draw("uniform", 6, 5).reshape(3, 2)
     gradient = jax.jit(jax.grad(loss(pooling(None))))
     assert [choice.implementation for choice in jaxops.explain(gradient, *args)] == ["pallas"]
     exported = jax.export.export(gradient, platforms=["cuda", "cpu"])(*args)
@@ -275,7 +285,7 @@ if ON_GPU:
         assert len({np.asarray(add(rows[:1000], ids, rows)).tobytes() for _ in range(9)}) == 1
 
     def test_a_table_of_more_than_2_to_the_31_elements():
-        size, rows = 2**21 + 9, whole("bfloat16", 3, 1024)
+        size, rows = 2**21 + 9, integers("bfloat16", 3, 1024)
         ids = jnp.array([size - 1, 5, size - 2])
 
         @jax.jit

@@ -64,7 +64,7 @@ def test_nothing_spills_or_is_atomic(report):
     assert len(report.kernels) == report.launches
     for kernel in report.kernels:
         assert kernel.spill_bytes == 0
-        assert not [name for name in kernel.opcodes if name.startswith(("ATOM", "REDG"))]
+        assert list(filter(kernel.uses, ("ld", "atom", "red"))) == ["ld"]
     assert report.count("scatter") == report.count("while") == 0
 
 
@@ -77,7 +77,7 @@ def test_nothing_holds_entries_by_width_or_gathers_the_batch(report):
     assert report.count("all-gather") == 0
 
 
-def _step_on_a_split_table():
+def _step_on_a_sharded_table():
     def step(rows, bags):
         def loss(rows):
             return (jaxops.embedding_bag(rows, bags, implementation="pallas") ** 2).sum()
@@ -88,8 +88,9 @@ def _step_on_a_split_table():
     return step, arguments, [jax.P("data")] * 2
 
 
-def test_none_of_eight_cards_holds_a_table_that_is_split_by_rows():
-    report = h100.compile_in_child(_step_on_a_split_table, gpus=8)
+@pytest.mark.oldest_jax
+def test_none_of_eight_cards_holds_a_table_that_is_sharded_by_rows():
+    report = h100.compile_in_child(_step_on_a_sharded_table, gpus=8)
     assert report.launches == 1 + 2
     assert max(map(math.prod, shapes_in(report.text))) == 2**20 * 64 // 8
     sent = set().union(*exchanged(report.text).values())

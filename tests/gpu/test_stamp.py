@@ -45,6 +45,7 @@ def test_an_edit_makes_a_list_stale_unless_it_only_renames(tmp_path, file, old, 
     assert stamp.change_since(edited, "reduce") == change
 
 
+@pytest.mark.oldest_jax
 def test_the_callers_trace_and_mesh_do_not_reach_the_stamp():
     found = []
 

@@ -85,6 +85,7 @@ def test_the_launches_of_large_problems(kernel, dtype, width, k, largest, tiling
     assert_top_k(select(x), x, k, largest=largest)
 
 
+@pytest.mark.oldest_jax
 def test_one_configuration_serves_any_shape_and_k(kernel):
     config = plan(dtype="float32", rows=64, width=2**17, k=1, interpret=kernel == "interpret")
     select = jax.jit(functools.partial(top_k, largest=True, config=config), static_argnames="k")

@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import jaxops
 from tests.gpu import h100
@@ -68,22 +69,24 @@ def test_a_table_picks_the_kernel_and_sharded_rows_are_not_gathered():
     assert inputs == ["[96,1001]"] * 2
 
 
-def along_a_split_axis():
+def along_a_sharded_axis():
     def select(x):
         return jaxops.top_k(x, 5, implementation="pallas")
 
     return select, [jax.ShapeDtypeStruct((16, 8 * 1000), jnp.float32)], [jax.P(None, "data")]
 
 
+@pytest.mark.oldest_jax
 def test_eight_cards_exchange_only_their_candidates():
-    report = h100.compile_in_child(along_a_split_axis, gpus=8)
+    report = h100.compile_in_child(along_a_sharded_axis, gpus=8)
     assert report.launches == 1
     ((collective, shapes),) = exchanged(report.text).items()
     assert (collective, max(map(math.prod, shapes))) == ("all-gather", 16 * 8 * 5)
 
 
-def test_an_export_has_no_kernel(monkeypatch):
-    monkeypatch.setattr("jaxops._dispatch.lookup.find", lambda *_: {})
+def test_an_export_has_no_kernel(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tables.write(h100.KIND, top_k=[tables.won({"dtype": "float32", "rows": 3, "width": 7, "k": 2})])
     card = jax.sharding.AbstractDevice(h100.KIND, None, "gpu")
     mesh = jax.sharding.AbstractMesh((2,), ("data",), abstract_device=card)
     select = jax.jit(lambda x: jaxops.top_k(x, 2))
