@@ -18,6 +18,11 @@ from tests.support import tables
 KIND = "NVIDIA H100 of the tests"
 
 
+def lstm_shapes(hidden=100, steps=20):
+    weights = jax.eval_shape(lambda: jaxops.lstm_init(jax.random.key(0), 3, hidden))
+    return weights, jax.ShapeDtypeStruct((5, steps, 3), jnp.float32)
+
+
 @pytest.fixture
 def tuned_card(tmp_path, monkeypatch):
     """Trace for a GPU whose table has the kernel winning up to 128 units."""
@@ -44,7 +49,7 @@ def tuned_card(tmp_path, monkeypatch):
     ],
 )
 def test_dispatch_follows_the_table(tuned_card, hidden, options, implementation, reason):
-    weights, x = jaxops.lstm_init(jax.random.key(0), 3, hidden), jnp.ones((5, 20, 3))
+    weights, x = lstm_shapes(hidden)
     with tuned_card():
         (choice,) = jaxops.explain(jaxops.lstm, weights, x, **options)
     assert choice.implementation == implementation
@@ -52,14 +57,15 @@ def test_dispatch_follows_the_table(tuned_card, hidden, options, implementation,
 
 
 def test_the_flax_module_follows_the_table(tuned_card):
-    rnn, x = jaxops.nnx.RNN(nnx.LSTMCell(3, 100, rngs=nnx.Rngs(0))), jnp.ones((5, 20, 3))
+    rnn = nnx.eval_shape(lambda: jaxops.nnx.RNN(nnx.LSTMCell(3, 100, rngs=nnx.Rngs(0))))
+    _, x = lstm_shapes()
     with tuned_card():
         (choice,) = jaxops.explain(lambda rnn, x: rnn(x), rnn, x)
     assert choice.implementation == "pallas"
 
 
 def test_a_short_sequence_stays_on_xla(tuned_card):
-    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 100), jnp.ones((5, 7, 3))
+    weights, x = lstm_shapes(steps=7)
     with tuned_card():
         assert jaxops.explain(jaxops.lstm, weights, x)[0].implementation == "xla"
 
@@ -105,7 +111,7 @@ def test_explain_says_to_tune_again_when_the_table_is_stale(tuned_card):
     stale = table.read(table.user_path(KIND))["lstm"]
     stale = stale._replace(stamp=stale.stamp._replace(jax="0.11.1"))
     table.update(table.user_path(kind), kind, {"lstm": stale})
-    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 100), jnp.ones((5, 20, 3))
+    weights, x = lstm_shapes()
     with tuned_card(kind):
         (choice,) = jaxops.explain(jaxops.lstm, weights, x)
     assert choice.implementation == "xla"
@@ -119,7 +125,7 @@ def test_a_shard_map_must_cover_the_whole_mesh(tuned_card, axes, implementation)
     kinds = (jax.sharding.AxisType.Explicit,) * 2
     mesh = jax.sharding.AbstractMesh((2, 2), ("a", "b"), kinds, abstract_device=device)
     specs = {"in_specs": jax.P(), "out_specs": jax.P(), "axis_names": set(axes)}
-    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 100), jnp.ones((5, 20, 3))
+    weights, x = lstm_shapes()
     with jax.sharding.use_abstract_mesh(mesh):
         (choice,) = jaxops.explain(jax.shard_map(jaxops.lstm, **specs), weights, x)
     assert choice.implementation == implementation

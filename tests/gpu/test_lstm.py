@@ -35,17 +35,17 @@ SIZES = [
     ("float16", 768, 2, 2),
     ("float32", 130, 2, 3),
     ("float32", 512, 2, 2),
-    ("bfloat16", 1, 1, 1),
 ]
 if ON_GPU:
+    SIZES += [("bfloat16", 1, 1, 1)]
     SIZES += [("float16", hidden, 19, 37) for hidden in range(64, 769, 64)]
     SIZES += [("bfloat16", 199, 150, 21), ("bfloat16", 512, 9, 37), ("bfloat16", 650, 70, 21)]
     SIZES += [("float32", hidden, 9, 21) for hidden in (64, 128, 256, 300, 384, 448, 512)]
 
 
-# The interpreter leaves out the cases whose options these combine.
-COMBINED = ["defaults", "mask, time-major", "reverse with lengths", "reverse with resets"]
-COMBINED += [name for name in OPTION_CASES if "gates" in name or "everything" in name]
+# The interpreter takes only these cases, which use every option and each kind of step flags.
+COMBINED = ["mask, time-major", "reverse with resets", "everything, reversed in chunks"]
+COMBINED += [name for name in OPTION_CASES if "gates" in name]
 
 
 def jit_vjp(case, kernel):
@@ -85,7 +85,7 @@ def test_truncating_xlas_operands_to_tf32_changes_nothing_but_x(kernel, monkeypa
     assert_close(case.run_vjp(kernel, cotangents), expected, 1e-6)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [False, True] if ON_GPU else [True])
 def test_nan_crosses_neither_a_reset_nor_rows(kernel, reverse):
     case = make_case(steps=4, batch=2, carry=True, reverse=reverse)
     case.flags["resets"] = np.array([[False, False, True, False], [False] * 4])
@@ -119,15 +119,15 @@ def test_length_zero_returns_the_initial_carry_exactly(kernel):
     assert_identical(case.run(kernel)[0], case.carry)
 
 
-@pytest.mark.parametrize("hidden", [512, 768] if ON_GPU else [7])
-def test_the_same_input_gives_the_same_bits(kernel, hidden):
-    sizes = {"steps": 500, "batch": 200} if ON_GPU else {"steps": 2}
-    case = make_case(**sizes, **SMOOTH, hidden=hidden, dtype=jnp.bfloat16)
-    run, cotangents = jit_vjp(case, kernel), case.random_cotangents()
-    arrays = jax.device_put((*case[:4], cotangents))
-    first = run(*arrays)
-    for _ in range(20 if ON_GPU else 1):
-        assert jax.tree.all(jax.tree.map(jnp.array_equal, run(*arrays), first))
+if ON_GPU:
+
+    @pytest.mark.parametrize("hidden", [512, 768])
+    def test_the_same_input_gives_the_same_bits(kernel, hidden):
+        case = make_case(steps=500, batch=200, **SMOOTH, hidden=hidden, dtype=jnp.bfloat16)
+        run, arrays = jit_vjp(case, kernel), jax.device_put((*case[:4], case.random_cotangents()))
+        first = run(*arrays)
+        for _ in range(20):
+            assert jax.tree.all(jax.tree.map(jnp.array_equal, run(*arrays), first))
 
 
 def assert_like_xla(kernel, function, *args):

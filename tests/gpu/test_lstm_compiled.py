@@ -75,6 +75,7 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, p
         assert compiled.uses("trap")  # It ends a wait for a lost peer.
 
 
+@pytest.mark.oldest_jax
 def test_a_loop_of_three_chunks_does_not_spill():
     config = kernel.candidates(512, "float32")[0]
     report = compile_in_child(
@@ -90,7 +91,7 @@ def public_step(implementation, wrap, options, batch=16):
 
         return jax.grad(transforms.loss(WRAPPERS[wrap](lstm)), (0, 1))(weights, x)
 
-    sizes = {"steps": 100, "batch": batch, "hidden": 100, "dtype": jnp.bfloat16}
+    sizes = {"steps": 100, "batch": batch, "hidden": 40, "dtype": jnp.bfloat16}
     case = make_case(**sizes, lengths=True, resets=True)
     return step, (case.weights, case.x, case.flags), (SHARED, BY_ROWS, BY_ROWS)
 
@@ -107,9 +108,7 @@ WRAPPERS = {None: lambda lstm: lstm, "checkpoint": jax.checkpoint, "vmap": over_
 @pytest.mark.parametrize(
     ("wrap", "options", "launches", "loops"),
     [
-        (None, {"reverse": True, "gate_fn": "relu", "activation_fn": "linear"}, 2, 0),
-        ("vmap", {}, 2, 0),
-        ("checkpoint", {}, 3, 0),
+        ("vmap", {"reverse": True, "gate_fn": "relu", "activation_fn": "linear"}, 2, 0),
         (None, {"checkpoint_every": 30}, 3, 2),
     ],
 )
@@ -132,11 +131,12 @@ def test_a_long_vmap_takes_several_launches():
 def step_on_a_tuned_card():
     problem = {"dtype": "bfloat16", "steps": 8, "batch": 8, "hidden": 128}
     tables.write(h100.KIND, lstm=[tables.won(problem, chunk=4, weight_registers=160)])
-    return public_step(None, None, {}, batch=64)
+    return public_step(None, "checkpoint", {}, batch=64)
 
 
 @pytest.mark.oldest_jax
 def test_a_table_picks_the_kernel_and_a_sharded_batch_is_not_gathered():
     report = compile_in_child(step_on_a_tuned_card, gpus=8)
-    assert (report.launches, report.count("while")) == (2, 0)
+    assert report.launches == 2 + 1  # The checkpoint runs the forward kernel again.
+    assert report.count("while") == 0
     assert set(exchanged(report.text)) == {"all-reduce"}

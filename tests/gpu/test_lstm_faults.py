@@ -95,6 +95,7 @@ def test_the_same_run_with_no_fault_is_clean(is_caught):
     assert not is_caught(nothing)
 
 
+@pytest.mark.oldest_jax
 def test_a_fault_between_warpgroups_is_caught(is_caught):
     assert is_caught(no_barrier_between_warpgroups, three_blocks_of_two_warpgroups)
 

@@ -43,12 +43,12 @@ BY_BLOCKS = [
     ("float32", (62, 65537), 8, False),
     ("float32", (1, 128256), 40, True),
 ]
-SORTED_WHOLE = [("bfloat16", (8, 1000), 5, True), ("int32", (4096, 128), 4, False)]
+FULLY_SORTED = [("bfloat16", (8, 1000), 5, True), ("int32", (4096, 128), 4, False)]
 ON_XLAS_KERNEL = ("float32", (61, 131072), 16, True)
 
 
 def selections():
-    problems = [*BY_BLOCKS, *SORTED_WHOLE, ON_XLAS_KERNEL]
+    problems = [*BY_BLOCKS, *FULLY_SORTED, ON_XLAS_KERNEL]
 
     def select(*xs):
         return [
@@ -70,7 +70,7 @@ def test_top_k_sorts_few_entries_where_that_pays():
 
     for _, (rows, width), *_ in BY_BLOCKS:
         assert 0 < sum(sorts(rows)) < width / 15
-    for _, (rows, width), *_ in SORTED_WHOLE:
+    for _, (rows, width), *_ in FULLY_SORTED:
         assert sorts(rows) == [width]
     assert re.findall(r'= \((\w+\[.*?\]).*"__gpu\$TopK"', report.text) == ["f32[61,16]"]
     assert report.temporaries < 63 * 50257 * 2  # Less than a copy of any of the large inputs.
