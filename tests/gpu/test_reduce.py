@@ -1,6 +1,7 @@
 """The row and column kernels against NumPy. Sums of small integers are exact in any order."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -94,11 +95,13 @@ def test_transforms(kernel):
 
 
 @pytest.mark.parametrize("kind", OPS)
-def test_a_gradient_keeps_the_kernel_and_is_explained_once(kind):
-    step = jax.value_and_grad(lambda x: OPS[kind](x, implementation="interpret"))
+def test_a_gradient_keeps_the_kernel_and_is_explained_once(kind, monkeypatch):
+    step = jax.value_and_grad(lambda x: OPS[kind](x, implementation="pallas"))
+    gpu = types.SimpleNamespace(platform="gpu", device_kind="a card")
+    monkeypatch.setattr("jaxops._dispatch.target._find_device", lambda _: gpu)
     x = jnp.ones((4, 4))
-    assert list(jaxops.explain(step, x)) == [(f"reduce_{kind}", "interpret", "requested")]
-    assert "reduce_rows" in str(jax.make_jaxpr(step)(x))
+    assert list(jaxops.explain(step, x)) == [(f"reduce_{kind}", "pallas", "requested")]
+    assert "mosaic_gpu" in jax.jit(step).trace(x).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_nothing_to_reduce_needs_no_launch():
