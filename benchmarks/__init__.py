@@ -1,14 +1,13 @@
-"""The races behind docs/performance.md. Run each as `python -m benchmarks.NAME` in a clone.
+"""The benchmarks. Run them with `python -m` in the root of a clone.
 
-`*_cpu`, `lstm_memory`, `memory_over_time` and `sparse_scale` measure a CPU. `gpu_report` runs the
-other `gpu_*` and `lstm_cores` on a card's machine. The rest is what they share.
+`cpu/` has those behind docs/performance.md. `gpu_report` runs those in `gpu/`. Both use `common/`.
 """
 
 import os
 import time
 
-IMPORTED_AT = time.monotonic()  # Before JAX, whose import counts against a time limit too.
+IMPORTED_AT = time.monotonic()  # Before JAX, whose import counts against the report's time limit.
 
-# This comes before any race imports PyTorch. Built with LLVM's or Intel's OpenMP, its idle threads
-# would otherwise spin for 200 ms, into the next contender's turn.
+# Set before PyTorch is imported. With LLVM's or Intel's OpenMP, PyTorch's idle threads would
+# otherwise spin for 200 ms, and slow down the contender that is timed next.
 os.environ.setdefault("KMP_BLOCKTIME", "2")

@@ -17,9 +17,9 @@ from pathlib import Path
 from typing import Any
 
 import benchmarks
-from benchmarks import gpu_machine
-from benchmarks.gpu_journal import Journal
-from benchmarks.gpu_stages import Stages
+from benchmarks.gpu import machine
+from benchmarks.gpu.results import Journal
+from benchmarks.gpu.stages import Stages
 from jaxops._dispatch import table
 from jaxops._tuning.children import OutOfTimeError, Pool
 from jaxops._tuning.command import add_options, positive
@@ -70,8 +70,8 @@ def _failed(outcome: Any) -> bool:
 
 def _open(pool: Pool, arguments: argparse.Namespace) -> Stages:
     """Only children touch the card, so nothing on it can stop this process."""
-    jobs = {kernel: functools.partial(gpu_machine.identify, kernel) for kernel in arguments.kernels}
-    found = dict(pool.run({"machine": gpu_machine.describe, **jobs}))
+    jobs = {kernel: functools.partial(machine.identify, kernel) for kernel in arguments.kernels}
+    found = dict(pool.run({"machine": machine.describe, **jobs}))
     if isinstance(found["machine"], Failure):
         sys.exit(f"JAX does not start: {found['machine'].reason}")
     platform, kind, versions = found["machine"]

@@ -12,9 +12,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from benchmarks import gpu_compare, gpu_report
-from benchmarks.gpu_compare import Entrant, as_it_is
-from benchmarks.gpu_journal import Journal, Key
+from benchmarks import gpu_report
+from benchmarks.gpu import compare as gpu_compare
+from benchmarks.gpu.compare import Entrant, as_it_is
+from benchmarks.gpu.results import Journal, Key
 from jaxops._dispatch import table
 from jaxops._tuning import gpu_clock
 from jaxops._tuning.children import Pool

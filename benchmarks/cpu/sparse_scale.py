@@ -1,6 +1,6 @@
 """How the sparse and table operations grow.
 
-Run `python -m benchmarks.sparse_scale growth large` on Linux. `large` needs 8 GiB of memory.
+Run `python -m benchmarks.cpu.sparse_scale growth large` on Linux. `large` needs 8 GiB of memory.
 """
 
 import argparse
@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 import jaxops
-from benchmarks.race import Contender, jitted, print_header, print_row, race
-from benchmarks.resident import peak_mebibytes, set_up
-from benchmarks.sparse_problems import Product, draw_ids, normal, with_gradients
+from benchmarks.common.sparse import Product, draw_ids, normal, with_gradients
+from benchmarks.common.timing import Contender, jitted, print_header, print_row, race
+from benchmarks.cpu.resident import peak_mebibytes, set_up
 
 ROWS, WIDTH = 5000, 64
 IMPLEMENTATIONS = "simd", "xla"

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import cudnn_peer, lstm_problem
-from benchmarks.gpu_compare import Entrant, Kernel, as_it_is, compare
-from benchmarks.lstm_problem import Shape
-from benchmarks.race import Times, best_ratio, race
+from benchmarks.common import lstm as lstm_problem
+from benchmarks.common.lstm import Shape
+from benchmarks.common.timing import Times, best_ratio, race
+from benchmarks.gpu import cudnn_peer
+from benchmarks.gpu.compare import Entrant, Kernel, as_it_is, compare
 from jaxops._tuning.jobs import Step, Steps
 
 # As a fraction of the largest value. The peers keep c or their sums over time in 16 bits.

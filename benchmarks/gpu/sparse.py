@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks.lineup import Lineup
-from benchmarks.sparse_problems import Bags, Product
+from benchmarks.common.sparse import Bags, Product
+from benchmarks.gpu.contenders import Lineup
 
 
 class Heat(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.race import format_row
+from benchmarks.common.timing import format_row
 from jaxops._tuning.jobs import Failure
 
 _TITLES = {

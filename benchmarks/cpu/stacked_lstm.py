@@ -1,11 +1,7 @@
 """Race stacked bidirectional LSTMs on ragged batches against PyTorch, forward and backward.
 
-Run `python -m benchmarks.stacked_lstm_cpu --help` in the repository's root.
+Run `python -m benchmarks.cpu.stacked_lstm --help` in the repository's root.
 """
-
-import os
-
-os.environ["JAX_PLATFORMS"] = "cpu"
 
 import argparse
 from typing import Any, NamedTuple
@@ -16,9 +12,9 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jaxops.convert
-from benchmarks.lstm_cpu import Race, start
-from benchmarks.lstm_problem import Problem, jax_contender
-from benchmarks.race import Contender, check_agreement, print_header, print_row
+from benchmarks.common.lstm import Problem, jax_contender
+from benchmarks.common.timing import Contender, check_agreement, print_header, print_row
+from benchmarks.cpu.lstm import Race, start
 
 DROPOUT = 0.2
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from benchmarks.race import Contender, jitted
+from benchmarks.common.timing import Contender, jitted
 
 
 def draw_ids(kind: str, count: int, limit: int) -> np.ndarray:

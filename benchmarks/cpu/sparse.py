@@ -1,6 +1,6 @@
 """Race the sparse products and the table operations on a CPU.
 
-Run `python -m benchmarks.sparse_cpu TABLE...`. Each column is a contender's time over ours, so more
+Run `python -m benchmarks.cpu.sparse TABLE...`. Each column is a contender's time over ours, so more
 than 1 is a win.
 """
 
@@ -17,7 +17,8 @@ import torch
 from jax.experimental import sparse as jax_sparse
 
 import jaxops
-from benchmarks.race import (
+from benchmarks.common.sparse import Bags, Product, draw_ids, normal, with_gradients
+from benchmarks.common.timing import (
     THREADS,
     Contender,
     check_agreement,
@@ -26,7 +27,6 @@ from benchmarks.race import (
     print_row,
     race,
 )
-from benchmarks.sparse_problems import Bags, Product, draw_ids, normal, with_gradients
 
 PRODUCT = "Size, per row, width, kind"
 PRODUCTS = [

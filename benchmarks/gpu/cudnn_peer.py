@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.lstm_problem import Problem
-from benchmarks.race import Contender
+from benchmarks.common.lstm import Problem
+from benchmarks.common.timing import Contender
 from jaxops import convert
 
 

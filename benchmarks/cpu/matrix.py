@@ -1,6 +1,6 @@
 """The matrix functions against the obvious JAX lines, on a CPU.
 
-python -m benchmarks.matrix_cpu [sequences | rows | patches | memory | growth] [--help]
+python -m benchmarks.cpu.matrix [sequences | rows | patches | memory | growth] [--help]
 """
 
 import argparse
@@ -15,7 +15,8 @@ import optax
 from jax import Array, lax
 
 import jaxops
-from benchmarks import race, resident
+from benchmarks.common import timing as race
+from benchmarks.cpu import resident
 
 SHAPES = {"square": (2000, 2000), "tall": (400_000, 10), "wide": (32, 125_000)}
 VOLUMES = [  # The shape of x, and the window, stride and padding.

@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxops._tuning.jobs import Step, Steps, UnavailableError
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 
 
 class _Observer:

@@ -15,7 +15,7 @@ from jaxops._tuning.jobs import Step, Steps
 
 CORES = [count for count in (16, 1, 4, 8, 2) if count <= default_workers()]  # In order of worth.
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _TESTS = ["tests/simd", "tests/recurrent/test_lstm_values.py", "tests/recurrent/test_lstm_rules.py"]
 
 
@@ -49,7 +49,7 @@ def test(copy: Path, rehearse: bool) -> Steps:
 def time_lstm(copy: Path, cores: int, rehearse: bool) -> Steps:
     yield Step("timing", alone=True, share=2)
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    program = sys.executable, "-m", "benchmarks.lstm_cores", *["--rehearse"] * rehearse
+    program = sys.executable, "-m", "benchmarks.cpu.lstm_cores", *["--rehearse"] * rehearse
     return json.loads(_run(copy, "taskset", "-c", allowed, *program))
 
 

@@ -1,6 +1,6 @@
 """Race the reductions, `batch_fc`, `aggregate` and the tensor operations against plain `jnp`.
 
-    python -m benchmarks.reductions_cpu [SECTION ...]
+    python -m benchmarks.cpu.reduce [SECTION ...]
 
 Each figure is the time of the `jnp` line over that of jaxops, so above 1 jaxops is faster.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array
 
 import jaxops
-from benchmarks.race import check_agreement, jitted, print_header, print_row, race
+from benchmarks.common.timing import check_agreement, jitted, print_header, print_row, race
 
 Function = Callable[..., Any]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.race import Contender
+from benchmarks.common.timing import Contender
 
 
 def set_up() -> None:

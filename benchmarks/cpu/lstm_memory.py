@@ -1,4 +1,4 @@
-"""Measure the LSTM's memory on a CPU. Run `python -m benchmarks.lstm_memory` on Linux."""
+"""Measure the LSTM's memory on a CPU. Run `python -m benchmarks.cpu.lstm_memory` on Linux."""
 
 import math
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 import jaxops
-from benchmarks.lstm_problem import Problem, Shape, flax_rnn, make_problem, ours
-from benchmarks.race import print_header, print_row
-from benchmarks.resident import peak_mebibytes, set_up
+from benchmarks.common.lstm import Problem, Shape, flax_rnn, make_problem, ours
+from benchmarks.common.timing import print_header, print_row
+from benchmarks.cpu.resident import peak_mebibytes, set_up
 
 SHAPES = [Shape(1000, 8, 32, 32), Shape(128, 16, 128, 128), Shape(64, 32, 512, 512)]
 

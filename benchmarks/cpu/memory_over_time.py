@@ -1,4 +1,4 @@
-"""Watch resident memory through a long run: `python -m benchmarks.memory_over_time`, on Linux."""
+"""Watch resident memory through a long run, on Linux."""
 
 import itertools
 from collections.abc import Callable
@@ -11,8 +11,8 @@ import optax
 from flax import nnx
 
 import jaxops
-from benchmarks.race import print_header, print_row
-from benchmarks.resident import mebibytes
+from benchmarks.common.timing import print_header, print_row
+from benchmarks.cpu.resident import mebibytes
 from jaxops.nnx import LSTM, BatchFC, Embed, RowOptimizer
 
 Call = Callable[[], Any]

@@ -5,8 +5,8 @@ import onnx
 import onnxruntime
 import torch
 
-from benchmarks.lstm_problem import Problem
-from benchmarks.race import THREADS, Contender
+from benchmarks.common.lstm import Problem
+from benchmarks.common.timing import THREADS, Contender
 from jaxops import convert
 
 

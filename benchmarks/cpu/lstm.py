@@ -1,8 +1,4 @@
-"""Race the LSTM on a CPU. Run `python -m benchmarks.lstm_cpu --help` in the repository's root."""
-
-import os
-
-os.environ["JAX_PLATFORMS"] = "cpu"
+"""Race the LSTM on a CPU. Run `python -m benchmarks.cpu.lstm --help` in the repository's root."""
 
 import argparse
 import functools
@@ -17,8 +13,7 @@ import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks import lstm_peers as peers
-from benchmarks.lstm_problem import (
+from benchmarks.common.lstm import (
     Shape,
     flax_cell,
     flax_rnn,
@@ -27,7 +22,16 @@ from benchmarks.lstm_problem import (
     our_cell,
     ours,
 )
-from benchmarks.race import Contender, Times, check_agreement, jitted, print_header, print_row, race
+from benchmarks.common.timing import (
+    Contender,
+    Times,
+    check_agreement,
+    jitted,
+    print_header,
+    print_row,
+    race,
+)
+from benchmarks.cpu import lstm_peers as peers
 from jaxops._simd import library
 
 Race = Callable[[Mapping[str, Contender]], Times]

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from benchmarks.gpu_compare import Entrant, Kernel, as_it_is, compare
-from benchmarks.race import Contender, Times, best_ratio, jitted
+from benchmarks.common.timing import Contender, Times, best_ratio, jitted
+from benchmarks.gpu.compare import Entrant, Kernel, as_it_is, compare
 from jaxops._tuning import agreement, gpu_clock
 from jaxops._tuning.jobs import Step, Steps
 

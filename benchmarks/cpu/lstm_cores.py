@@ -5,9 +5,10 @@ import sys
 
 import torch
 
-from benchmarks import lstm_peers, lstm_problem
-from benchmarks.lstm_problem import Shape
-from benchmarks.race import THREADS, check_agreement, race
+from benchmarks.common import lstm as lstm_problem
+from benchmarks.common.lstm import Shape
+from benchmarks.common.timing import THREADS, check_agreement, race
+from benchmarks.cpu import lstm_peers
 
 SHAPES = [Shape(128, 16, 128, 128), Shape(256, 64, 256, 256), Shape(64, 32, 512, 512)]
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import jaxops
-from benchmarks.race import Contender, jitted
+from benchmarks.common.timing import Contender, jitted
 from jaxops import convert
 
 

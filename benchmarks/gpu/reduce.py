@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 import jaxops
-from benchmarks.lineup import Lineup
+from benchmarks.gpu.contenders import Lineup
 
 
 class Heat(NamedTuple):

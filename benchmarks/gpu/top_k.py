@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from benchmarks.lineup import Lineup
+from benchmarks.gpu.contenders import Lineup
 
 
 class Heat(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 import jaxops
-from benchmarks.lineup import Lineup
+from benchmarks.gpu.contenders import Lineup
 from jaxops._dispatch.choice import GpuImplementation
 from jaxops._tuning.kernels import batch_fc as tuning
 from jaxops._tuning.trial import materialize

@@ -1,6 +1,6 @@
 """Race `top_k` against `lax.top_k` and PyTorch on a CPU.
 
-Usage: python -m benchmarks.top_k_cpu long short types orders large_k tiny ends growth error
+Usage: python -m benchmarks.cpu.top_k long short types orders large_k tiny ends growth error
 """
 
 import argparse
@@ -14,7 +14,14 @@ import torch
 from jax import Array, lax
 
 import jaxops
-from benchmarks.race import Contender, check_agreement, jitted, print_header, print_row, race
+from benchmarks.common.timing import (
+    Contender,
+    check_agreement,
+    jitted,
+    print_header,
+    print_row,
+    race,
+)
 
 # Each makes its rows from standard normal ones.
 ORDERS: dict[str, Callable[[np.ndarray], np.ndarray]] = {

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import gpu_host, gpu_lstm, gpu_tests, lineup
-from benchmarks.gpu_compare import Kernel
-from benchmarks.gpu_journal import Journal, Key
+from benchmarks.gpu import contenders, host, lstm, tests
+from benchmarks.gpu.compare import Kernel
+from benchmarks.gpu.results import Journal, Key
 from jaxops._dispatch.stamp import Stamp
 from jaxops._tuning import trial, tune
 from jaxops._tuning.children import Pool
@@ -45,10 +45,10 @@ class Stages(NamedTuple):
         self._run(jobs)
 
     def headline(self, kernel: str) -> None:
-        forward = gpu_lstm.REHEARSAL._replace(train=False)
-        heats = [gpu_lstm.REHEARSAL, forward] if self.rehearse else gpu_lstm.HEADLINES
+        forward = lstm.REHEARSAL._replace(train=False)
+        heats = [lstm.REHEARSAL, forward] if self.rehearse else lstm.HEADLINES
         how = self._implementation if self._launches(kernel) else None
-        row = functools.partial(gpu_lstm.row, kernel=how, autotune=False, unrolls=[8])
+        row = functools.partial(lstm.row, kernel=how, autotune=False, unrolls=[8])
         self._run({Key("headline", kernel, str(h)): functools.partial(row, h) for h in heats})
 
     def survey(self, kernel: str) -> None:
@@ -58,12 +58,12 @@ class Stages(NamedTuple):
         self._compare("race", kernel, autotune=True)
 
     def _compare(self, stage: str, kernel: str, *, autotune: bool) -> None:
-        module = importlib.import_module(f"benchmarks.gpu_{kernel}")
+        module = importlib.import_module(f"benchmarks.gpu.{kernel}")
         how = self._implementation if self._launches(kernel) else None
         if kernel == "lstm":  # Our XLA path is worth timing by itself.
-            row = functools.partial(gpu_lstm.row, kernel=how, autotune=autotune)
+            row = functools.partial(lstm.row, kernel=how, autotune=autotune)
         elif how:
-            row = functools.partial(lineup.row, module.lineup, kernel=how, autotune=autotune)
+            row = functools.partial(contenders.row, module.lineup, kernel=how, autotune=autotune)
         else:
             return
         heats = [module.REHEARSAL] if self.rehearse else module.HEATS
@@ -73,10 +73,10 @@ class Stages(NamedTuple):
         if not self._launches(kernel):
             return
         collection = Key("test", kernel, _COLLECTION)
-        self._run({collection: functools.partial(gpu_tests.collect, kernel)})
+        self._run({collection: functools.partial(tests.collect, kernel)})
         if not isinstance(found := self.journal.outcomes[collection], Failure):
-            tests = found["tests"][:1] if self.rehearse else found["tests"]
-            self._run({Key("test", kernel, t): functools.partial(gpu_tests.run, t) for t in tests})
+            names = found["tests"][:1] if self.rehearse else found["tests"]
+            self._run({Key("test", kernel, t): functools.partial(tests.run, t) for t in names})
 
     def tune(self, kernel: str) -> None:
         stamp = self.stamps[kernel]
@@ -93,15 +93,15 @@ class Stages(NamedTuple):
     def cpu(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             options = {"copy": Path(folder), "rehearse": self.rehearse}
-            jobs = {Key("cpu", "", "tests"): functools.partial(gpu_host.test, **options)}
-            for cores in gpu_host.CORES:
-                timing = functools.partial(gpu_host.time_lstm, cores=cores, **options)
+            jobs = {Key("cpu", "", "tests"): functools.partial(host.test, **options)}
+            for cores in host.CORES:
+                timing = functools.partial(host.time_lstm, cores=cores, **options)
                 jobs[Key("cpu", "", f"cores: {cores}")] = timing
             build, outcomes = Key("cpu", "", "build"), self.journal.outcomes
             if jobs.keys() <= outcomes.keys() or isinstance(outcomes.get(build), Failure):
                 return
             outcomes.pop(build, None)  # An earlier call's libraries are gone.
-            self._run({build: functools.partial(gpu_host.build, **options)})
+            self._run({build: functools.partial(host.build, **options)})
             if not isinstance(outcomes[build], Failure):
                 self._run(jobs)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from benchmarks.race import Contender, Times
+from benchmarks.common.timing import Contender, Times
 from jaxops._tuning import agreement
 from jaxops._tuning.clock import Jitted
 from jaxops._tuning.jobs import Step, Steps, failure_from, on_the_card

@@ -19,9 +19,9 @@ import numpy as np
 import optax
 
 import jaxops
-from benchmarks import resident
-from benchmarks.race import Contender, check_agreement, print_header, print_row, race
-from benchmarks.sparse_problems import draw_ids, normal
+from benchmarks.common.sparse import draw_ids, normal
+from benchmarks.common.timing import Contender, check_agreement, print_header, print_row, race
+from benchmarks.cpu import resident
 
 RATE = 1e-5  # The hottest row has thousands of terms, on which SGD would diverge at the usual ones.
 BATCHES = 8  # They take turns, so that no step finds its rows in the cache.

@@ -1,0 +1,1 @@
+"""The timing code, inputs and contenders that the CPU and GPU benchmarks share."""
