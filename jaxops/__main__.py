@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import jaxops
 from jaxops._simd import library
-from jaxops._tuning import command as tune
+from jaxops._tuning import command as tuning
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, dest="command")
     info = commands.add_parser("info", help="show the versions, devices and kernels in use")
     info.set_defaults(run=_info)
-    tune.add_to(commands)
+    tune = commands.add_parser("tune", help="measure the kernels on this GPU")
+    tuning.add_options(tune, time_limit=300)
+    tune.set_defaults(run=tuning.run)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)
 

@@ -1,1 +1,1 @@
-"""`python -m jaxops tune`: measure the GPU kernels on this card, and write its table."""
+"""`python -m jaxops tune`: measure the kernels on this GPU, and write its tuning table."""

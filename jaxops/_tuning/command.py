@@ -9,30 +9,24 @@ import jax
 
 from jaxops._dispatch import table
 from jaxops._dispatch.plan import too_old_for_pallas
-from jaxops._tuning.children import Pool, default_workers
 from jaxops._tuning.jobs import Failure, UnavailableError
 from jaxops._tuning.kernels import NAMES
-
-
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser("tune", help="measure the GPU kernels on this card")
-    add_options(parser, time_limit=300)
-    parser.set_defaults(run=_run)
+from jaxops._tuning.pool import DEFAULT_WORKERS, Pool
 
 
 def add_options(parser: argparse.ArgumentParser, *, time_limit: int) -> None:
-    """Those that the GPU report has too."""
+    """Add the options that `tune` shares with the GPU report."""
     parser.add_argument(
         "--kernels",
         nargs="+",
         choices=NAMES,
         default=NAMES,
-        help="the others keep their entries (default: all)",
+        help="kernels not named here keep their entries (default: all)",
     )
     parser.add_argument(
         "--workers",
         type=positive,
-        default=default_workers(),
+        default=DEFAULT_WORKERS,
         help="trials to compile at once (default: %(default)s)",
     )
     parser.add_argument(
@@ -40,7 +34,7 @@ def add_options(parser: argparse.ArgumentParser, *, time_limit: int) -> None:
         type=positive,
         default=time_limit,
         metavar="SECONDS",
-        help="for each compilation; a run on the card gets a quarter (default: %(default)s)",
+        help="for each compilation; a run on the GPU gets a quarter of this (default: %(default)s)",
     )
 
 
@@ -50,8 +44,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _run(arguments: argparse.Namespace) -> int:
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leave the card to the children.
+def run(arguments: argparse.Namespace) -> int:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leave GPU memory to the workers.
     if jax.default_backend() != "gpu":
         sys.exit("There is nothing to tune: JAX finds no GPU.")
     if too_old := too_old_for_pallas():
@@ -74,7 +68,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(pool: Pool, device_kind: str, kernel: str) -> Sequence[table.Entry]:
-    """Run one kernel's trials, print each that does not pass, and save the list."""
+    """Run one kernel's trials, print the failures, and save the kernel's entries."""
     from rich.console import Console
     from rich.progress import track
 
@@ -87,13 +81,13 @@ def _tune(pool: Pool, device_kind: str, kernel: str) -> Sequence[table.Entry]:
     except UnavailableError as error:
         console.out(f"{kernel} is left as it was: {error}.")
         return []
-    checked, grid, outcomes = trial.current_stamp(kernel), tune.grid(kernel), {}
+    stamp, grid, outcomes = trial.current_stamp(kernel), tune.grid(kernel), {}
     jobs = tune.jobs(grid)
     for name, outcome in track(pool.run(jobs), f"Tuning {kernel}", len(jobs), console=console):
         outcomes[name] = outcome
         if isinstance(outcome, Failure):
             console.out(f"{outcome.status.capitalize()}: {name}: {outcome.reason}")
-    entries = tune.save(device_kind, kernel, checked, grid, outcomes)
+    entries = tune.save(device_kind, kernel, stamp, grid, outcomes)
     wins = sum(entry.wins() for entry in entries)
     console.out(f"{kernel} beats XLA at {wins} of {len(entries)} sizes.")
     if unfinished := sum(entry.status == "unfinished" for entry in entries):

@@ -1,8 +1,11 @@
-"""Time contenders that take less time than Python needs to launch them, by the GPU's own clock.
+"""Time calls that take less time than Python needs to launch them, by the GPU's own clock.
 
-Before each turn the GPU is held up with a long read, which also empties its cache. The contender
-is queued meanwhile, so it never waits for the host. Its time is that from the start of its first
-kernel or copy to the end of its last, in the profiler's trace.
+Before each call, a long read delays the GPU and flushes its cache. The call is queued during the
+delay, so the GPU never waits for the host. The time of a call runs from the start of its first
+kernel or copy to the end of its last, in the trace of JAX's profiler.
+
+Mosaic GPU's `profiler.measure` does not fit: it gives only the durations of kernels, so it misses
+the gaps between them, and it jits its argument, so it cannot time PyTorch.
 """
 
 import functools
@@ -16,49 +19,41 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._tuning import clock
 from jaxops._tuning.clock import Contender, Times
 from jaxops._tuning.jobs import UnavailableError
 
-_BALLAST_BYTES = 2**27  # Well over the size of the cache.
-_READS = 32  # Over a millisecond.
-_COPIES = 8
-_ROUNDS, _SECONDS = 11, 0.1  # Whichever comes first: a slow contender needs few rounds.
+_BUFFER_BYTES = 2**27  # Well over the size of the cache.
+_READS = 32  # Enough for a delay of over a millisecond.
+_ROUNDS, _SECONDS = 11, 0.1  # Stop at either limit: a slow contender needs few rounds.
 
 
 class OnAnotherStream(NamedTuple):
-    """A contender from outside JAX, which has to be told what to queue its work behind."""
+    """A contender from outside JAX. `after(x)` queues the call to start once `x` is ready."""
 
-    behind: Callable[[Array], Any]
+    after: Callable[[Array], Any]
 
     def __call__(self) -> Any:
-        return self.behind(_ballast())
-
-
-def copying() -> tuple[Contender, int]:
-    """A contender that only copies, and the bytes that it reads and writes."""
-    copy = clock.Jitted(_copy, _ballast())
-    copy()
-    return copy, 2 * _COPIES * _ballast().nbytes
+        return self.after(large_buffer())
 
 
 @functools.cache
 def warm_up() -> None:
-    """Compile, and start the profiler once. Raises `UnavailableError` if it does not work."""
-    copy, _ = copying()
-    _hold_up(_ballast()).block_until_ready()
+    """Compile, and start the profiler once. Raises `UnavailableError` if the profiler fails."""
+    probe = clock.Jitted(jnp.negative, large_buffer())
+    jax.block_until_ready((probe(), _delay(large_buffer())))
     try:
-        race({"copy": copy})
+        benchmark({"probe": probe})
     except (RuntimeError, ValueError) as error:
         raise UnavailableError(f"JAX's profiler did not run: {error}") from error
 
 
-def race(contenders: Mapping[str, Contender]) -> Times:
-    """The contenders take turns. They and `warm_up` must have run. With no GPU, they run once."""
+def benchmark(contenders: Mapping[str, Contender]) -> Times:
+    """Interleave the contenders. First call `warm_up`, and each contender once."""
     if jax.default_backend() != "gpu":
-        return clock.race(contenders, 1)
+        return clock.benchmark(contenders, 1)
     count = len(contenders)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
@@ -68,28 +63,24 @@ def race(contenders: Mapping[str, Contender]) -> Times:
             calls, end = 0, time.perf_counter() + _SECONDS * count
             while calls < _ROUNDS * count and time.perf_counter() < end:
                 for contender in contenders.values():
-                    _take_turn(contender)
+                    delayed = _delay(large_buffer())
+                    if isinstance(contender, OnAnotherStream):
+                        contender.after(delayed)
+                    else:
+                        contender()  # JAX runs programs in the order in which they are called.
                 calls += count
         (path,) = Path(folder).rglob("*.xplane.pb")
-        turns = list(_turns(jax.profiler.ProfileData.from_file(str(path))))
-    if len(turns) != calls:
+        seconds = list(_call_times(jax.profiler.ProfileData.from_file(str(path))))
+    if len(seconds) != calls:
         raise UnavailableError(
-            f"JAX's profiler saw {len(turns)} of {calls} calls on the GPU; "
+            f"JAX's profiler saw {len(seconds)} of {calls} calls on the GPU; "
             "it needs CUPTI, and no other profiler may be attached"
         )
-    return Times({name: turns[n::count] for n, name in enumerate(contenders)})
+    return Times({name: seconds[n::count] for n, name in enumerate(contenders)})
 
 
-def _take_turn(contender: Contender) -> None:
-    held = _hold_up(_ballast())
-    if isinstance(contender, OnAnotherStream):
-        contender.behind(held)
-    else:
-        contender()  # JAX runs programs in the order in which they are called.
-
-
-def _turns(profile: Any) -> Iterator[float]:
-    """The seconds that each stretch of work between hold-ups took."""
+def _call_times(profile: Any) -> Iterator[float]:
+    """The seconds that each call took. A call is all the work between two delays."""
     events = [
         event
         for plane in profile.planes
@@ -99,32 +90,26 @@ def _turns(profile: Any) -> Iterator[float]:
         for event in line.events
     ]
     events.sort(key=lambda event: event.start_ns)
-    for holding, stretch in itertools.groupby(events, _is_hold_up):
-        if not holding:
-            starts, ends = zip(*((event.start_ns, event.end_ns) for event in stretch), strict=True)
+    for is_delay, call in itertools.groupby(events, _is_delay):
+        if not is_delay:
+            starts, ends = zip(*((event.start_ns, event.end_ns) for event in call), strict=True)
             yield 1e-9 * (max(ends) - min(starts))
 
 
-def _is_hold_up(event: Any) -> bool:
-    with warnings.catch_warnings():  # Raised as an error, jaxlib's warning aborts the process.
+def _is_delay(event: Any) -> bool:
+    with warnings.catch_warnings():  # Under `-W error`, jaxlib's warning aborts the process.
         warnings.filterwarnings("ignore", "builtin type event_stats", DeprecationWarning)
-        return ("hlo_module", "jit__hold_up") in event.stats
+        return ("hlo_module", "jit__delay") in event.stats
 
 
 @functools.cache
-def _ballast() -> Array:
-    return jnp.zeros(_BALLAST_BYTES // 4 if jax.default_backend() == "gpu" else 1, jnp.float32)
+def large_buffer() -> Array:
+    return jnp.zeros(_BUFFER_BYTES // 4 if jax.default_backend() == "gpu" else 1, jnp.float32)
 
 
 @jax.jit
-def _hold_up(ballast: Array) -> Array:
-    total = jnp.zeros((), ballast.dtype)
+def _delay(buffer: Array) -> Array:
+    total = jnp.zeros((), buffer.dtype)
     for _ in range(_READS):
-        total = jnp.maximum(ballast, total).sum()
+        total = jnp.maximum(buffer, total).sum()
     return total
-
-
-def _copy(x: Array) -> Array:
-    for _ in range(_COPIES):
-        x = lax.optimization_barrier(x + 1)
-    return x

@@ -1,4 +1,4 @@
-"""What a job is. `children.py` runs them."""
+"""The jobs that `pool.py` runs, and their failures."""
 
 import re
 from collections.abc import Callable, Generator
@@ -8,19 +8,19 @@ OUT_OF_MEMORY = re.compile("out.of.memory|_ALLOC_FAILED", re.IGNORECASE)
 
 
 class Step(NamedTuple):
-    """A job yields one before each of its parts, which then has a time limit of its own."""
+    """A job yields a `Step` before each part of its work. Each step has its own time limit."""
 
-    doing: str  # It completes "while ...", for a failure.
-    alone: bool = False  # Whether every other job is paused meanwhile.
-    share: float = 1  # Of the time limit.
-
-
-def on_the_card(doing: str) -> Step:
-    """A step that only runs compiled code, and so gives a hang less time than a compiler gets."""
-    return Step(doing, alone=True, share=0.25)
+    activity: str  # Follows "while" in a failure's reason.
+    exclusive: bool = False  # Whether the pool pauses every other job during this step.
+    limit_factor: float = 1  # Multiplies the pool's time limit.
 
 
-Steps = Generator[Step, None, Any]  # It returns the job's result.
+def gpu_step(activity: str) -> Step:
+    """A step that only runs compiled code, so a shorter time limit is enough to detect a hang."""
+    return Step(activity, exclusive=True, limit_factor=0.25)
+
+
+Steps = Generator[Step, None, Any]  # The generator returns the job's result.
 Job = Callable[[], Steps]
 
 
@@ -29,15 +29,15 @@ class Failure(NamedTuple):
 
     reason: str
     status: Literal["failed", "unfinished"] = "failed"  # As in a table's entry.
-    fatal: bool = False  # Whether its process hung, crashed or met a fault on the GPU.
+    fatal: bool = False  # Whether the worker hung, crashed or hit a GPU fault.
 
 
 class UnavailableError(Exception):
-    """This machine lacks something that a job needs, which is no fault of the kernel."""
+    """This machine lacks something that a job needs. The kernel is not at fault."""
 
 
 def failure_from(error: Exception) -> Failure:
     reason = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-    blameless = isinstance(error, UnavailableError | MemoryError) or OUT_OF_MEMORY.search(reason)
-    # JAX and PyTorch report a fault on the GPU as a RuntimeError, and nothing runs after one.
-    return Failure(reason, "unfinished" if blameless else "failed", isinstance(error, RuntimeError))
+    lacking = isinstance(error, UnavailableError | MemoryError) or OUT_OF_MEMORY.search(reason)
+    # JAX and PyTorch raise RuntimeError for a GPU fault, which leaves the process unusable.
+    return Failure(reason, "unfinished" if lacking else "failed", isinstance(error, RuntimeError))

@@ -12,18 +12,15 @@ from jaxops._dispatch import stamp
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.stamp import Stamp
 from jaxops._tuning import agreement, clock, gpu_clock
+from jaxops._tuning.agreement import ContenderSpec, compile_and_check
 from jaxops._tuning.clock import Jitted
-from jaxops._tuning.jobs import Step, Steps, on_the_card
-
-Function = Callable[..., Any]  # Of an implementation and the arguments.
-
-_ROUNDS = 9
+from jaxops._tuning.jobs import Step, Steps, gpu_step
 
 
 class Trial(NamedTuple):
-    """`run` is a job. With no `timed` configurations it only checks, and returns nothing.
+    """`run` is a job that returns "xla_ms", and "kernel_ms" for each `timed` configuration.
 
-    Otherwise it returns "xla_ms", and "kernel_ms" with a time for each of them.
+    With no `timed` configurations, the job only checks the kernel, and returns an empty dict.
     """
 
     kernel: str
@@ -36,41 +33,33 @@ class Trial(NamedTuple):
         return f"{'time' if self.timed else 'check'} {options}"
 
     def run(self) -> Steps:
+        timing, rounds = bool(self.timed), 1 if self.implementation == "interpret" else 9
+        timer = functools.partial(clock.benchmark, rounds=rounds)
+        if timing and needs_profiler(self.kernel):
+            yield Step("starting the profiler", exclusive=True)
+            gpu_clock.warm_up()
+            timer = gpu_clock.benchmark
         yield Step("making the inputs")
         trial = module(self.kernel).trial
         function, args = materialize(trial, self.case)
-        kernels = []
-        for config in self.timed or [{}]:
-            yield Step("compiling the kernel")
-            own = materialize(trial, configured(self.case, config))[0] if config else function
-            kernels.append(Jitted(functools.partial(own, self.implementation), *args).compile())
-        yield Step("compiling for XLA")
-        xla = Jitted(functools.partial(function, "xla"), *args)
-        agreement.compile_for(xla.lower())
-        if self.timed and needs_profiler(self.kernel):
-            yield Step("starting the profiler", alone=True)
-            gpu_clock.warm_up()
-        if self.timed:
-            yield Step("autotuning XLA", alone=True)
-        expected = xla.compile(autotune=bool(self.timed))()
-
-        yield on_the_card("running the kernel")
         tolerance = 0 if self.case.get("exact") else agreement.TOLERANCES[self.case["dtype"]]
-        for kernel in kernels:
-            agreement.check(kernel(), expected, tolerance)
-        if not self.timed:
-            return {}
-        yield on_the_card("timing")
-        return self._time(xla, kernels)
 
-    def _time(self, xla: Jitted, kernels: Sequence[Jitted]) -> dict[str, Any]:
-        ours = {str(n): kernel for n, kernel in enumerate(kernels)}
-        if needs_profiler(self.kernel):
-            times = gpu_clock.race({**ours, "xla": xla})
-        else:
-            rounds = 1 if self.implementation == "interpret" else _ROUNDS
-            times = clock.race({**ours, "xla": xla}, rounds)
-        return {"xla_ms": times.milliseconds("xla"), "kernel_ms": [*map(times.milliseconds, ours)]}
+        def build(config: Mapping[str, int]) -> Jitted:
+            own = materialize(trial, configured(self.case, config))[0] if config else function
+            return Jitted(functools.partial(own, self.implementation), *args)
+
+        kernels = {
+            f"kernel {n}": ContenderSpec(functools.partial(build, c), tolerance, is_kernel=True)
+            for n, c in enumerate(self.timed or [{}])
+        }
+        xla = Jitted(functools.partial(function, "xla"), *args)
+        passed, _ = yield from compile_and_check(xla, kernels, autotune=timing, strict=True)
+        if not timing:
+            return {}
+        yield gpu_step("timing")
+        times = timer(passed)
+        kernel_ms = [times.milliseconds(name) for name in kernels]
+        return {"xla_ms": times.milliseconds("XLA"), "kernel_ms": kernel_ms}
 
 
 def configured(problem: Mapping[str, Any], config: Mapping[str, int]) -> Mapping[str, Any]:
@@ -89,14 +78,11 @@ def needs_profiler(kernel: str) -> bool:
     return not getattr(module(kernel), "HOST_CLOCK", False)
 
 
-def materialize(trial: Callable[[Any], tuple[Function, Any]], case: Any) -> tuple[Function, Any]:
-    """`trial(case)`, with all its arrays made by one program."""
-    functions = []
+def materialize(trial: Callable[[Any], tuple[Any, Any]], case: Any) -> tuple[Any, Any]:
+    """`trial(case)`, with one jitted program making all of the arrays."""
 
     def make() -> Any:
         function, args = trial(case)
-        functions.append(function)
-        return args
+        return jax.tree_util.Partial(function), args
 
-    args = jax.jit(make)()
-    return functions[0], args
+    return jax.jit(make)()

@@ -1,4 +1,4 @@
-"""The trials of a kernel, and the list of entries that their outcomes make."""
+"""List a kernel's trials, and turn their outcomes into the entries of the tuning table."""
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -15,46 +15,47 @@ from jaxops._tuning.trial import Trial
 Outcomes = Mapping[str, Any]  # By the name of the trial.
 
 _NOT_RUN = Failure("it has not run", "unfinished")
+_BEST_FIRST = "passed", "unfinished", "failed"
 
 
-class Trials(NamedTuple):
-    """Those of one problem. A configuration counts if the timing and its own checks pass."""
+class EntryTrials(NamedTuple):
+    """The trials for one entry. A configuration passes if `timing` and its own checks pass."""
 
-    timing: Trial  # Its case is the problem.
+    timing: Trial  # Its case is the entry's problem.
     checks: Sequence[Sequence[Trial]]  # For each configuration that is timed.
 
 
-def grid(kernel: str, *, rehearse: bool = False) -> list[Trials]:
-    """Everything to try. A rehearsal is one tiny problem in the interpreter, with no checks."""
+def grid(kernel: str, *, smoke_test: bool = False) -> list[EntryTrials]:
+    """All of a kernel's trials. A smoke test interprets one tiny problem, with no checks."""
     module = trial.module(kernel)
-    how: Implementation = "interpret" if rehearse else "pallas"
+    implementation: Implementation = "interpret" if smoke_test else "pallas"
 
-    def trials(problem: Problem) -> Trials:
+    def trials(problem: Problem) -> EntryTrials:
         configs = module.configs(problem) if hasattr(module, "configs") else [{}]
-        cases = [[] if rehearse else module.checks(trial.configured(problem, c)) for c in configs]
-        checks = [[Trial(kernel, case, how) for case in own] for own in cases]
-        return Trials(Trial(kernel, problem, how, configs), checks)
+        cases = [[] if smoke_test else module.checks(trial.configured(problem, c)) for c in configs]
+        checks = [[Trial(kernel, case, implementation) for case in own] for own in cases]
+        return EntryTrials(Trial(kernel, problem, implementation, configs), checks)
 
-    return list(map(trials, [module.REHEARSAL] if rehearse else module.PROBLEMS))
+    return list(map(trials, [module.SMOKE_TEST] if smoke_test else module.PROBLEMS))
 
 
-def jobs(grid: Sequence[Trials]) -> dict[str, Job]:
+def jobs(grid: Sequence[EntryTrials]) -> dict[str, Job]:
     """A check that several entries need is run once."""
     return {str(each): each.run for own in grid for each in chain(*own.checks, [own.timing])}
 
 
 def save(
-    device_kind: str, kernel: str, stamp: Stamp, grid: Sequence[Trials], outcomes: Outcomes
+    device_kind: str, kernel: str, stamp: Stamp, grid: Sequence[EntryTrials], outcomes: Outcomes
 ) -> list[Entry]:
-    """Update the user's table. An entry that did not finish keeps a verdict that still holds."""
+    """Update the user's table. An unfinished entry keeps its old verdict, unless that is stale."""
     path = table.user_path(device_kind)
     old = table.read_or_ignore(path).get(kernel)
-    holds = old and (old.stamp.jax, old.stamp.program) == (stamp.jax, stamp.program)
-    earlier = old.entries if old and holds else ()
+    fresh = old and (old.stamp.jax, old.stamp.program) == (stamp.jax, stamp.program)
+    earlier = old.entries if old and fresh else ()
     entries = []
     for trials in grid:
         found = [_entry(trials, n, outcomes) for n in range(len(trials.checks))]
-        best = min(found, key=_preference)
+        best = min(found, key=lambda entry: (_BEST_FIRST.index(entry.status), entry.kernel_ms or 0))
         if all(entry.status == "unfinished" for entry in found):
             best = next((kept for kept in earlier if kept.problem == best.problem), best)
         entries.append(best)
@@ -62,7 +63,7 @@ def save(
     return entries
 
 
-def _entry(trials: Trials, n: int, outcomes: Outcomes) -> Entry:
+def _entry(trials: EntryTrials, n: int, outcomes: Outcomes) -> Entry:
     """The entry that the nth configuration would give."""
     timing, checks = trials
     problem = dict(timing.case)
@@ -70,7 +71,3 @@ def _entry(trials: Trials, n: int, outcomes: Outcomes) -> Entry:
     if statuses := {outcome.status for outcome in own if isinstance(outcome, Failure)}:
         return Entry(problem, "failed" if "failed" in statuses else "unfinished")
     return Entry(problem, "passed", own[0]["kernel_ms"][n], own[0]["xla_ms"], timing.timed[n])
-
-
-def _preference(entry: Entry) -> tuple[int, float]:
-    return ("passed", "unfinished", "failed").index(entry.status), entry.kernel_ms or 0

@@ -1,17 +1,17 @@
 """What `tune` checks and times, in a module for each kernel.
 
-`PROBLEMS` lists the problems to time, each just as the operation puts it in its `Offer`, but with
-`dtype` as a string. `REHEARSAL` is one that is small enough to interpret. A *case* is a problem
-with any further options.
+`PROBLEMS` lists the problems to time. Each has the keys that dispatch looks up in the table, with
+`dtype` as a string. `SMOKE_TEST` is a problem that is small enough to interpret. A *case* is a
+problem with any further options.
 
-`checks(case)` lists the other cases that must be right before that one's entry turns the kernel on:
+`checks(case)` lists the cases that must also pass before the entry for `case` enables the kernel:
 the options and odd sizes that the entry applies to. A case with `"exact"` gets no tolerance.
 
 `trial(case)` returns `(function, args)`. `function(implementation, *args)` runs the operation, and
 takes its gradients too if the kernel computes them.
 
-A module may also have `configs(problem)`, each of which is tried as a case's `"config"`;
-`ACTIVATIONS`, if its `Rule` has them; and `HOST_CLOCK`, if it is timed by that and not the card's.
+A module may also define `configs(problem)`, the values to try as a case's `"config"`;
+`ACTIVATIONS`, those in the kernel's `Rule`; and `HOST_CLOCK`, to be timed by the host's clock.
 """
 
 NAMES = ("lstm", "reduce", "batch_fc", "top_k", "sparse")

@@ -1,4 +1,4 @@
-"""`batch_fc` and its gradients. It is timed with a bias and a ReLU."""
+"""`batch_fc` and its gradients. The timed cases have a bias and a ReLU."""
 
 import functools
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ def _problem(dtype: str, *sizes: int) -> dict[str, Any]:
 
 
 PROBLEMS = [_problem(t, *sizes) for t in ("bfloat16", "float16", "float32") for sizes in _SIZES]
-REHEARSAL = _problem("float32", 2, 3, 8, 8)
+SMOKE_TEST = _problem("float32", 2, 3, 8, 8)
 
 
 def checks(case: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -63,7 +63,7 @@ def trial(case: Mapping[str, Any]) -> tuple[Function, tuple[Array | None, ...]]:
     in_features, out_features = case["in_features"], case["out_features"]
     rows = (batch, slots) if slot_axis else (slots, batch)
     shapes = (*rows, in_features), (slots, in_features, out_features), (slots, out_features)
-    # Every type holds these and sums them exactly. Rounding could tip a ReLU the other way.
+    # These values and their sums are exact in every type, so no rounding can flip a ReLU.
     x, w, b, dy = (
         jax.random.randint(jax.random.key(seed), shape, -8, 9).astype(case["dtype"]) / 16
         for seed, shape in enumerate((*shapes, (*rows, out_features)))

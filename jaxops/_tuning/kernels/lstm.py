@@ -16,7 +16,7 @@ from jaxops._ops.recurrent.options import check_cell
 from pallas_kernels import lstm as kernel
 
 ACTIVATIONS = IN_KERNELS
-HOST_CLOCK = True  # The host drives XLA's loop, so its time counts.
+HOST_CLOCK = True  # The host drives XLA's loop, so the host's time counts.
 
 _HIDDEN = (128, 256, 384, 512, 768)
 _STEPS_AND_BATCH = ((256, 32), (64, 128), (8, 256), (16, 1024))
@@ -29,7 +29,7 @@ PROBLEMS = [
     if kernel.candidates(hidden, dtype)
     for steps, batch in _STEPS_AND_BATCH
 ]
-REHEARSAL = {"dtype": "bfloat16", "steps": 2, "batch": 2, "hidden": 8}
+SMOKE_TEST = {"dtype": "bfloat16", "steps": 2, "batch": 2, "hidden": 8}
 
 
 def configs(problem: Mapping[str, Any]) -> list[dict[str, int]]:
@@ -40,7 +40,7 @@ def configs(problem: Mapping[str, Any]) -> list[dict[str, int]]:
 
 
 def checks(case: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """All options and none at each size of cluster that the entry covers, and each activation."""
+    """Each cluster size that the entry applies to, with all options and none; each activation."""
     odd = {"dtype": case["dtype"], "steps": 19, "batch": 11, "inference": True}
     below = max((hidden for hidden in _HIDDEN if hidden < case["hidden"]), default=0)
     sizes = range(below + _SIZE_STEP - 3, case["hidden"], _SIZE_STEP)
@@ -76,28 +76,28 @@ def trial(case: Mapping[str, Any]) -> tuple[Callable[..., Any], tuple[Any, ...]]
             return run(*floats, *flags, cell=cell, reverse=options, return_cells=options)
 
         results, pullback = jax.vjp(loop, *floats)
-        # With no gradient to save for, the forward kernel is another program.
+        # Inference saves no residuals, so it compiles a different forward kernel.
         return results, pullback(cotangents), loop(*floats) if case.get("inference") else None
 
-    return function, _arguments(**sizes, options=options, quiet=bool(functions))
+    return function, _arguments(**sizes, options=options, fixed_signs=bool(functions))
 
 
 def _arguments(
-    dtype: str, steps: int, batch: int, hidden: int, *, options: bool, quiet: bool
+    dtype: str, steps: int, batch: int, hidden: int, *, options: bool, fixed_signs: bool
 ) -> tuple[Any, ...]:
-    """Random inputs that keep clear of every kink, where a rounding would flip a gradient."""
+    """Random inputs that avoid the kinks of activations, where rounding could flip a gradient."""
     keys = iter(jax.random.split(jax.random.key(0, impl="rbg"), 16))
 
     def uniform(*shape: int, bound: float = 1, dtype: Any = dtype) -> Array:
         return jax.random.uniform(next(keys), shape, jnp.float32, -bound, bound).astype(dtype)
 
-    bound = (0.1 if quiet else 2) * hidden**-0.5
+    bound = (0.1 if fixed_signs else 2) * hidden**-0.5
     kernels = [uniform(hidden, 4 * hidden, bound=bound) for _ in range(2)]
     bias, c = uniform(4, hidden, bound=0.25), uniform(batch, hidden, dtype=jnp.float32)
     peephole, flags = None, (None, None)
-    if quiet:  # The bias alone gives each gate its sign, and c stays positive.
+    if fixed_signs:  # The bias decides the sign of each gate, and c stays positive.
         bias, c = bias + jnp.where(bias < 0, -0.4, 0.4), jnp.abs(c) + 0.5
-    if options:  # In every fifth unit c climbs by ones into the clip. The rest forget too fast to.
+    if options:  # In every fifth unit, c grows by 1 a step up to the clip. Other units stay below.
         bias = bias.at[1].add(-2).at[:3, ::5].set(12)
         c, peephole = c.at[:, ::5].set(0), uniform(3, hidden, bound=0.3)
         live = uniform(steps, batch) < 0.6

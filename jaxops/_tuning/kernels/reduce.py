@@ -1,4 +1,4 @@
-"""Reductions of rows and of columns. Only sums are timed: the others move the same bytes."""
+"""Row and column reductions. Only sums are timed, since maxima and minima read as many bytes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,7 +34,7 @@ PROBLEMS = [
     for dtype in ("float32", "bfloat16", "float16")
     for outer, length, inner in _SHAPES
 ]
-REHEARSAL = {"dtype": "float32", "outer": 2, "length": 5, "inner": 3}
+SMOKE_TEST = {"dtype": "float32", "outer": 2, "length": 5, "inner": 3}
 
 
 def checks(case: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -50,6 +50,6 @@ def trial(case: Mapping[str, Any]) -> tuple[Callable[..., Any], tuple[Array, ...
 
     shape = case["outer"], case["length"], case["inner"]
     x = jax.random.normal(jax.random.key(0), shape)
-    # Whole numbers add up exactly in any order, and a stray zero would be the maximum or minimum.
+    # Integers sum exactly in any order. After the shifts, a stray zero would be the max or min.
     xs = (jnp.round(x), x - 8, x + 8) if case.get("all_kinds") else (x,)
     return function, tuple(x.astype(case["dtype"]) for x in xs)

@@ -19,7 +19,7 @@ PROBLEMS = [
     for op in _OPS
     for entries, width in _SIZES
 ]
-REHEARSAL = {"dtype": "float32", "op": "embedding_scatter_add", "entries": 32, "width": 8}
+SMOKE_TEST = {"dtype": "float32", "op": "embedding_scatter_add", "entries": 32, "width": 8}
 
 
 def checks(case: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -34,7 +34,7 @@ def trial(case: Mapping[str, Any]) -> tuple[Callable[..., Any], tuple[Array, ...
     size = 2 * rows
     keys = jax.random.split(jax.random.key(0, impl="rbg"), 6)
     ids, offsets = _zipf(keys[0], entries, size), jnp.arange(0, entries + 1, _PER_ROW, jnp.int32)
-    if ragged:  # Many rows are empty, one is long, and the last entries are spare.
+    if ragged:  # Many rows are empty, one is long, and the last entries are in no row.
         ids = jnp.where(jax.random.bernoulli(keys[4], 0.1, ids.shape), -1, ids)
         ends = jax.random.randint(keys[5], offsets.shape, 0, entries // 2, jnp.int32)
         offsets = jnp.sort(ends).at[0].set(0).at[-1].set(entries - 5)

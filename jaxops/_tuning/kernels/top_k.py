@@ -33,7 +33,7 @@ PROBLEMS = [
     for dtype in ("float32", "bfloat16", "float16")
     for rows, width, k in _SIZES
 ]
-REHEARSAL = {"dtype": "float32", "rows": 3, "width": 20, "k": 2}
+SMOKE_TEST = {"dtype": "float32", "rows": 3, "width": 20, "k": 2}
 
 
 def checks(case: Mapping[str, Any]) -> list[dict[str, Any]]:
