@@ -3,17 +3,19 @@
 import functools
 import importlib
 import os
-import subprocess
-import sys
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import jaxops
+from jaxops.__main__ import main
 from jaxops._dispatch import table
 from jaxops._ops.recurrent import reference
 from jaxops._tuning import agreement, gpu_clock, trial, tune
+from jaxops._tuning.agreement import ContenderSpec
+from jaxops._tuning.clock import Jitted
 from jaxops._tuning.jobs import Failure
 from jaxops._tuning.kernels import NAMES
 from jaxops._tuning.trial import Trial
@@ -35,7 +37,7 @@ def run_here(job):
 
 @pytest.fixture
 def save(tmp_path, monkeypatch):
-    """Save the LSTM's list as if every trial passed but those whose names hold these words."""
+    """Save the LSTM's list as if every trial passed, except those with these words in the name."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     grid = tune.grid("lstm")
 
@@ -96,7 +98,7 @@ def test_every_size_of_cluster_is_checked_in_every_type():
 def checks_of(name, **changes):
     """The checks of a problem that is small enough to interpret."""
     module = trial.module(name)
-    case = {**module.REHEARSAL, **changes}
+    case = {**module.SMOKE_TEST, **changes}
     return [Trial(name, check, "interpret") for check in module.checks(case)]
 
 
@@ -139,13 +141,24 @@ def ignoring(option):
 
 @pytest.mark.optimize(False)
 @pytest.mark.parametrize(
-    "option", ["peephole", "cell_clip", "forget_bias", "gate_fn", "live", "clear", "reverse"]
+    ("index", "options"),
+    [(0, ["peephole", "cell_clip", "forget_bias", "live", "clear", "reverse"]), (3, ["gate_fn"])],
 )
-def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, option):
-    check = checks_of("lstm", hidden=64, config=None)[3 if option == "gate_fn" else 0]
-    monkeypatch.setattr(lstm_kernel, "lstm", ignoring(option))
-    with pytest.raises(ArithmeticError, match="is off by"):
-        run_here(check.run)
+def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, index, options):
+    """The options share one compilation of the inputs and of XLA's result."""
+    case = checks_of("lstm", hidden=64, config=None)[index].case | {"inference": False}
+    function, args = trial.materialize(trial.module("lstm").trial, case)
+    expected = Jitted(functools.partial(function, "xla"), *args)()
+
+    def check(option):
+        monkeypatch.setattr(lstm_kernel, "lstm", ignoring(option))
+        actual = Jitted(functools.partial(function, "interpret"), *args)()
+        agreement.check(actual, expected, agreement.TOLERANCES[case["dtype"]])
+
+    check("nothing")
+    for option in options:
+        with pytest.raises(ArithmeticError, match="is off by"):
+            check(option)
 
 
 @pytest.mark.optimize(False)
@@ -188,7 +201,8 @@ def test_a_kernel_that_is_wrong_only_where_it_is_not_timed_fails_a_check(
 def test_every_check_can_be_set_up(name):
     """In one type, since a mistake in a case's options would be the same in each."""
     cases = (c.case for trials in tune.grid(name) for own in trials.checks for c in own)
-    for case in {str(case): case for case in cases if case["dtype"] == "float16"}.values():
+    distinct = {str({**case, "config": None}): case for case in cases if case["dtype"] == "float16"}
+    for case in distinct.values():  # XLA reads no configuration.
 
         def run(case=case):
             function, args = trial.module(name).trial(case)
@@ -205,8 +219,30 @@ def test_the_check_fails_on_any_wrong_array(wrong):
         agreement.check([right[0], right[1] * wrong], right, 0.01)
 
 
+def compare(**specs):
+    xla = Jitted(lambda x: x, np.ones(3))
+    return run_here(lambda: agreement.compile_and_check(xla, specs, autotune=False))
+
+
+def test_a_contender_that_disagrees_or_raises_is_dropped_and_the_rest_are_kept():
+    def spec(divisor, **options):
+        return ContenderSpec(lambda: lambda: np.ones(3) / divisor, 0.01, **options)
+
+    passed, dropped = compare(kernel=spec(2, is_kernel=True), right=spec(1), broken=spec(None))
+    assert (list(passed), list(dropped)) == (["XLA", "right"], ["kernel", "broken"])
+
+
+def test_a_gpu_fault_in_the_kernel_ends_the_job():
+    def fault():
+        raise RuntimeError("illegal address")
+
+    assert list(compare(peer=ContenderSpec(lambda: fault, 0))[1]) == ["peer"]
+    with pytest.raises(RuntimeError, match="illegal address"):
+        compare(kernel=ContenderSpec(lambda: fault, 0, is_kernel=True))
+
+
 @pytest.mark.filterwarnings("error")
-def test_a_turn_lasts_from_its_first_kernel_to_its_last_on_any_stream():
+def test_a_call_lasts_from_its_first_kernel_to_its_last_on_any_stream():
     def stream(number, *events):
         """Each event is a start and a length in microseconds, and a program."""
         text = "events {{ offset_ps: {}000000 duration_ps: {}000000 "
@@ -214,17 +250,20 @@ def test_a_turn_lasts_from_its_first_kernel_to_its_last_on_any_stream():
         lines = " ".join(text.format(*event) for event in events)
         return f'lines {{ id: {number} name: "Stream #{number}" {lines} }}'
 
-    hold_up = f"jit_{gpu_clock._hold_up.__name__}"
-    ours = (1, 9, hold_up), (10, 9, hold_up), (20, 2, "a"), (23, 4, "a"), (50, 9, hold_up)
+    delay = gpu_clock._delay.lower(np.ones(1)).compile().as_text().split()[1].strip(",")
+    ours = (1, 9, delay), (10, 9, delay), (20, 2, "a"), (23, 4, "a"), (50, 9, delay)
     profile = jax.profiler.ProfileData.from_text_proto(
         f"""planes {{ name: "/device:GPU:0" {stream(1, *ours)} {stream(2, (60, 5, "b"))}
         stat_metadata {{ key: 1 value {{ id: 1 name: "hlo_module" }} }} }}"""
     )
-    assert list(gpu_clock._turns(profile)) == pytest.approx([7e-6, 5e-6])
+    assert list(gpu_clock._call_times(profile)) == pytest.approx([7e-6, 5e-6])
 
 
-def test_tune_says_that_it_needs_a_gpu():
-    command = [sys.executable, "-m", "jaxops", "tune"]
-    done = subprocess.run(command, capture_output=True, env={**os.environ, "JAX_PLATFORMS": "cpu"})
-    assert done.returncode == 1
-    assert b"finds no GPU" in done.stderr
+def test_tune_writes_nothing_without_a_gpu(tmp_path):
+    with (
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path)),
+        mock.patch("jax.default_backend", return_value="cpu"),
+        pytest.raises(SystemExit, match="finds no GPU"),
+    ):
+        main(["tune"])
+    assert list(tmp_path.iterdir()) == []

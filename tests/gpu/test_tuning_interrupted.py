@@ -27,13 +27,14 @@ def endless(marker):
     yield Step("waiting")
     while not marker.exists():
         time.sleep(0.01)
-    yield Step("measuring", alone=True)
+    yield Step("measuring", exclusive=True)
     print("measuring", flush=True)
     time.sleep(600)
 
 
 def tune(marker):
-    """The real command, with a trial that never ends and another that is paused for it."""
+    """The real command, with a trial that never ends and another that the first one pauses."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
     jobs = {"busy": busy, "endless": functools.partial(endless, pathlib.Path(marker))}
     with (
         mock.patch("jax.default_backend", return_value="gpu"),
@@ -65,7 +66,7 @@ def test_the_old_table_survives(tmp_path, monkeypatch, how):
             os.killpg(tuning.pid, signal.SIGINT)
         else:
             tuning.kill()
-        _, errors = tuning.communicate(timeout=60)  # A child that lived on would hold the pipes.
+        _, errors = tuning.communicate(timeout=60)  # A surviving worker would hold the pipes.
 
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
