@@ -1,11 +1,10 @@
-"""One LSTM problem, and the contenders that are written in JAX.
+"""The inputs of an LSTM, and the contenders: jaxops, Flax and PyTorch.
 
 Everything is time-major, the native layout of PyTorch and onnxruntime. A forward contender returns
-the outputs. A training contender also returns the gradients of the weights and of x, in the order
-outputs, x, kernel, recurrent kernel, bias.
+the outputs. A training contender returns the outputs, then the gradients of x, the kernel, the
+recurrent kernel and the bias. Flax and PyTorch need their `from_*_result` to reach that form.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,11 +13,11 @@ import jax
 import numpy as np
 
 import jaxops
-from benchmarks.common.timing import Contender, jitted
+from benchmarks.common.timing import Contender, Jitted
 from jaxops import convert
 
 
-class Shape(NamedTuple):
+class LSTMShape(NamedTuple):
     steps: int
     batch: int
     features: int
@@ -32,13 +31,13 @@ class Shape(NamedTuple):
         return 8 * self.steps * self.batch * self.hidden * (self.features + self.hidden)
 
 
-class Problem(NamedTuple):
+class LSTMInputs(NamedTuple):
     weights: jaxops.LSTMWeights
     x: np.ndarray
     d_outputs: np.ndarray
 
 
-def make_problem(shape: Shape, dtype: Any = np.float32) -> Problem:
+def make_inputs(shape: LSTMShape, dtype: Any = np.float32) -> LSTMInputs:
     rng = np.random.default_rng(0)
 
     def normal(*dims: int, scale: float = 1.0) -> Any:
@@ -50,71 +49,107 @@ def make_problem(shape: Shape, dtype: Any = np.float32) -> Problem:
         normal(hidden, 4 * hidden, scale=hidden**-0.5),
         normal(4 * hidden, scale=0.1),
     )
-    return Problem(weights, normal(steps, batch, features), normal(steps, batch, hidden))
+    return LSTMInputs(weights, normal(steps, batch, features), normal(steps, batch, hidden))
 
 
 def jax_contender(
-    outputs: Callable[..., jax.Array], params: Any, problem: Problem, train: bool, *more: Any
-) -> Contender:
+    outputs: Callable[..., jax.Array], params: Any, inputs: LSTMInputs, train: bool, *more: Any
+) -> Jitted:
     def with_gradients(params: Any, x: jax.Array, d_outputs: jax.Array, *more: Any) -> Any:
         ys, pullback = jax.vjp(lambda params, x: outputs(params, x, *more), params, x)
         d_params, d_x = pullback(d_outputs)
         return ys, d_x, d_params
 
     if train:
-        return jitted(with_gradients, params, problem.x, problem.d_outputs, *more)
-    return jitted(outputs, params, problem.x, *more)
+        return Jitted(with_gradients, params, inputs.x, inputs.d_outputs, *more)
+    return Jitted(outputs, params, inputs.x, *more)
 
 
 def ours(
-    problem: Problem,
+    inputs: LSTMInputs,
     train: bool,
     lengths: np.ndarray | None = None,
     resets: np.ndarray | None = None,
     **options: Any,
-) -> Contender:
+) -> Jitted:
     options = {"time_major": True} | options
 
     def outputs(weights: jaxops.LSTMWeights, x: jax.Array, lengths: Any, resets: Any) -> jax.Array:
         return jaxops.lstm(weights, x, seq_lengths=lengths, resets=resets, **options)[1]
 
-    return jax_contender(outputs, problem.weights, problem, train, lengths, resets)
+    return jax_contender(outputs, inputs.weights, inputs, train, lengths, resets)
 
 
 def from_flax_result(result: Any) -> Any:
-    """A training result of `flax_rnn` in the common order. This is not timed."""
     ys, d_x, d_params = result
     ((d_weights,),) = convert.from_flax(d_params)
     return ys, d_x, d_weights
 
 
-def _make_flax_cell(problem: Problem) -> nn.OptimizedLSTMCell:
+def flax_cell(inputs: LSTMInputs) -> nn.OptimizedLSTMCell:
     return nn.OptimizedLSTMCell(
-        problem.d_outputs.shape[-1],
-        param_dtype=problem.x.dtype,
+        inputs.d_outputs.shape[-1],
+        param_dtype=inputs.x.dtype,
         # `apply` traces the initialiser, and the default one refuses 16-bit types.
         recurrent_kernel_init=nn.initializers.zeros,
     )
 
 
-def flax_rnn(problem: Problem, train: bool, unroll: int = 1) -> Contender:
-    rnn = nn.RNN(_make_flax_cell(problem), time_major=True, unroll=unroll)
+def flax_rnn(inputs: LSTMInputs, train: bool, unroll: int = 1) -> Contender:
+    rnn = nn.RNN(flax_cell(inputs), time_major=True, unroll=unroll)
 
     def outputs(params: Any, x: jax.Array) -> Any:
         return rnn.apply({"params": {"cell": params}}, x)
 
-    return jax_contender(outputs, convert.to_flax([(problem.weights,)]), problem, train)
+    return jax_contender(outputs, convert.to_flax([(inputs.weights,)]), inputs, train)
 
 
-def _cell_inputs(problem: Problem) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:
-    return (problem.d_outputs[0], problem.d_outputs[1]), problem.x[0]
+def pytorch(
+    inputs: LSTMInputs, train: bool, lengths: np.ndarray | None = None, device: str = "cpu"
+) -> Contender:
+    """On a GPU, this is cuDNN. Packing and unpacking ragged rows is not timed.
+
+    Both 16-bit types run as float16: PyTorch gives bfloat16 cuDNN's slow algorithm from H = 256.
+    """
+    import torch
+
+    dtype = torch.float16 if inputs.x.dtype.itemsize == 2 else torch.float32
+
+    def tensor(array: Any) -> Any:
+        return torch.tensor(np.asarray(array, np.float32), dtype=dtype, device=device)
+
+    sizes = inputs.x.shape[-1], inputs.d_outputs.shape[-1]
+    lstm = torch.nn.LSTM(*sizes, device=device, dtype=dtype).train(train)
+    state_dict = convert.to_torch([(inputs.weights,)])
+    lstm.load_state_dict({key: tensor(array) for key, array in state_dict.items()})
+    lstm.flatten_parameters()
+    x, d_outputs, packed = tensor(inputs.x), tensor(inputs.d_outputs), None
+    if device == "cuda" and not torch.backends.cudnn.is_acceptable(x):
+        raise RuntimeError("PyTorch would not use cuDNN")
+    if lengths is not None:
+        packed, d_packed = (
+            torch.nn.utils.rnn.pack_padded_sequence(array, lengths.tolist(), enforce_sorted=False)
+            for array in (x, d_outputs)
+        )
+        x, d_outputs = packed.data, d_packed.data
+    leaves = x.requires_grad_(train), lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0
+
+    def contender() -> Any:
+        with torch.inference_mode(not train):
+            ys = lstm(x)[0] if packed is None else lstm(packed)[0].data
+        gradients = torch.autograd.grad(ys, leaves, d_outputs) if train else ()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return packed, ys, *gradients
+
+    contender()  # Load cuDNN now. It takes seconds, during which no other job has to be paused.
+    return contender
 
 
-def our_cell(problem: Problem, implementation: Any) -> Contender:
-    step = functools.partial(jaxops.lstm_cell, implementation=implementation)
-    return jitted(step, problem.weights, *_cell_inputs(problem))
+def from_pytorch_result(result: Any, steps: int) -> list[np.ndarray]:
+    from torch.nn.utils.rnn import pad_packed_sequence as unpack
 
-
-def flax_cell(problem: Problem) -> Contender:
-    cell, params = _make_flax_cell(problem), convert.to_flax([(problem.weights,)])
-    return jitted(cell.apply, {"params": params}, *_cell_inputs(problem))
+    packed, sequences, d_weights = result[0], [x.detach() for x in result[1:3]], result[3:]
+    if packed is not None:
+        sequences = [unpack(packed._replace(data=x), total_length=steps)[0] for x in sequences]
+    return [x.float().cpu().numpy() for x in (*sequences, *(d.t() for d in d_weights))]

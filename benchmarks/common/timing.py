@@ -1,6 +1,5 @@
-"""Time contenders against each other, and print the results as Markdown tables."""
+"""Check and time contenders by the host's clock, and print the results as Markdown tables."""
 
-import os
 import statistics
 import time
 from collections.abc import Mapping, Sequence
@@ -11,15 +10,11 @@ import numpy as np
 
 from jaxops._tuning import agreement, clock
 from jaxops._tuning.clock import Contender as Contender
+from jaxops._tuning.clock import Jitted as Jitted
 from jaxops._tuning.clock import Times as Times
 
-jitted = clock.Jitted
-
-# The cores that XLA uses, and so the threads that a peer gets.
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-_SETTLE_SECONDS = 0.005  # For the last contender's threads to stop spinning.
-_TURN_SECONDS = 0.025
+_SETTLE_SECONDS = 0.005  # For the previous contender's threads to stop spinning.
+_SAMPLE_SECONDS = 0.025
 
 
 def check_agreement(results: Mapping[str, Any], tolerance: float = 1e-4) -> None:
@@ -33,26 +28,28 @@ def check_agreement(results: Mapping[str, Any], tolerance: float = 1e-4) -> None
             raise ArithmeticError(f"{name} disagrees with {first}: {error}") from None
 
 
-def race(contenders: Mapping[str, Contender], rounds: int, seconds: float = 0) -> Times:
-    """`clock.race`, after a call of each contender that is not timed."""
-    for contender in contenders.values():
-        contender()
-    return clock.race(contenders, rounds, seconds, _take_turn)
+def benchmark(
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    seconds: float = 0,
+    tolerance: float | None = 1e-4,
+) -> Times:
+    """Warm the contenders up, check that they agree unless `tolerance` is None, and time them."""
+    if tolerance is None:
+        for contender in contenders.values():
+            contender()
+    else:
+        check_agreement({name: contender() for name, contender in contenders.items()}, tolerance)
+    return clock.benchmark(contenders, rounds, seconds, _sample)
 
 
-def _take_turn(contender: Contender) -> float:
+def _sample(contender: Contender) -> float:
     """Short calls repeat, so that waking the threads and filling the caches do not count."""
     time.sleep(_SETTLE_SECONDS)
     seconds: list[float] = []
-    while sum(seconds) < _TURN_SECONDS:
-        seconds.append(clock.one_call(contender))
+    while sum(seconds) < _SAMPLE_SECONDS:
+        seconds.append(clock.time_one_call(contender))
     return statistics.median(seconds)
-
-
-def best_ratio(times: Times, peer: str, base: str) -> float | str:
-    """A peer with several settings, "peer: this" and "peer: that", counts at its best one."""
-    names = [name for name in times.turns if name.partition(":")[0] == peer]
-    return min((times.ratio(name, base) for name in names), default="")
 
 
 def print_header(title: str, columns: Sequence[str]) -> None:

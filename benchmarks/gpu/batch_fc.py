@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from jax import Array
 
 import jaxops
-from benchmarks.gpu.contenders import Lineup
+from benchmarks.gpu.contenders import Contenders
 from jaxops._dispatch.choice import GpuImplementation
 from jaxops._tuning.kernels import batch_fc as tuning
 from jaxops._tuning.trial import materialize
 
 
-class Heat(NamedTuple):
+class BatchFCCase(NamedTuple):
     dtype: str
     slots: int
     batch: int
@@ -29,53 +29,53 @@ class Heat(NamedTuple):
         return ", ".join([f"{self.dtype} {sizes}", self.activation, *notes])
 
 
-HEATS = [
-    Heat("bfloat16", 128, 2048, 64, 64),
-    Heat("float32", 128, 2048, 64, 64),
-    Heat("float16", 128, 2048, 64, 64, "linear"),
-    Heat("bfloat16", 128, 2048, 64, 64, "sigmoid", slot_axis=1),
-    Heat("bfloat16", 128, 2048, 64, 64, gradients=False),
-    Heat("bfloat16", 100, 10007, 16, 16),
-    Heat("bfloat16", 39, 5000, 120, 72, "tanh"),
-    Heat("bfloat16", 32, 4096, 256, 256),
-    Heat("float32", 32, 2048, 256, 256),
-    Heat("float32", 128, 8192, 8, 8, slot_axis=1),
-    Heat("bfloat16", 3, 100000, 64, 32),
-    Heat("bfloat16", 2048, 100, 64, 64),
-    Heat("bfloat16", 26, 512, 32, 32),
-    Heat("bfloat16", 128, 8192, 11, 19),
+CASES = [
+    BatchFCCase("bfloat16", 128, 2048, 64, 64),
+    BatchFCCase("float32", 128, 2048, 64, 64),
+    BatchFCCase("float16", 128, 2048, 64, 64, "linear"),
+    BatchFCCase("bfloat16", 128, 2048, 64, 64, "sigmoid", slot_axis=1),
+    BatchFCCase("bfloat16", 128, 2048, 64, 64, gradients=False),
+    BatchFCCase("bfloat16", 100, 10007, 16, 16),
+    BatchFCCase("bfloat16", 39, 5000, 120, 72, "tanh"),
+    BatchFCCase("bfloat16", 32, 4096, 256, 256),
+    BatchFCCase("float32", 32, 2048, 256, 256),
+    BatchFCCase("float32", 128, 8192, 8, 8, slot_axis=1),
+    BatchFCCase("bfloat16", 3, 100000, 64, 32),
+    BatchFCCase("bfloat16", 2048, 100, 64, 64),
+    BatchFCCase("bfloat16", 26, 512, 32, 32),
+    BatchFCCase("bfloat16", 128, 8192, 11, 19),
 ]
-REHEARSAL = Heat("float32", 2, 3, 8, 4, slot_axis=1)
+SMOKE_TEST = BatchFCCase("float32", 2, 3, 8, 4, slot_axis=1)
 
 
-def lineup(heat: Heat) -> Lineup:
-    options = {"activation": heat.activation, "slot_axis": heat.slot_axis}
-    function, args = materialize(tuning.trial, heat._asdict())
+def contenders(case: BatchFCCase) -> Contenders:
+    options = {"activation": case.activation, "slot_axis": case.slot_axis}
+    function, args = materialize(tuning.trial, case._asdict())
     x, w, b, y = (array.nbytes for array in args)
     moved = x + w + b + y
-    if heat.gradients:  # Read x, w, y and its gradient, and write three gradients.
-        moved += 2 * x + 2 * w + b + y * (1 if heat.activation == "linear" else 2)
+    if case.gradients:  # Read x, w, y and its gradient, and write three gradients.
+        moved += 2 * x + 2 * w + b + y * (1 if case.activation == "linear" else 2)
     else:
         function = functools.partial(_forward, **options)
-    peers = {"torch.baddbmm": functools.partial(_baddbmm, heat)}
-    return Lineup(function, args, moved, torch_peers=peers)
+    peers = {"torch.baddbmm": functools.partial(_baddbmm, case)}
+    return Contenders(function, args, moved, torch_peers=peers)
 
 
 def _forward(implementation: GpuImplementation, *args: Array, **options: Any) -> list[Array]:
     return [jaxops.batch_fc(*args[:3], implementation=implementation, **options)]
 
 
-def _baddbmm(heat: Heat, x: Any, w: Any, b: Any, dy: Any) -> Callable[[], list[Any]]:
+def _baddbmm(case: BatchFCCase, x: Any, w: Any, b: Any, dy: Any) -> Callable[[], list[Any]]:
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = True
     in_place = {"relu": torch.relu_, "tanh": torch.tanh_, "sigmoid": torch.sigmoid_}
-    activate = in_place.get(heat.activation, lambda y: y)
-    inputs = [tensor.requires_grad_(heat.gradients) for tensor in (x, w, b)]
+    activate = in_place.get(case.activation, lambda y: y)
+    inputs = [tensor.requires_grad_(case.gradients) for tensor in (x, w, b)]
 
     def call() -> list[Any]:
-        y = activate(torch.baddbmm(b[:, None], x.transpose(0, heat.slot_axis), w))
-        y = y.transpose(0, heat.slot_axis)
-        return [y.detach(), *torch.autograd.grad(y, inputs, dy)] if heat.gradients else [y]
+        y = activate(torch.baddbmm(b[:, None], x.transpose(0, case.slot_axis), w))
+        y = y.transpose(0, case.slot_axis)
+        return [y.detach(), *torch.autograd.grad(y, inputs, dy)] if case.gradients else [y]
 
     return call

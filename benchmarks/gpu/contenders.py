@@ -1,7 +1,7 @@
-"""One heat of a GPU kernel's race, timed on the device.
+"""Benchmark one case of a kernel against XLA and its peers, by the GPU's clock.
 
-Each `gpu_<kernel>.py` but the LSTM's has `HEATS`, a `REHEARSAL` that is small enough to interpret,
-and `lineup(heat)`. A *heat* is one problem to race on: a record whose `str` labels its row.
+Each kernel's module in this package has `CASES`, and a `SMOKE_TEST` case that is small enough to
+interpret. A case's `str` labels its row. Each module but `lstm` also has `contenders(case)`.
 """
 
 import functools
@@ -10,26 +10,27 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from benchmarks.common.timing import Contender, Times, best_ratio, jitted
-from benchmarks.gpu.compare import Entrant, Kernel, as_it_is, compare
 from jaxops._tuning import agreement, gpu_clock
-from jaxops._tuning.jobs import Step, Steps
+from jaxops._tuning.agreement import ContenderSpec, compile_and_check
+from jaxops._tuning.clock import Contender, Jitted
+from jaxops._tuning.jobs import Step, Steps, gpu_step
 
-_SLACK = 4  # On the tolerance, for peers: some keep their sums in the 16-bit type.
+_PEER_SLACK = 4  # Multiplies a peer's tolerance, because some peers sum in the 16-bit type.
+_COPIES = 8
 
 
-class Lineup(NamedTuple):
+class Contenders(NamedTuple):
     """Every contender returns the same arrays in the same order.
 
     Attributes:
         function: `function(implementation, *args)` runs both as the kernel and as XLA.
         args: Pytrees of arrays on the device.
-        bytes_moved: The least that must be read and written.
-        jax_peers: Further functions of `args`. Of "name: this" and "name: that", the faster counts.
+        bytes_moved: The fewest bytes that any contender must read and write.
+        jax_peers: Further functions of `args`.
         torch_peers: Each takes `args` as tensors, sets up, and returns the call to be timed.
-        compared: The part of a result in which the peers have to agree.
+        select: The part of a result in which the peers have to agree.
     """
 
     function: Callable[..., Any]
@@ -37,43 +38,46 @@ class Lineup(NamedTuple):
     bytes_moved: int
     jax_peers: Mapping[str, Callable[..., Any]] = {}
     torch_peers: Mapping[str, Callable[..., Callable[[], Any]]] = {}
-    compared: Callable[[Any], Any] = lambda result: result
+    select: Callable[[Any], Any] = lambda result: result
 
 
-def row(lineup: Callable[[Any], Lineup], heat: Any, kernel: Kernel, *, autotune: bool) -> Steps:
-    """A job, which returns the row's figures."""
-    yield Step("starting the profiler", alone=True)
+def row(make: Callable[[Any], Contenders], case: Any, kernel: str, *, autotune: bool) -> Steps:
+    """A job that returns one row of the report. `kernel` is "pallas" or "interpret"."""
+    yield Step("starting the profiler", exclusive=True)
     gpu_clock.warm_up()
     yield Step("making the inputs")
-    function, args, bytes_moved, jax_peers, torch_peers, compared = lineup(heat)
+    function, args, bytes_moved, jax_peers, torch_peers, select = make(case)
     args = jax.device_put(args)
     tolerance = agreement.TOLERANCES[_narrowest_float(args)]
 
-    def ours(implementation: str) -> Contender:
-        return jitted(functools.partial(function, implementation), *args)
+    def ours(implementation: str) -> Jitted:
+        return Jitted(functools.partial(function, implementation), *args)
 
-    def peer(build: Callable[..., Contender], *inputs: Any) -> Entrant:
-        def in_order(result: Any) -> Any:
-            return jax.tree.map(_as_array, compared(result))
+    def peer(*build: Any) -> ContenderSpec:
+        how = {"convert": functools.partial(jax.tree.map, _as_array), "select": select}
+        return ContenderSpec(functools.partial(*build), _PEER_SLACK * tolerance, **how)
 
-        return Entrant(lambda: (build(*inputs), in_order), _SLACK * tolerance, compared)
+    specs = {"kernel": ContenderSpec(lambda: ours(kernel), tolerance, is_kernel=True)}
+    specs |= {name: peer(Jitted, f, *args) for name, f in jax_peers.items()}
+    specs |= {name: peer(_in_torch, set_up, args) for name, set_up in torch_peers.items()}
+    copy = Jitted(_copy, gpu_clock.large_buffer())
+    copied_bytes = 2 * _COPIES * copy().nbytes
 
-    entrants = {"kernel": Entrant(lambda: as_it_is(ours(kernel)), tolerance)}
-    entrants |= {name: peer(jitted, f, *args) for name, f in jax_peers.items()}
-    entrants |= {name: peer(_in_torch, set_up, args) for name, set_up in torch_peers.items()}
-    copy, copied_bytes = gpu_clock.copying()
-
-    def race(contenders: Mapping[str, Contender]) -> Times:
-        return gpu_clock.race({**contenders, "copy": copy})
-
-    times, notes = yield from compare(ours("xla"), entrants, race, autotune=autotune)
+    passed, dropped = yield from compile_and_check(ours("xla"), specs, autotune=autotune)
+    yield gpu_step("timing")
+    times = gpu_clock.benchmark({**passed, "copy": copy})
     copy_rate, figures = copied_bytes / times.seconds("copy"), {}
-    if "kernel" in times.turns:
+    if "kernel" in passed:
         figures["kernel, µs"] = 1e6 * times.seconds("kernel")
         figures["Of a copy's rate"] = f"{bytes_moved / times.seconds('kernel') / copy_rate:.0%}"
-        peers = (name.partition(":")[0] for name in times.turns if name not in ("kernel", "copy"))
-        figures |= {f"{name} / kernel": best_ratio(times, name, "kernel") for name in peers}
-    return {**figures, "Copy, TB/s": copy_rate / 1e12, "notes": notes, "seconds": times.turns}
+        figures |= {f"{n} / kernel": times.ratio(n, "kernel") for n in passed if n != "kernel"}
+    return {**figures, "Copy, TB/s": copy_rate / 1e12, "dropped": dropped, "seconds": times.samples}
+
+
+def _copy(x: Array) -> Array:
+    for _ in range(_COPIES):
+        x = lax.optimization_barrier(x + 1)
+    return x
 
 
 def _narrowest_float(args: Any) -> str:
@@ -87,7 +91,7 @@ def _in_torch(set_up: Callable[..., Callable[[], Any]], args: Any) -> Contender:
     call = set_up(*jax.tree.map(torch.from_dlpack, args))
 
     def contender(after: Array) -> Any:
-        torch.from_dlpack(after)  # PyTorch's stream now waits for it, and the host does not.
+        torch.from_dlpack(after)  # Makes PyTorch's stream wait for `after`, but not the host.
         result = call()
         if torch.cuda.is_available():
             torch.cuda.synchronize()

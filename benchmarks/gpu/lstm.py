@@ -3,28 +3,26 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.common import lstm as lstm_problem
-from benchmarks.common.lstm import Shape
-from benchmarks.common.timing import Times, best_ratio, race
-from benchmarks.gpu import cudnn_peer
-from benchmarks.gpu.compare import Entrant, Kernel, as_it_is, compare
-from jaxops._tuning.jobs import Step, Steps
+from benchmarks.common import lstm
+from benchmarks.common.lstm import LSTMShape
+from benchmarks.common.timing import Times, benchmark
+from jaxops._tuning.agreement import ContenderSpec, compile_and_check
+from jaxops._tuning.jobs import Step, Steps, gpu_step
 
 # As a fraction of the largest value. The peers keep c or their sums over time in 16 bits.
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 5e-3}
 _PEER_TOLERANCES = {**_TOLERANCES, "bfloat16": 0.25, "float16": 4e-2}
-_NO_KERNEL = "kernel is left out: it did not launch"
 
 
-class Heat(NamedTuple):
+class LSTMCase(NamedTuple):
     dtype: str
-    shape: Shape
+    shape: LSTMShape
     train: bool = True
     rows: Literal["full", "ragged", "resets"] = "full"
 
@@ -33,63 +31,70 @@ class Heat(NamedTuple):
         return f"{self.dtype} {self.shape}, {'training' if self.train else 'forward'}{rows}"
 
 
-def _square(batch: int, hidden: int) -> Shape:
-    return Shape(256, batch, hidden, hidden)
+def _square(batch: int, hidden: int) -> LSTMShape:
+    return LSTMShape(256, batch, hidden, hidden)
 
 
 _THREE_SIZES = _square(64, 256), _square(16, 128), _square(16, 768)
-HEADLINES = [Heat("float16", shape, train) for train in (True, False) for shape in _THREE_SIZES]
-HEATS = [  # In order of worth.
-    *(Heat("float16", _square(b, h)) for b, h in itertools.product((64, 16), (256, 128, 512, 768))),
-    *(Heat("float16", _square(64, hidden), rows="ragged") for hidden in (128, 256, 512, 768)),
-    *(Heat("float32", _square(64, hidden)) for hidden in (512, 128)),
-    *(Heat("bfloat16", _square(64, hidden)) for hidden in (256, 512)),
-    *(Heat("float16", shape, train=False) for shape in _THREE_SIZES),
-    Heat("float16", _square(64, 256), rows="resets"),
-    *(Heat("float16", Shape(*s)) for s in [(100, 5, 40, 100), (35, 20, 650, 650)]),
-    *(Heat("float16", Shape(*s)) for s in [(1024, 16, 256, 256), (128, 512, 256, 256)]),
+HEADLINES = [LSTMCase("float16", shape, train) for train in (True, False) for shape in _THREE_SIZES]
+CASES = [  # The most useful first.
+    *(
+        LSTMCase("float16", _square(b, h))
+        for b, h in itertools.product((64, 16), (256, 128, 512, 768))
+    ),
+    *(LSTMCase("float16", _square(64, hidden), rows="ragged") for hidden in (128, 256, 512, 768)),
+    *(LSTMCase("float32", _square(64, hidden)) for hidden in (512, 128)),
+    *(LSTMCase("bfloat16", _square(64, hidden)) for hidden in (256, 512)),
+    *(LSTMCase("float16", shape, train=False) for shape in _THREE_SIZES),
+    LSTMCase("float16", _square(64, 256), rows="resets"),
+    *(LSTMCase("float16", LSTMShape(*s)) for s in [(100, 5, 40, 100), (35, 20, 650, 650)]),
+    *(LSTMCase("float16", LSTMShape(*s)) for s in [(1024, 16, 256, 256), (128, 512, 256, 256)]),
 ]
-REHEARSAL = Heat("float16", Shape(2, 2, 4, 8))
+SMOKE_TEST = LSTMCase("float16", LSTMShape(2, 2, 4, 8))
 
 
 def row(
-    heat: Heat, kernel: Kernel | None, *, autotune: bool, unrolls: Sequence[int] = (4, 8, 16)
+    case: LSTMCase, kernel: str | None, *, autotune: bool, unrolls: Sequence[int] = (4, 8, 16)
 ) -> Steps:
-    """A job. With no `kernel` the others are still timed."""
+    """A job that returns one row of the report. If `kernel` is None, only the others are timed."""
     yield Step("making the inputs")
-    problem = lstm_problem.make_problem(heat.shape, jnp.dtype(heat.dtype))
-    (steps, batch, _, _), train, rng = heat.shape, heat.train, np.random.default_rng(1)
-    lengths = rng.integers(1, steps + 1, batch, np.int32) if heat.rows == "ragged" else None
-    resets = rng.random((steps, batch)) < 0.02 if heat.rows == "resets" else None
-    ours = functools.partial(lstm_problem.ours, problem, train, lengths, resets)
+    inputs = lstm.make_inputs(case.shape, jnp.dtype(case.dtype))
+    (steps, batch, _, _), train, rng = case.shape, case.train, np.random.default_rng(1)
+    lengths = rng.integers(1, steps + 1, batch, np.int32) if case.rows == "ragged" else None
+    resets = rng.random((steps, batch)) < 0.02 if case.rows == "resets" else None
+    ours = functools.partial(lstm.ours, inputs, train, lengths, resets)
     on_gpu = jax.default_backend() == "gpu"
-    tolerance, for_peers = _TOLERANCES[heat.dtype], _PEER_TOLERANCES[heat.dtype]
+    tolerance, for_peers = _TOLERANCES[case.dtype], _PEER_TOLERANCES[case.dtype]
 
-    def flax(unroll: int) -> Any:
-        contender = lstm_problem.flax_rnn(problem, train, unroll)
-        return (contender, lstm_problem.from_flax_result) if train else as_it_is(contender)
-
-    entrants = {}
+    specs = {}
     if kernel:
-        entrants["kernel"] = Entrant(lambda: as_it_is(ours(implementation=kernel)), tolerance)
+        specs["kernel"] = ContenderSpec(
+            lambda: ours(implementation=kernel), tolerance, is_kernel=True
+        )
     if resets is None:
-        cudnn = problem, train, lengths, "cuda" if on_gpu else "cpu"
-        entrants["cuDNN"] = Entrant(functools.partial(cudnn_peer.pytorch, *cudnn), for_peers)
-    for unroll in unrolls if heat.rows == "full" else ():
-        build = functools.partial(flax, unroll)
-        entrants[f"Flax: unroll={unroll}"] = Entrant(build, for_peers)
+        build = functools.partial(lstm.pytorch, inputs, train, lengths, "cuda" if on_gpu else "cpu")
+        convert = functools.partial(lstm.from_pytorch_result, steps=steps)
+        specs["cuDNN"] = ContenderSpec(build, for_peers, convert=convert)
+    for unroll in unrolls if case.rows == "full" else ():
+        build = functools.partial(lstm.flax_rnn, inputs, train, unroll)
+        convert = lstm.from_flax_result if train else lambda outputs: outputs
+        specs[f"Flax: unroll={unroll}"] = ContenderSpec(build, for_peers, convert=convert)
 
-    timer = functools.partial(race, rounds=5 if on_gpu else 1)
     xla = ours(implementation="xla")
-    times, notes = yield from compare(xla, entrants, timer, autotune=autotune, norm=np.inf)
-    return {**_figures(times), "notes": notes if kernel else [_NO_KERNEL, *notes]}
+    passed, dropped = yield from compile_and_check(xla, specs, autotune=autotune, norm=np.inf)
+    if not kernel:
+        dropped["kernel"] = "it did not launch"
+    yield gpu_step("timing")
+    times = benchmark(passed, rounds=5 if on_gpu else 1, tolerance=None)
+    return {**_figures(times), "dropped": dropped, "seconds": times.samples}
 
 
-def _figures(times: Times) -> dict[str, Any]:
-    peers = dict.fromkeys(name.partition(":")[0] for name in times.turns)
-    ours = [name for name in ("kernel", "XLA") if name in peers]
-    figures: dict[str, Any] = {f"{name}, ms": times.milliseconds(name) for name in ours}
-    for base, peer in itertools.product(ours, peers):
+def _figures(times: Times) -> dict[str, float]:
+    """Flax has a contender for each `unroll`, and the fastest counts."""
+    ours = [name for name in ("kernel", "XLA") if name in times.samples]
+    figures = {f"{name}, ms": times.milliseconds(name) for name in ours}
+    for base, peer in itertools.product(ours, times.samples):
         if peer not in ("kernel", base):
-            figures[f"{peer} / {base}"] = best_ratio(times, peer, base)
-    return figures | {"seconds": times.turns}
+            column = f"{peer.partition(':')[0]} / {base}"
+            figures[column] = min(times.ratio(peer, base), figures.get(column, np.inf))
+    return figures

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,57 +11,65 @@ from jaxops._tuning.jobs import Failure
 
 _TITLES = {
     "launch": "each kernel's first launch, checked against XLA",
-    "headline": "T, B, I, H, with no autotuning for anyone, and Flax at unroll=8",
-    "survey": "no autotuning for anyone, and a peer counts at its best setting",
+    "headline": "T, B, I, H, with no autotuning, and Flax at unroll=8",
+    "survey": "no autotuning, and a peer counts at its best setting",
     "cpu": "the C++ kernels on this machine, and LSTM training in float32 at T, B, I, H",
     "test": "only the tests that did not pass",
     "tune": "only the trials that did not pass",
-    "race": "XLA and the peers in JAX are autotuned, and a peer counts at its best setting",
+    "autotuned": "XLA and the peers in JAX are autotuned, and a peer counts at its best setting",
 }
 
 
-class Key(NamedTuple):
+class JobKey(NamedTuple):
     stage: str
     kernel: str
     name: str
 
 
-class Journal:
-    """One card's results. Those for another version of a kernel stay in the file, and do not count.
+class ResultLog:
+    """One GPU's results. Results for another version of a kernel stay in the file but are ignored.
 
     Args:
-        path: The file of lines. The tables go beside it, under `heading`.
-        stamps: What identifies each kernel now.
+        path: The JSON Lines file. The Markdown file is written beside it.
+        heading: The title of the Markdown file.
+        stamps: The current stamp of each kernel.
         retry: Whether to forget the failures so far.
     """
 
     def __init__(self, path: Path, heading: str, stamps: Mapping[str, str], *, retry: bool) -> None:
         self._path, self._heading, self._stamps = path, heading, stamps
-        self.outcomes: dict[Key, Any] = {}
+        self.outcomes: dict[JobKey, Any] = {}
         for line in path.read_text("utf-8-sig").splitlines() if path.exists() else ():
             with contextlib.suppress(json.JSONDecodeError):  # A kill can cut a line short.
                 self._load(json.loads(line))
         if retry:
-            self.outcomes = {key: x for key, x in self.outcomes.items() if not _trouble(x)}
+            self.outcomes = {key: x for key, x in self.outcomes.items() if not _error_text(x)}
 
-    def add(self, key: Key, outcome: Any) -> None:
+    def add(self, key: JobKey, outcome: Any) -> None:
         self.outcomes[key] = outcome
         value = (
             {"failure": outcome._asdict()} if isinstance(outcome, Failure) else {"result": outcome}
         )
         line = json.dumps({**key._asdict(), "stamp": self._stamps.get(key.kernel), **value})
         with self._path.open("a", encoding="utf-8") as file:
-            file.write(f"\n{line}")  # It never continues a line that was cut short.
+            file.write(f"\n{line}")  # The newline comes first, in case the last line was cut short.
         draft = self._path.with_suffix(".draft")
         draft.write_text("\n".join(self._lines()) + "\n", "utf-8")
         draft.replace(self._path.with_suffix(".md"))
-        print(f"{key.stage} {key.kernel}: {key.name}: {_summary(outcome)}", flush=True)
+        cells = [cell for pair in _figures(outcome).items() for cell in pair]
+        summary = _error_text(outcome) or "passed", format_row(*cells) if cells else ""
+        print(f"{key.stage} {key.kernel}: {key.name}:", *summary, flush=True)
+
+    def has_failure(self) -> bool:
+        """Whether a job failed or our kernel was dropped from a row. Peers do not count."""
+        outcomes = self.outcomes.values()
+        return any(isinstance(x, Failure) or "kernel" in x.get("dropped", ()) for x in outcomes)
 
     def of(self, stage: str, kernel: str) -> dict[str, Any]:
         return {key.name: x for key, x in self.outcomes.items() if key[:2] == (stage, kernel)}
 
     def _load(self, line: Mapping[str, Any]) -> None:
-        key = Key(*(line[field] for field in Key._fields))
+        key = JobKey(*(line[field] for field in JobKey._fields))
         if line["stamp"] == self._stamps.get(key.kernel, line["stamp"]):
             self.outcomes[key] = Failure(**line["failure"]) if "failure" in line else line["result"]
 
@@ -74,7 +82,7 @@ class Journal:
         for (stage, kernel), rows in sections.items():
             yield f"\n## {' '.join(filter(None, (stage, kernel)))}: {_TITLES[stage]}\n"
             if stage in ("test", "tune"):
-                count, rows = len(rows), {name: x for name, x in rows.items() if _trouble(x)}
+                count, rows = len(rows), {name: x for name, x in rows.items() if _error_text(x)}
                 yield f"{count - len(rows)} of {count} jobs so far passed.\n"
             yield from _table(rows)
 
@@ -86,22 +94,18 @@ def _table(rows: Mapping[str, Any]) -> Iterator[str]:
         yield format_row("Job", *columns, "Outcome")
         yield "|---" * (len(columns) + 2) + "|"
     for name, outcome in rows.items():
-        cells: Sequence[Any] = [figures[name].get(column, "") for column in columns]
-        yield format_row(name, *cells, (_trouble(outcome) or "passed").replace("|", "/"))
+        cells = [figures[name].get(column, "") for column in columns]
+        yield format_row(name, *cells, (_error_text(outcome) or "passed").replace("|", "/"))
 
 
 def _figures(outcome: Any) -> dict[str, Any]:
-    """Lists and mappings, such as each round's times, are only for the file of lines."""
+    """Lists and mappings, such as each round's times, go only in the JSON Lines file."""
     items = () if isinstance(outcome, Failure) else outcome.items()
     return {column: value for column, value in items if isinstance(value, float | str)}
 
 
-def _trouble(outcome: Any) -> str:
+def _error_text(outcome: Any) -> str:
     if isinstance(outcome, Failure):
         return f"{outcome.status} {outcome.reason}"
-    return "; ".join(outcome.get("notes", ()))
-
-
-def _summary(outcome: Any) -> str:
-    cells = (cell for pair in _figures(outcome).items() for cell in pair)
-    return f"{_trouble(outcome) or 'passed'} {format_row(*cells) if _figures(outcome) else ''}"
+    dropped = (f"{name} is dropped: {why}" for name, why in outcome.get("dropped", {}).items())
+    return "skipped" if outcome.get("skipped") else "; ".join(dropped)

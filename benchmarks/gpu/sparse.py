@@ -1,4 +1,4 @@
-"""The sparse kernels' heats. The bytes count a dense row each time that an entry names it."""
+"""The sparse kernels on a GPU. A dense row's bytes count once for each entry that reads it."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -8,47 +8,47 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxops
-from benchmarks.common.sparse import Bags, Product
-from benchmarks.gpu.contenders import Lineup
+from benchmarks.common.inputs import Bags, Product
+from benchmarks.gpu.contenders import Contenders
 
 
-class Heat(NamedTuple):
+class SparseCase(NamedTuple):
     op: Literal["CSR @ dense", "sampled", "bag", "bag with gradient", "scatter-add"]
-    case: Any  # A `Product` for the first two, and else `Bags`.
+    sizes: Any  # A `Product` for "CSR @ dense" and "sampled", and otherwise `Bags`.
     dtype: str = "float32"
 
     def __str__(self) -> str:
-        return f"{self.op}, {self.case}, {self.dtype}"
+        return f"{self.op}, {self.sizes}, {self.dtype}"
 
 
-HEATS = [
-    Heat("CSR @ dense", Product(400_000, 10, 64)),
-    Heat("CSR @ dense", Product(400_000, 10, 64, "skewed")),
-    Heat("CSR @ dense", Product(100_000, 20, 300), "bfloat16"),
-    Heat("CSR @ dense", Product(800_000, 5, 19)),
-    Heat("CSR @ dense", Product(400_000, 10, 1)),
-    Heat("sampled", Product(200_000, 10, 128)),
-    Heat("bag", Bags(1_000_000, 32, 4096, 16)),
-    Heat("bag", Bags(500_000, 128, 16_384, 50)),
-    Heat("bag", Bags(500_000, 128, 16_384, 50, "Zipf"), "bfloat16"),
-    Heat("bag with gradient", Bags(500_000, 128, 16_384, 50, "Zipf")),
-    Heat("scatter-add", Bags(100_000, 128, 500_000, 1)),
-    Heat("scatter-add", Bags(100_000, 128, 500_000, 1, "one")),
-    Heat("scatter-add", Bags(100_000, 128, 500_000, 1), "bfloat16"),
-    Heat("scatter-add", Bags(100_000, 128, 500_000, 1, "Zipf"), "bfloat16"),
+CASES = [
+    SparseCase("CSR @ dense", Product(400_000, 10, 64)),
+    SparseCase("CSR @ dense", Product(400_000, 10, 64, "skewed")),
+    SparseCase("CSR @ dense", Product(100_000, 20, 300), "bfloat16"),
+    SparseCase("CSR @ dense", Product(800_000, 5, 19)),
+    SparseCase("CSR @ dense", Product(400_000, 10, 1)),
+    SparseCase("sampled", Product(200_000, 10, 128)),
+    SparseCase("bag", Bags(1_000_000, 32, 4096, 16)),
+    SparseCase("bag", Bags(500_000, 128, 16_384, 50)),
+    SparseCase("bag", Bags(500_000, 128, 16_384, 50, "Zipf"), "bfloat16"),
+    SparseCase("bag with gradient", Bags(500_000, 128, 16_384, 50, "Zipf")),
+    SparseCase("scatter-add", Bags(100_000, 128, 500_000, 1)),
+    SparseCase("scatter-add", Bags(100_000, 128, 500_000, 1, "one")),
+    SparseCase("scatter-add", Bags(100_000, 128, 500_000, 1), "bfloat16"),
+    SparseCase("scatter-add", Bags(100_000, 128, 500_000, 1, "Zipf"), "bfloat16"),
 ]
-REHEARSAL = Heat("bag", Bags(9, 8, 4, 3))
+SMOKE_TEST = SparseCase("bag", Bags(9, 8, 4, 3))
 
 
-def lineup(heat: Heat) -> Lineup:
-    if isinstance(heat.case, Product):
-        return _sampled(heat) if heat.op == "sampled" else _product(heat)
-    return _scatter_add(heat) if heat.op == "scatter-add" else _bag(heat)
+def contenders(case: SparseCase) -> Contenders:
+    if isinstance(case.sizes, Product):
+        return _sampled(case) if case.op == "sampled" else _product(case)
+    return _scatter_add(case) if case.op == "scatter-add" else _bag(case)
 
 
-def _product(heat: Heat) -> Lineup:
-    size, (indices, offsets) = heat.case.size, _structure(heat.case)
-    values, dense = _normal(heat, len(indices)), _normal(heat, size, heat.case.width)
+def _product(case: SparseCase) -> Contenders:
+    size, (indices, offsets) = case.sizes.size, _structure(case.sizes)
+    values, dense = _normal(case, len(indices)), _normal(case, size, case.sizes.width)
 
     def function(implementation: Any, indices: Any, offsets: Any, values: Any, dense: Any) -> Any:
         matrix = jaxops.CSR(values, indices, offsets, (size, size))
@@ -58,16 +58,16 @@ def _product(heat: Heat) -> Lineup:
         import torch
 
         matrix = torch.sparse_csr_tensor(offsets, indices, values, (size, size))
-        operand = dense[:, 0] if heat.case.width == 1 else dense  # Takes cuSPARSE's SpMV.
+        operand = dense[:, 0] if case.sizes.width == 1 else dense  # Takes cuSPARSE's SpMV.
         return lambda: (matrix @ operand).view(size, -1)
 
-    moved = _row_bytes(heat) * (len(indices) + size) + indices.nbytes + values.nbytes
-    return Lineup(function, (indices, offsets, values, dense), moved, {}, {"PyTorch": pytorch})
+    moved = _row_bytes(case) * (len(indices) + size) + indices.nbytes + values.nbytes
+    return Contenders(function, (indices, offsets, values, dense), moved, {}, {"PyTorch": pytorch})
 
 
-def _sampled(heat: Heat) -> Lineup:
-    size, (indices, offsets) = heat.case.size, _structure(heat.case)
-    a = _normal(heat, size, heat.case.width)
+def _sampled(case: SparseCase) -> Contenders:
+    size, (indices, offsets) = case.sizes.size, _structure(case.sizes)
+    a = _normal(case, size, case.sizes.width)
 
     def function(implementation: Any, indices: Any, offsets: Any, a: Any, b: Any) -> Any:
         pattern = jaxops.CSR(None, indices, offsets, (size, size))
@@ -79,13 +79,13 @@ def _sampled(heat: Heat) -> Lineup:
         pattern = torch.sparse_csr_tensor(offsets, indices, a.new_zeros(len(indices)), (size, size))
         return lambda: torch.sparse.sampled_addmm(pattern, a, b.T, beta=0).values()
 
-    moved = _row_bytes(heat) * (len(indices) + size) + 2 * indices.nbytes
-    return Lineup(function, (indices, offsets, a, a[::-1]), moved, {}, {"PyTorch": pytorch})
+    moved = _row_bytes(case) * (len(indices) + size) + 2 * indices.nbytes
+    return Contenders(function, (indices, offsets, a, a[::-1]), moved, {}, {"PyTorch": pytorch})
 
 
-def _bag(heat: Heat) -> Lineup:
-    case, gradient = heat.case, heat.op == "bag with gradient"
-    ids, table = jnp.asarray(case.ids()), _normal(heat, case.rows, case.width)
+def _bag(case: SparseCase) -> Contenders:
+    sizes, gradient = case.sizes, case.op == "bag with gradient"
+    ids, table = jnp.asarray(sizes.ids()), _normal(case, sizes.rows, sizes.width)
 
     def run(pool: Callable[[Any], Any], table: Any) -> Any:
         sums, pullback = jax.vjp(pool, table)
@@ -100,10 +100,8 @@ def _bag(heat: Heat) -> Lineup:
     def pytorch(ids: Any, table: Any) -> Callable[[], Any]:
         import torch
 
-        table, offsets = (
-            table.requires_grad_(gradient),
-            torch.arange(case.batch).to(ids) * case.length,
-        )
+        table.requires_grad_(gradient)
+        offsets = torch.arange(sizes.batch).to(ids) * sizes.length
 
         def call() -> Any:
             sums = torch.nn.functional.embedding_bag(ids.view(-1), table, offsets, mode="sum")
@@ -111,23 +109,23 @@ def _bag(heat: Heat) -> Lineup:
 
         return call
 
-    moved = _row_bytes(heat) * (ids.size + case.batch) + ids.nbytes
+    moved = _row_bytes(case) * (ids.size + sizes.batch) + ids.nbytes
     moved = 2 * moved + table.nbytes if gradient else moved
-    return Lineup(function, (ids, table), moved, {"Plain JAX": indexed}, {"PyTorch": pytorch})
+    return Contenders(function, (ids, table), moved, {"Plain JAX": indexed}, {"PyTorch": pytorch})
 
 
-def _scatter_add(heat: Heat) -> Lineup:
+def _scatter_add(case: SparseCase) -> Contenders:
     """Every contender copies the table."""
-    case = heat.case
-    ids, table = jnp.asarray(case.ids()[:, 0]), _normal(heat, case.rows, case.width)
-    rows = _normal(heat, case.batch, case.width)
-    if case.kind == "Zipf":  # The peers add in 16 bits, and would lose a long sum.
+    sizes = case.sizes
+    ids, table = jnp.asarray(sizes.ids()[:, 0]), _normal(case, sizes.rows, sizes.width)
+    rows = _normal(case, sizes.batch, sizes.width)
+    if sizes.kind == "Zipf":  # The peers add in 16 bits, and would lose a long sum.
         rows = rows.at[200:].set(0)
 
     def function(implementation: Any, table: Any, ids: Any, rows: Any) -> Any:
         return jaxops.embedding_scatter_add(table, ids, rows, implementation=implementation)
 
-    return Lineup(
+    return Contenders(
         function,
         (table, ids, rows),
         2 * table.nbytes + ids.nbytes + rows.nbytes,
@@ -136,18 +134,18 @@ def _scatter_add(heat: Heat) -> Lineup:
     )
 
 
-def _structure(case: Product) -> tuple[jax.Array, jax.Array]:
+def _structure(sizes: Product) -> tuple[jax.Array, jax.Array]:
     """Indices and offsets. The columns are sorted and unique, as PyTorch requires."""
-    rows, columns = case.coordinates()
-    places = np.sort(rows.astype(np.int64) * case.size + columns)
-    rows, columns = np.divmod(places[np.diff(places, prepend=-1) != 0], case.size)
-    offsets = np.searchsorted(rows, np.arange(case.size + 1))
+    rows, columns = sizes.coordinates()
+    places = np.sort(rows.astype(np.int64) * sizes.size + columns)
+    rows, columns = np.divmod(places[np.diff(places, prepend=-1) != 0], sizes.size)
+    offsets = np.searchsorted(rows, np.arange(sizes.size + 1))
     return jnp.asarray(columns, jnp.int32), jnp.asarray(offsets, jnp.int32)
 
 
-def _normal(heat: Heat, *shape: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(len(shape), impl="rbg"), shape, heat.dtype)
+def _normal(case: SparseCase, *shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(len(shape), impl="rbg"), shape, case.dtype)
 
 
-def _row_bytes(heat: Heat) -> int:
-    return heat.case.width * jnp.dtype(heat.dtype).itemsize
+def _row_bytes(case: SparseCase) -> int:
+    return case.sizes.width * jnp.dtype(case.dtype).itemsize

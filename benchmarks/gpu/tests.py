@@ -1,4 +1,4 @@
-"""The GPU report's jobs that run `tests/gpu`. Each test is one, so that a hang has a name."""
+"""The GPU report's jobs that run `tests/gpu`. Each test is a job, so a hang names its test."""
 
 import contextlib
 import io
@@ -26,7 +26,7 @@ class _Observer:
 
 def collect(kernel: str) -> Steps:
     yield Step("collecting")
-    files = ["lanes", kernel] if kernel == "reduce" else [kernel]  # The simplest user of lanes.
+    files = ["lanes", kernel] if kernel == "reduce" else [kernel]  # No simpler kernel uses lanes.
     paths = (str(_ROOT / f"tests/gpu/test_{name}.py") for name in files)
     return {"tests": _pytest("--collect-only", *paths).collected}
 
@@ -35,16 +35,16 @@ def run(test: str) -> Steps:
     yield Step("running the test")
     reports = _pytest(str(_ROOT / test)).reports
     for report in reports:
-        if report.failed:  # A RuntimeError retires the process, whose GPU may be in a bad state.
+        if report.failed:  # The GPU may be in a bad state, and a RuntimeError ends the worker.
             crash = getattr(report.longrepr, "reprcrash", None)
             raise RuntimeError(crash.message if crash else report.longreprtext)
-    return {"notes": ["skipped"]} if any(report.skipped for report in reports) else {}
+    return {"skipped": True} if any(report.skipped for report in reports) else {}
 
 
 def _pytest(*arguments: str) -> _Observer:
     import pytest
 
-    # The rest of the suite's settings need more to be installed, and a JAX that has not started.
+    # Skip tests/conftest.py, which needs more packages and must run before JAX starts.
     options = [f"--confcutdir={_ROOT / 'tests/gpu'}", "-o", "addopts=", "-p", "no:cacheprovider"]
     observer = _Observer()
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxops
-from benchmarks.gpu.contenders import Lineup
+from benchmarks.gpu.contenders import Contenders
 
 
-class Heat(NamedTuple):
+class TopKCase(NamedTuple):
     rows: int
     width: int
     k: int
@@ -24,53 +24,53 @@ class Heat(NamedTuple):
         return f"{self.rows} x {self.width}, k = {self.k}, {self.dtype}{values}"
 
 
-HEATS = (
-    Heat(64, 131072, 64),
-    Heat(64, 131072, 64, values="ascending"),
-    Heat(64, 131072, 64, values="constant"),
-    Heat(64, 131072, 256),
-    Heat(256, 131072, 8),
-    Heat(256, 131072, 64, "bfloat16"),
-    Heat(1, 50257, 50),
-    Heat(1, 20_000_003, 100),
-    Heat(1024, 50257, 50, "bfloat16"),
-    Heat(2048, 32768, 256),
-    Heat(4096, 4096, 1),
-    Heat(8192, 4096, 64, "float16"),
-    Heat(16384, 1000, 32),
-    Heat(65536, 64, 8),
+CASES = (
+    TopKCase(64, 131072, 64),
+    TopKCase(64, 131072, 64, values="ascending"),
+    TopKCase(64, 131072, 64, values="constant"),
+    TopKCase(64, 131072, 256),
+    TopKCase(256, 131072, 8),
+    TopKCase(256, 131072, 64, "bfloat16"),
+    TopKCase(1, 50257, 50),
+    TopKCase(1, 20_000_003, 100),
+    TopKCase(1024, 50257, 50, "bfloat16"),
+    TopKCase(2048, 32768, 256),
+    TopKCase(4096, 4096, 1),
+    TopKCase(8192, 4096, 64, "float16"),
+    TopKCase(16384, 1000, 32),
+    TopKCase(65536, 64, 8),
 )
-REHEARSAL = Heat(3, 20, 2)
+SMOKE_TEST = TopKCase(3, 20, 2)
 
 
-def lineup(heat: Heat) -> Lineup:
+def contenders(case: TopKCase) -> Contenders:
     def function(implementation: Any, x: Array) -> tuple[Array, Array]:
-        return jaxops.top_k(x, heat.k, implementation=implementation)
+        return jaxops.top_k(x, case.k, implementation=implementation)
 
     def with_torch(x: Any) -> Callable[[], Any]:
-        return lambda: tuple(x.topk(heat.k))
+        return lambda: tuple(x.topk(case.k))
 
-    x = _data(heat)
-    return Lineup(
+    x = _data(case)
+    return Contenders(
         function,
         (x,),
-        bytes_moved=x.nbytes + heat.rows * heat.k * (x.itemsize + 4),
+        bytes_moved=x.nbytes + case.rows * case.k * (x.itemsize + 4),
         jax_peers={
-            "lax.top_k": lambda x: tuple(lax.top_k(x, heat.k)),
-            "lax.top_k, unstable": lambda x: tuple(lax.top_k(x, heat.k, is_stable=False)),
+            "lax.top_k": lambda x: tuple(lax.top_k(x, case.k)),
+            "lax.top_k, unstable": lambda x: tuple(lax.top_k(x, case.k, is_stable=False)),
         },
         torch_peers={"PyTorch": with_torch},
-        compared=lambda result: result[0],  # Two of the peers break ties as they like.
+        select=lambda result: result[0],  # Only the values: two peers break ties in any order.
     )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _data(heat: Heat) -> Array:
-    shape = heat.rows, heat.width
-    match heat.values:
+def _data(case: TopKCase) -> Array:
+    shape = case.rows, case.width
+    match case.values:
         case "normal":
-            return jax.random.normal(jax.random.key(0), shape).astype(heat.dtype)
+            return jax.random.normal(jax.random.key(0), shape).astype(case.dtype)
         case "ascending":
-            return lax.broadcasted_iota(heat.dtype, shape, 1)
+            return lax.broadcasted_iota(case.dtype, shape, 1)
         case "constant":
-            return jnp.ones(shape, heat.dtype)
+            return jnp.ones(shape, case.dtype)

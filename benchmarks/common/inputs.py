@@ -1,4 +1,4 @@
-"""What the sparse and table benchmarks share."""
+"""Random arrays, ids and sparse matrices, and a contender that also takes gradients."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from benchmarks.common.timing import Contender, jitted
+from benchmarks.common.timing import Contender, Jitted
 
 
 def draw_ids(kind: str, count: int, limit: int) -> np.ndarray:
@@ -22,8 +22,8 @@ def draw_ids(kind: str, count: int, limit: int) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def normal(*shape: int) -> np.ndarray:
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+def normal(*shape: int, dtype: Any = np.float32) -> np.ndarray:
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype, copy=False)
 
 
 def with_gradients(
@@ -35,7 +35,7 @@ def with_gradients(
         result, pullback = jax.vjp(functools.partial(function, *args[:fixed]), *args[fixed:])
         return result, *pullback(cotangent)
 
-    return jitted(both, cotangent, *args)
+    return Jitted(both, cotangent, *args)
 
 
 class Product(NamedTuple):
@@ -50,7 +50,7 @@ class Product(NamedTuple):
         return f"{self.size}, {self.per_row}, {self.width}, {self.kind}"
 
     def matrix(self) -> Any:
-        """Its columns are sorted and unique, as PyTorch requires, which drops some entries."""
+        """PyTorch requires sorted, unique columns, so duplicate entries are merged."""
         rows, cols = self.coordinates()
         return scipy.sparse.csr_array((normal(len(rows)), (rows, cols)), (self.size, self.size))
 
