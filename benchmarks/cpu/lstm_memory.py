@@ -1,4 +1,4 @@
-"""Measure the LSTM's memory on a CPU. Run `python -m benchmarks.cpu.lstm_memory` on Linux."""
+"""Measure the memory that the LSTM saves for its backward pass, and its peak memory, on Linux."""
 
 import math
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import jax
 
 import jaxops
-from benchmarks.common.lstm import Problem, Shape, flax_rnn, make_problem, ours
+from benchmarks.common.lstm import LSTMInputs, LSTMShape, flax_rnn, make_inputs, ours
 from benchmarks.common.timing import print_header, print_row
 from benchmarks.cpu.resident import peak_mebibytes, set_up
 
-SHAPES = [Shape(1000, 8, 32, 32), Shape(128, 16, 128, 128), Shape(64, 32, 512, 512)]
+SHAPES = [LSTMShape(1000, 8, 32, 32), LSTMShape(128, 16, 128, 128), LSTMShape(64, 32, 512, 512)]
 
 
-def saved_floats(problem: Problem, **options: Any) -> int:
+def saved_floats(inputs: LSTMInputs, **options: Any) -> int:
     """What the backward pass keeps, apart from the weights and x."""
 
     def pullback(weights: jaxops.LSTMWeights, x: jax.Array) -> Any:
@@ -22,8 +22,8 @@ def saved_floats(problem: Problem, **options: Any) -> int:
     def size(tree: Any) -> int:
         return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
-    inputs = problem.weights, problem.x
-    return size(jax.eval_shape(pullback, *inputs)) - size(inputs)
+    args = inputs.weights, inputs.x
+    return size(jax.eval_shape(pullback, *args)) - size(args)
 
 
 def main() -> None:
@@ -34,13 +34,13 @@ def main() -> None:
     )
     for base in SHAPES:
         for shape in base, base._replace(steps=10 * base.steps):
-            problem, outputs = make_problem(shape), shape.steps * shape.batch * shape.hidden
+            inputs, outputs = make_inputs(shape), shape.steps * shape.batch * shape.hidden
             variants = [{"implementation": "simd", "checkpoint_every": n} for n in (None, 8)]
             print_row(
                 shape,
-                *(saved_floats(problem, **options) / outputs for options in variants),
-                *(peak_mebibytes(ours(problem, True, **options)) for options in variants),
-                peak_mebibytes(flax_rnn(problem, True)),
+                *(saved_floats(inputs, **options) / outputs for options in variants),
+                *(peak_mebibytes(ours(inputs, True, **options)) for options in variants),
+                peak_mebibytes(flax_rnn(inputs, True)),
             )
 
 

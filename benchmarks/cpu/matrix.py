@@ -1,11 +1,8 @@
-"""The matrix functions against the obvious JAX lines, on a CPU.
-
-python -m benchmarks.cpu.matrix [sequences | rows | patches | memory | growth] [--help]
-"""
+"""Benchmark the losses, the row-wise functions and the patches against plain JAX."""
 
 import argparse
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +12,11 @@ import optax
 from jax import Array, lax
 
 import jaxops
-from benchmarks.common import timing as race
+from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row
 from benchmarks.cpu import resident
+from benchmarks.cpu.command import Timer, parse
 
-SHAPES = {"square": (2000, 2000), "tall": (400_000, 10), "wide": (32, 125_000)}
+SHAPES = (2000, 2000), (400_000, 10), (32, 125_000)
 VOLUMES = [  # The shape of x, and the window, stride and padding.
     ((8, 24, 24, 24), 3, 1, 1),
     ((4, 64, 6, 8, 8), 3, 1, 1),
@@ -29,8 +27,8 @@ VOLUMES = [  # The shape of x, and the window, stride and padding.
 random = np.random.default_rng(0)
 
 
-class Problem(NamedTuple):
-    """Two functions that compute the same, from the same floats and then their own other inputs."""
+class FunctionPair(NamedTuple):
+    """Two functions with equal results. Each takes `floats`, then its own further inputs."""
 
     name: str
     ours: Callable[..., Array]
@@ -44,7 +42,7 @@ def normal(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
     return random.standard_normal(shape, np.float32).astype(dtype)
 
 
-def sequence_problems(size: int) -> Iterator[Problem]:
+def sequence_pairs(size: int) -> Iterator[FunctionPair]:
     lengths = {
         "uniform, 1 to 100": random.integers(1, 101, size),
         "skewed (Zipf)": np.minimum(random.zipf(1.5, size), size // 20),
@@ -64,10 +62,10 @@ def sequence_problems(size: int) -> Iterator[Problem]:
             return weights / jax.ops.segment_sum(weights, ids, count, indices_are_sorted=True)[ids]
 
         x = normal((size,)) * (20 if "beyond" in name else 1)
-        yield Problem(name, jaxops.sequence_softmax, recipe, (x,), (offsets,), (ids,))
+        yield FunctionPair(name, jaxops.sequence_softmax, recipe, (x,), (offsets,), (ids,))
 
 
-def row_problems(shape: tuple[int, int], dtype: Any) -> Iterator[Problem]:
+def row_pairs(shape: tuple[int, int], dtype: Any) -> Iterator[FunctionPair]:
     rows, width = shape
     x, other, shared = normal(shape, dtype), normal(shape, dtype), normal((5,), dtype)
     probs = random.uniform(0.01, 0.99, shape).astype(dtype)
@@ -107,10 +105,12 @@ def row_problems(shape: tuple[int, int], dtype: Any) -> Iterator[Problem]:
     ]:
         ours = getattr(jaxops, name.split(",")[0])
         ours = masked(ours) if name.endswith("masked") else ours
-        yield Problem(name, ours, theirs, floats, inputs, inputs)
+        yield FunctionPair(name, ours, theirs, floats, inputs, inputs)
 
 
-def patch_problems(shape: tuple[int, ...], window: int, stride: int, pad: int) -> Iterator[Problem]:
+def patch_pairs(
+    shape: tuple[int, ...], window: int, stride: int, pad: int
+) -> Iterator[FunctionPair]:
     def slices(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(pad, pad)] * 3)
         taps = [[slice(k, n - window + k + 1, stride) for k in range(window)] for n in x.shape[-3:]]
@@ -134,121 +134,111 @@ def patch_problems(shape: tuple[int, ...], window: int, stride: int, pad: int) -
     cols = normal(jax.eval_shape(slices, x).shape)
     for peer in slices, convolution:
         transposed = jax.linear_transpose(peer, x)
-        yield Problem(f"vol2col, {peer.__name__}", vol2col, peer, (x,))
-        yield Problem(
+        yield FunctionPair(f"vol2col, {peer.__name__}", vol2col, peer, (x,))
+        yield FunctionPair(
             f"col2vol, {peer.__name__}", col2vol, lambda c, t=transposed: t(c)[0], (cols,)
         )
 
 
-def contenders(problem: Problem, gradient: bool) -> dict[str, race.Contender]:
-    out = jax.eval_shape(problem.ours, *problem.floats, *problem.our_inputs)
+def contenders(pair: FunctionPair, gradient: bool) -> dict[str, Contender]:
+    out = jax.eval_shape(pair.ours, *pair.floats, *pair.our_inputs)
     noise = np.random.default_rng(1).integers(-8, 9, out.shape, np.int8)  # The same in any type.
     cotangent = noise.astype(out.dtype) if gradient else None
 
-    def contender(function: Callable[..., Array], inputs: tuple) -> race.Contender:
+    def contender(function: Callable[..., Array], inputs: tuple) -> Contender:
         def run(floats: tuple, inputs: tuple, cotangent: Array | None) -> Any:
             if cotangent is None:
                 return function(*floats, *inputs)
             y, pullback = jax.vjp(lambda *floats: function(*floats, *inputs), *floats)
             return y, pullback(cotangent)
 
-        return race.jitted(run, problem.floats, inputs, cotangent)
+        return Jitted(run, pair.floats, inputs, cotangent)
 
     return {
-        "ours": contender(problem.ours, problem.our_inputs),
-        "theirs": contender(problem.theirs, problem.their_inputs),
+        "ours": contender(pair.ours, pair.our_inputs),
+        "theirs": contender(pair.theirs, pair.their_inputs),
     }
 
 
-def compare(problem: Problem, rounds: int) -> str:
+def compare(pair: FunctionPair, timer: Timer) -> str:
     """Our milliseconds and the speed-up, forward and then with the gradient."""
     cells = []
     for gradient in False, True:
-        pair = contenders(problem, gradient)
-        judges, tolerance = pair, 2e-3
-        if problem.floats[0].dtype != np.float32:  # The peer's 16-bit sums may be far off.
-            wide = problem._replace(floats=tuple(x.astype(np.float32) for x in problem.floats))
-            judges, tolerance = pair | {"theirs": contenders(wide, gradient)["theirs"]}, 2e-2
-        race.check_agreement({name: run() for name, run in judges.items()}, tolerance)
-        times = race.race(pair, rounds)
+        both = contenders(pair, gradient)
+        checked, tolerance = both, 2e-3
+        if pair.floats[0].dtype != np.float32:  # The peer's 16-bit sums may be far off.
+            wide = pair._replace(floats=tuple(x.astype(np.float32) for x in pair.floats))
+            checked, tolerance = both | {"theirs": contenders(wide, gradient)["theirs"]}, 2e-2
+        check_agreement({name: run() for name, run in checked.items()}, tolerance)
+        times = timer(both, tolerance=None)
         cells.append(f"{1e3 * times.seconds('ours'):.2g} ms, {times.ratio('theirs', 'ours'):.2f}x")
     return " / ".join(cells)
 
 
-def sequences(options: argparse.Namespace) -> None:
-    sizes = 10_000, 2**20, 1_000_003
-    race.print_header("sequence_softmax", ["Lengths", *(f"{size:,} scores" for size in sizes)])
-    for problems in zip(*map(sequence_problems, sizes), strict=True):
-        race.print_row(problems[0].name, *(compare(p, options.rounds) for p in problems))
+def print_table(
+    title: str, columns: Mapping[str, Iterator[FunctionPair]], args: argparse.Namespace
+) -> None:
+    print_header(f"{title}: our time and the speed-up, forward / with the gradient", ["", *columns])
+    for pairs in zip(*columns.values(), strict=True):
+        if pairs[0].name.startswith(tuple(args.only)):
+            print_row(pairs[0].name, *(compare(pair, args.timer) for pair in pairs))
 
 
-def rows(options: argparse.Namespace) -> None:
-    race.print_header(options.dtype, ["Function", *(f"{m} x {n}" for m, n in SHAPES.values())])
-    by_shape = [row_problems(shape, jnp.dtype(options.dtype)) for shape in SHAPES.values()]
-    for problems in zip(*by_shape, strict=True):
-        if problems[0].name.startswith(tuple(options.only)):
-            race.print_row(problems[0].name, *(compare(p, options.rounds) for p in problems))
+def sequences(args: argparse.Namespace) -> None:
+    columns = {f"{size:,} scores": sequence_pairs(size) for size in (10_000, 2**20, 1_000_003)}
+    print_table("sequence_softmax", columns, args)
 
 
-def patches(options: argparse.Namespace) -> None:
-    columns = [f"{shape}, window {window}, stride {step}" for shape, window, step, _ in VOLUMES]
-    race.print_header("Patches", ["Function, peer", *columns])
-    for problems in zip(*itertools.starmap(patch_problems, VOLUMES), strict=True):
-        if problems[0].name.startswith(tuple(options.only)):
-            race.print_row(problems[0].name, *(compare(p, options.rounds) for p in problems))
+def rows(args: argparse.Namespace) -> None:
+    columns = {f"{m} x {n}": row_pairs((m, n), jnp.dtype(args.dtype)) for m, n in SHAPES}
+    print_table(args.dtype, columns, args)
 
 
-def memory(options: argparse.Namespace) -> None:
+def patches(args: argparse.Namespace) -> None:
+    columns = {"{}, window {}, stride {}".format(*sizes): patch_pairs(*sizes) for sizes in VOLUMES}
+    print_table("Patches", columns, args)
+
+
+def memory(args: argparse.Namespace) -> None:
     title = "cross_entropy_with_logits: peak MiB, forward / with the gradient"
-    race.print_header(title, ["Logits", "Their size", "jaxops", "Optax"])
+    print_header(title, ["Logits", "Their size", "jaxops", "Optax"])
+    functions = jaxops.cross_entropy_with_logits, optax.softmax_cross_entropy_with_integer_labels
     for dtype in "float32", "bfloat16":
-        logits, labels = (
-            normal((1024, 32_003), jnp.dtype(dtype)),
-            (np.arange(1024, dtype=np.int32),),
-        )
-        functions = (
-            jaxops.cross_entropy_with_logits,
-            optax.softmax_cross_entropy_with_integer_labels,
-        )
-        problem = Problem(dtype, *functions, (logits,), labels, labels)
-        passes = [contenders(problem, gradient) for gradient in (False, True)]
+        logits, labels = normal((1024, 32_003), jnp.dtype(dtype)), np.arange(1024, dtype=np.int32)
+        pair = FunctionPair(dtype, *functions, (logits,), (labels,), (labels,))
+        passes = [contenders(pair, gradient) for gradient in (False, True)]
         peaks = [
-            " / ".join(f"{resident.peak_mebibytes(pair[name]):.0f}" for pair in passes)
+            " / ".join(f"{resident.peak_mebibytes(both[name]):.0f}" for both in passes)
             for name in ("ours", "theirs")
         ]
-        race.print_row(f"{dtype} {logits.shape}", logits.nbytes / 2**20, *peaks)
+        print_row(f"{dtype} {logits.shape}", logits.nbytes / 2**20, *peaks)
 
 
-def growth(options: argparse.Namespace) -> None:
-    def problems(scale: int) -> Iterator[Problem]:
-        # Even the smaller size is past the caches, and past the memory that the allocator keeps.
-        skewed = next(itertools.islice(sequence_problems(scale * 9_000_000), 1, None))
+def growth(args: argparse.Namespace) -> None:
+    def pairs(scale: int) -> Iterator[FunctionPair]:
+        # Even the smaller size exceeds the caches, and the memory that the allocator keeps.
+        skewed = next(itertools.islice(sequence_pairs(scale * 9_000_000), 1, None))
         yield skewed._replace(name="sequence_softmax")
-        yield from row_problems((scale * 4500, 2000), np.float32)
-        yield from itertools.islice(patch_problems((3 * scale, 8, 24, 24, 24), 3, 1, 1), 2)
+        yield from row_pairs((scale * 4500, 2000), np.float32)
+        yield from itertools.islice(patch_pairs((3 * scale, 8, 24, 24, 24), 3, 1, 1), 2)
 
     title = "Time with the gradient at ten times the size, over that at the usual size"
-    race.print_header(title, ["Function", "Ratio"])
-    for small, large in zip(problems(1), problems(10), strict=True):
-        if small.name.startswith(tuple(options.only)):
+    print_header(title, ["Function", "Ratio"])
+    for small, large in zip(pairs(1), pairs(10), strict=True):
+        if small.name.startswith(tuple(args.only)):
             runs = {"1": contenders(small, True)["ours"], "10": contenders(large, True)["ours"]}
-            race.print_row(small.name, race.race(runs, options.rounds).ratio("10", "1"))
+            print_row(small.name, args.timer(runs, tolerance=None).ratio("10", "1"))
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (sequences, rows, patches, memory, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", nargs="?", choices=tables, help="all of them by default")
-    parser.add_argument("--dtype", default="float32", help="for the table of rows")
-    parser.add_argument("--only", nargs="+", default=[""], help="how the functions' names begin")
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    jax.config.update("jax_platforms", "cpu")
-    if options.table in (None, "memory"):
+    dtype = {"default": "float32", "help": "for the table of rows"}
+    only = {"nargs": "+", "default": [""], "help": "prefixes of the rows' names"}
+    tables = sequences, rows, patches, memory, growth
+    args = parse(__doc__, tables, rounds=5, dtype=dtype, only=only)
+    if memory in args.tables:
         resident.set_up()
-    print(f"jax {jax.__version__}. Our time and the speed-up, forward / with the gradient.")
-    for table in [tables[options.table]] if options.table else tables.values():
-        table(options)
+    for table in args.tables:
+        table(args)
 
 
 if __name__ == "__main__":

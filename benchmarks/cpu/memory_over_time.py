@@ -21,7 +21,7 @@ RNG = np.random.default_rng(0)
 
 
 class Tagger(nnx.Module):
-    """A layer for each step, on top of a stacked LSTM."""
+    """A stacked LSTM, then a separate dense layer for each time step."""
 
     def __init__(self, steps: int, rngs: nnx.Rngs) -> None:
         self.lstm = LSTM(WIDTH, WIDTH, num_layers=2, dropout=0.1, rngs=rngs)

@@ -1,41 +1,34 @@
-"""Race the reductions, `batch_fc`, `aggregate` and the tensor operations against plain `jnp`.
-
-    python -m benchmarks.cpu.reduce [SECTION ...]
+"""Benchmark the reductions, `batch_fc`, `aggregate` and the tensor operations against `jnp`.
 
 Each figure is the time of the `jnp` line over that of jaxops, so above 1 jaxops is faster.
 """
 
-import argparse
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 import jaxops
-from benchmarks.common.timing import check_agreement, jitted, print_header, print_row, race
+from benchmarks.common.inputs import normal
+from benchmarks.common.timing import Jitted, print_header, print_row
+from benchmarks.cpu.command import Timer, parse
 
-Function = Callable[..., Any]
+Operation = Callable[..., Any]
 
-ROUNDS = 11
 MATRICES = {"square": (2000, 2000), "tall": (250_000, 16), "wide": (16, 250_000)}
 LAYERS = {"square": (8, 256, 256, 256), "tall": (16, 8192, 16, 16), "wide": (8, 16, 1024, 512)}
 
 
-def normal(*shape: int, dtype: Any = jnp.float32) -> Array:
-    return jnp.asarray(np.random.default_rng(shape).standard_normal(shape, np.float32), dtype)
+def speedup(timer: Timer, ours: Operation, plain: Operation, *args: Any) -> float:
+    return timer({"jnp": Jitted(plain, *args), "jaxops": Jitted(ours, *args)}).ratio(
+        "jnp", "jaxops"
+    )
 
 
-def speedup(ours: Function, plain: Function, *args: Array) -> float:
-    contenders = {"jnp": jitted(plain, *args), "jaxops": jitted(ours, *args)}
-    check_agreement({name: contender() for name, contender in contenders.items()})
-    return race(contenders, ROUNDS).ratio("jnp", "jaxops")
-
-
-def with_gradient(function: Function) -> Function:
+def with_gradient(function: Operation) -> Operation:
     """The result and the gradients, with the result itself as the cotangent."""
 
     def both(*args: Array) -> Any:
@@ -45,7 +38,9 @@ def with_gradient(function: Function) -> Function:
     return both
 
 
-def race_along_each_axis(title: str, rows: dict[str, tuple[Function, Function, Any]]) -> None:
+def along_each_axis(
+    timer: Timer, title: str, rows: dict[str, tuple[Operation, Operation, Any]]
+) -> None:
     cases = [(name, axis) for name in MATRICES for axis in (0, 1)]
     print_header(title, ["", *(f"{name}, axis {axis}" for name, axis in cases)])
     for label, (ours, plain, dtype) in rows.items():
@@ -53,21 +48,21 @@ def race_along_each_axis(title: str, rows: dict[str, tuple[Function, Function, A
         for name, axis in cases:
             pair = [functools.partial(function, axis=axis) for function in (ours, plain)]
             pair = map(with_gradient, pair) if "gradient" in label else pair
-            ratios.append(speedup(*pair, normal(*MATRICES[name], dtype=dtype)))
+            ratios.append(speedup(timer, *pair, normal(*MATRICES[name], dtype=dtype)))
         print_row(label, *ratios)
 
 
-def reductions() -> None:
+def reductions(timer: Timer) -> None:
     rows = {
         "`reduce_sum`": (jaxops.reduce_sum, jnp.sum, jnp.float32),
         "`reduce_max`": (jaxops.reduce_max, jnp.max, jnp.float32),
         "`reduce_min`, bfloat16": (jaxops.reduce_min, jnp.min, jnp.bfloat16),
         "`reduce_max` with gradient": (jaxops.reduce_max, jnp.max, jnp.float32),
     }
-    race_along_each_axis("Reductions", rows)
+    along_each_axis(timer, "Reductions", rows)
 
 
-def aggregates() -> None:
+def aggregates(timer: Timer) -> None:
     def distance(a: Array, b: Array) -> Array:
         return (a - jnp.tanh(b)) ** 2
 
@@ -77,7 +72,7 @@ def aggregates() -> None:
     def plain(x: Array, axis: int, reduce: str) -> Array:
         return getattr(jnp, reduce)(distance(x, x[0]), axis)
 
-    def row(reduce: str) -> tuple[Function, Function, Any]:
+    def row(reduce: str) -> tuple[Operation, Operation, Any]:
         return *(functools.partial(f, reduce=reduce) for f in (ours, plain)), jnp.float32
 
     rows = {
@@ -85,7 +80,7 @@ def aggregates() -> None:
         "`aggregate`, max": row("max"),
         "`aggregate`, sum with gradient": row("sum"),
     }
-    race_along_each_axis("A function of a matrix and one row, reduced", rows)
+    along_each_axis(timer, "A function of a matrix and one row, reduced", rows)
 
 
 def plain_batch_fc(x: Array, w: Array, b: Array, slot_axis: int = 0) -> Array:
@@ -94,22 +89,17 @@ def plain_batch_fc(x: Array, w: Array, b: Array, slot_axis: int = 0) -> Array:
     return jnp.einsum("nsi,sio->nso", x, w) + b
 
 
-def layers() -> None:
+def layers(timer: Timer) -> None:
     print_header("`batch_fc`", ["", *LAYERS])
     for slot_axis in (0, 1):
         pair = [
             functools.partial(f, slot_axis=slot_axis) for f in (jaxops.batch_fc, plain_batch_fc)
         ]
         for suffix, functions in [("", pair), (" with gradient", list(map(with_gradient, pair)))]:
-            ratios = [
-                speedup(
-                    *functions,
-                    normal(s, n, i).swapaxes(0, slot_axis),
-                    normal(s, i, o),
-                    normal(s, o),
-                )
-                for s, n, i, o in LAYERS.values()
-            ]
+            ratios = []
+            for s, n, i, o in LAYERS.values():
+                args = normal(s, n, i).swapaxes(0, slot_axis), normal(s, i, o), normal(s, o)
+                ratios.append(speedup(timer, *functions, *args))
             print_row(f"`slot_axis={slot_axis}`{suffix}", *ratios)
 
 
@@ -128,14 +118,14 @@ TENSOR_OPS = {
 }
 
 
-def tensors() -> None:
+def tensors(timer: Timer) -> None:
     print_header("Operations on three matrices", ["", *MATRICES])
     for label, pair in TENSOR_OPS.items():
         matrices = (normal(3, *shape) for shape in MATRICES.values())
-        print_row(label, *(speedup(*pair, *xs) for xs in matrices))
+        print_row(label, *(speedup(timer, *pair, *xs) for xs in matrices))
 
 
-def eager() -> None:
+def eager(timer: Timer) -> None:
     matrices = tuple(normal(3, 8, 8))
     calls = {
         "`reduce_sum`": (jaxops.reduce_sum, jnp.sum, matrices[:1]),
@@ -144,26 +134,20 @@ def eager() -> None:
         **{label: (*pair, matrices) for label, pair in TENSOR_OPS.items()},
     }
     print_header("Microseconds for an eager call on tiny arrays", ["", "jaxops", "jnp"])
-    for label, (ours, plain, args) in calls.items():
+    for label, (ours, plain, arrays) in calls.items():
+        args = jax.device_put(arrays)
         contenders = {
             name: lambda function=function, args=args: function(*args).block_until_ready()
             for name, function in [("jaxops", ours), ("jnp", plain)]
         }
-        check_agreement({name: contender() for name, contender in contenders.items()})
-        times = race(contenders, ROUNDS)
+        times = timer(contenders)
         print_row(label, *(1e6 * times.seconds(name) for name in contenders))
 
 
 def main() -> None:
-    sections = {f.__name__: f for f in (reductions, aggregates, layers, tensors, eager)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; all by default")
-    names = parser.parse_args().sections or list(sections)
-    if unknown := set(names) - set(sections):
-        parser.error(f"unknown sections: {', '.join(sorted(unknown))}")
-    print(f"jax {jax.__version__}")
-    for name in names:
-        sections[name]()
+    args = parse(__doc__, [reductions, aggregates, layers, tensors, eager], rounds=11)
+    for table in args.tables:
+        table(args.timer)
 
 
 if __name__ == "__main__":

@@ -11,19 +11,18 @@ from benchmarks.common.timing import Contender
 
 
 def set_up() -> None:
-    """Call this before JAX starts, or a worker may free one call's buffers during the next."""
-    jax.config.update("jax_platforms", "cpu")
+    """Call before JAX starts. Async dispatch could free one call's buffers during the next."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def mebibytes(field: str = "VmRSS") -> float:
-    """What this process holds now, or with "VmHWM" the most that it has held."""
+    """The resident memory of this process, or with "VmHWM" its peak."""
     status = Path("/proc/self/status").read_text()
     return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) / 1024
 
 
 def peak_mebibytes(contender: Contender) -> float:
-    """How far a later call raises resident memory. XLA's own estimate is too low on a CPU."""
+    """How far a warm call raises resident memory. XLA's own estimate is too low on a CPU."""
     for _ in range(2):
         contender()
         time.sleep(0.5)  # JAX frees large buffers late, which would hide the next call's.

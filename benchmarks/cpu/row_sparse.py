@@ -1,4 +1,4 @@
-"""Race the row-sparse step against dense optax and PyTorch's sparse step, and weigh its memory.
+"""Measure the time and memory of a row-sparse training step, against dense optax and PyTorch.
 
 A step looks the rows up, differentiates their squared distance from a target, and updates the table
 in place. PyTorch has `nn.Embedding(sparse=True)`, with `SGD`, `Adagrad` or `SparseAdam`.
@@ -7,7 +7,6 @@ Each library allocates its own table. Run with `GLIBC_TUNABLES=glibc.malloc.huge
 of them huge pages.
 """
 
-import argparse
 import functools
 import itertools
 from collections.abc import Callable
@@ -17,14 +16,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import torch
 
 import jaxops
-from benchmarks.common.sparse import draw_ids, normal
-from benchmarks.common.timing import Contender, check_agreement, print_header, print_row, race
+from benchmarks.common.inputs import draw_ids, normal
+from benchmarks.common.timing import Contender, check_agreement, print_header, print_row
 from benchmarks.cpu import resident
+from benchmarks.cpu.command import Timer, parse
 
-RATE = 1e-5  # The hottest row has thousands of terms, on which SGD would diverge at the usual ones.
-BATCHES = 8  # They take turns, so that no step finds its rows in the cache.
+RATE = 1e-5  # The hottest row sums thousands of gradients, so a usual rate makes SGD diverge.
+BATCHES = 8  # Steps cycle through them, so that no step finds its rows in the cache.
 OPTIMIZERS = {
     "SGD": optax.sgd(RATE),
     "Adagrad": optax.adagrad(0.01, initial_accumulator_value=0.1, eps=0),
@@ -32,7 +33,7 @@ OPTIMIZERS = {
 }
 
 
-class Problem(NamedTuple):
+class TrainingCase(NamedTuple):
     optimizer: str
     rows: int
     width: int = 32
@@ -49,7 +50,22 @@ class Problem(NamedTuple):
         return _batches(self.kind, self.count, self.rows)
 
     def target(self) -> np.ndarray:
-        return normal(self.width) + 10  # Far off, since Adam's first step is a gradient's sign.
+        return normal(self.width) + 10  # Keeps gradients off 0: Adam's first step is their sign.
+
+
+TABLES = {
+    "peers": [TrainingCase(name, 10**6) for name in OPTIMIZERS],
+    "others": [
+        TrainingCase("SGD", 10**6, kind="uniform"),
+        TrainingCase("Adam", 10**6, kind="uniform"),
+        TrainingCase("SGD", 10**6, count=256),
+        TrainingCase("Adagrad", 10**6, count=256),
+        TrainingCase("Adagrad", 200_000, 100, 4096),
+        TrainingCase("SGD", 50_000, 512, 8192),
+        TrainingCase("Adam", 50_000, 512, 8192),
+        TrainingCase("Adagrad", 3000, 10),
+    ],
+}
 
 
 @functools.cache
@@ -73,11 +89,11 @@ def dense_step(tx: Any, table: Any, state: Any, ids: Any, target: Any) -> Any:
     return optax.apply_updates(table, updates), state
 
 
-def in_jax(problem: Problem, step: Callable[..., Any]) -> Contender:
-    tx = OPTIMIZERS[problem.optimizer]
+def in_jax(case: TrainingCase, step: Callable[..., Any]) -> Contender:
+    tx = OPTIMIZERS[case.optimizer]
     step = jax.jit(functools.partial(step, tx), donate_argnums=(0, 1))
-    table, target = jnp.array(problem.table()), jnp.array(problem.target())
-    state, batches = tx.init(table), itertools.cycle(map(jnp.array, problem.batches()))
+    table, target = jnp.array(case.table()), jnp.array(case.target())
+    state, batches = tx.init(table), itertools.cycle(map(jnp.array, case.batches()))
 
     def run() -> jax.Array:
         nonlocal table, state
@@ -87,18 +103,16 @@ def in_jax(problem: Problem, step: Callable[..., Any]) -> Contender:
     return run
 
 
-def in_torch(problem: Problem) -> Contender:
+def in_torch(case: TrainingCase) -> Contender:
     """The loss's gradient is written out, which is faster than autograd's."""
-    import torch
-
-    table, target = torch.tensor(problem.table()), torch.tensor(problem.target())
+    table, target = torch.tensor(case.table()), torch.tensor(case.target())
     embed = torch.nn.Embedding.from_pretrained(table, freeze=False, sparse=True)
     optimizer = {
         "SGD": lambda p: torch.optim.SGD(p, RATE),
         "Adagrad": lambda p: torch.optim.Adagrad(p, 0.01, initial_accumulator_value=0.1, eps=0),
         "Adam": lambda p: torch.optim.SparseAdam(p, 0.01, eps=1e-12),
-    }[problem.optimizer](list(embed.parameters()))
-    batches = itertools.cycle(torch.from_numpy(problem.batches()).long())
+    }[case.optimizer](list(embed.parameters()))
+    batches = itertools.cycle(torch.from_numpy(case.batches()).long())
     torch.sparse.check_sparse_tensor_invariants.disable()
 
     def run() -> torch.Tensor:
@@ -111,64 +125,48 @@ def in_torch(problem: Problem) -> Contender:
     return run
 
 
-def first_changes(problem: Problem, contender: Contender) -> np.ndarray:
-    """What the first step adds to its rows. In later ones, dense Adam is not lazy Adam."""
-    ids = np.unique(problem.batches()[0]).astype(np.int64)
-    return np.asarray(contender()[ids]) - problem.table()[ids]
+def first_changes(case: TrainingCase, contender: Contender) -> np.ndarray:
+    """What the first step adds to its rows. In later steps, dense and lazy Adam differ."""
+    ids = np.unique(case.batches()[0]).astype(np.int64)
+    return np.asarray(contender()[ids]) - case.table()[ids]
 
 
-def peers(problems: list[Problem], seconds: float) -> None:
+def against_peers(cases: list[TrainingCase], timer: Timer) -> None:
     columns = ["Dense optax", "PyTorch", "XLA path"]
     print_header("Their time over ours", ["Optimizer, table, ids", "Ours, ms", *columns])
-    for problem in problems:
+    for case in cases:
         contenders = {
-            "ours": in_jax(problem, sparse_step),
-            "Dense optax": in_jax(problem, dense_step),
-            "PyTorch": in_torch(problem),
-            "XLA path": in_jax(problem, functools.partial(sparse_step, implementation="xla")),
+            "ours": in_jax(case, sparse_step),
+            "Dense optax": in_jax(case, dense_step),
+            "PyTorch": in_torch(case),
+            "XLA path": in_jax(case, functools.partial(sparse_step, implementation="xla")),
         }
-        check_agreement({name: first_changes(problem, c) for name, c in contenders.items()}, 1e-3)
-        times = race(contenders, rounds=5, seconds=seconds)
-        print_row(problem, times.milliseconds("ours"), *(times.ratio(c, "ours") for c in columns))
+        check_agreement({name: first_changes(case, c) for name, c in contenders.items()}, 1e-3)
+        times = timer(contenders, tolerance=None)
+        print_row(case, times.milliseconds("ours"), *(times.ratio(c, "ours") for c in columns))
 
 
-def growth(seconds: float) -> None:
+def growth(timer: Timer) -> None:
     columns = ["Ours, ms", "Over 1,000,000 rows", "PyTorch", "Peak MiB", "Dense optax's peak"]
     print_header("10,000,000 rows, which are 1221 MiB", ["Optimizer", *columns])
     for name in OPTIMIZERS:
-        small, large = Problem(name, 10**6), Problem(name, 10**7)
+        small, large = TrainingCase(name, 10**6), TrainingCase(name, 10**7)
         dense_peak = round(resident.peak_mebibytes(in_jax(large, dense_step)))
         ours = in_jax(large, sparse_step)
         peak = round(resident.peak_mebibytes(ours))
         others = {"small": in_jax(small, sparse_step), "PyTorch": in_torch(large)}
-        times = race({"ours": ours, **others}, rounds=5, seconds=seconds)
+        times = timer({"ours": ours, **others}, tolerance=None)
         ratios = times.ratio("ours", "small"), times.ratio("PyTorch", "ours")
         print_row(name, times.milliseconds("ours"), *ratios, peak, dense_peak)
         del ours, others
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=["peers", "others", "growth"])
-    parser.add_argument("--seconds", type=float, default=3, help="for each race")
-    arguments = parser.parse_args()
+    tables = {name: functools.partial(against_peers, cases) for name, cases in TABLES.items()}
+    args = parse(__doc__, tables | {"growth": growth}, rounds=5, seconds=3)
     resident.set_up()
-    if "peers" in arguments.suites:
-        peers([Problem(name, 10**6) for name in OPTIMIZERS], arguments.seconds)
-    if "others" in arguments.suites:
-        problems = [
-            Problem("SGD", 10**6, kind="uniform"),
-            Problem("Adam", 10**6, kind="uniform"),
-            Problem("SGD", 10**6, count=256),
-            Problem("Adagrad", 10**6, count=256),
-            Problem("Adagrad", 200_000, 100, 4096),
-            Problem("SGD", 50_000, 512, 8192),
-            Problem("Adam", 50_000, 512, 8192),
-            Problem("Adagrad", 3000, 10),
-        ]
-        peers(problems, arguments.seconds)
-    if "growth" in arguments.suites:
-        growth(arguments.seconds)
+    for table in args.tables:
+        table(args.timer)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,8 @@
-"""Race the sparse products and the table operations on a CPU.
+"""Benchmark the sparse products and the table operations against JAX and PyTorch.
 
-Run `python -m benchmarks.cpu.sparse TABLE...`. Each column is a contender's time over ours, so more
-than 1 is a win.
+Each column is a contender's time over ours, so above 1 jaxops is faster.
 """
 
-import argparse
 import functools
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,16 +15,9 @@ import torch
 from jax.experimental import sparse as jax_sparse
 
 import jaxops
-from benchmarks.common.sparse import Bags, Product, draw_ids, normal, with_gradients
-from benchmarks.common.timing import (
-    THREADS,
-    Contender,
-    check_agreement,
-    jitted,
-    print_header,
-    print_row,
-    race,
-)
+from benchmarks.common.inputs import Bags, Product, draw_ids, normal, with_gradients
+from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row
+from benchmarks.cpu.command import Timer, parse
 
 PRODUCT = "Size, per row, width, kind"
 PRODUCTS = [
@@ -49,13 +40,12 @@ COLUMNS = ["Ours, ms", "JAX", "PyTorch", 'Our "xla"']
 
 
 def compare(
-    case: object, ours: Callable[[Any], Contender], *peers: Mapping[str, Contender]
+    timer: Timer, case: object, ours: Callable[[Any], Contender], *peers: Mapping[str, Contender]
 ) -> None:
-    """Print a row. Where a peer has several recipes, its fastest counts."""
+    """Print a row. If a peer has several recipes, the fastest recipe counts."""
     groups = [*peers, {"xla": ours("xla")}]
     contenders = {"ours": ours(None)} | {name: c for group in groups for name, c in group.items()}
-    check_agreement({name: contender() for name, contender in contenders.items()})
-    times = race(contenders, rounds=7)
+    times = timer(contenders)
     ratios = (min(times.ratio(name, "ours") for name in group) for group in groups)
     print_row(case, 1e3 * times.seconds("ours"), *ratios)
 
@@ -65,12 +55,14 @@ def torch_csr(a: Any, index_type: torch.dtype = torch.int32) -> torch.Tensor:
     return torch.sparse_csr_tensor(*structure, torch.tensor(a.data), a.shape)
 
 
-def product_row(case: Product, *, transposed: bool = False, gradients: bool = False) -> None:
+def product_row(
+    timer: Timer, case: Product, *, transposed: bool = False, gradients: bool = False
+) -> None:
     a, x, g = case.matrix(), normal(case.size, case.width), normal(case.width, case.size).T.copy()
 
     def contender(multiply: Callable[..., Any]) -> Contender:
         args = a.indices, a.indptr, a.data, x
-        return with_gradients(multiply, g, *args, fixed=2) if gradients else jitted(multiply, *args)
+        return with_gradients(multiply, g, *args, fixed=2) if gradients else Jitted(multiply, *args)
 
     def ours(implementation: Any) -> Contender:
         def multiply(indices: Any, indptr: Any, data: Any, x: Any) -> Any:
@@ -100,36 +92,24 @@ def product_row(case: Product, *, transposed: bool = False, gradients: bool = Fa
     recipes = {"mm": pytorch}
     if not transposed:
         recipes["mm with a reduction"] = functools.partial(pytorch, "sum")
-    if gradients and case.size > 20_000:  # The plain one's backward pass builds size x size floats.
+    if gradients and case.size > 20_000:  # The gradient of "mm" builds size x size floats.
         del recipes["mm"]
-    compare(case, ours, {"BCSR": contender(bcsr)}, recipes)
+    compare(timer, case, ours, {"BCSR": contender(bcsr)}, recipes)
 
 
-def product() -> None:
-    print_header("CSR times dense", [PRODUCT, *COLUMNS])
+def product(timer: Timer, **options: bool) -> None:
+    print_header(", ".join(["CSR times dense", *options]), [PRODUCT, *COLUMNS])
     for case in PRODUCTS:
-        product_row(case)
+        product_row(timer, case, **options)
 
 
-def gradients() -> None:
-    print_header("CSR times dense, with both gradients", [PRODUCT, *COLUMNS])
-    for case in PRODUCTS:
-        product_row(case, gradients=True)
-
-
-def transposed() -> None:
-    print_header("Transposed CSR times dense", [PRODUCT, *COLUMNS])
-    for case in PRODUCTS:
-        product_row(case, transposed=True)
-
-
-def sampled_row(case: Product) -> None:
+def sampled_row(timer: Timer, case: Product) -> None:
     a, x, y = case.matrix(), normal(case.size, case.width), normal(case.width, case.size).T.copy()
     pattern, where = jaxops.CSR.from_scipy(a), np.stack(a.tocoo().coords, 1)
 
     def ours(implementation: Any) -> Contender:
         sample = functools.partial(jaxops.sampled_matmul, implementation=implementation)
-        return jitted(lambda x, y, pattern: sample(x, y.T, pattern).data, x, y, pattern)
+        return Jitted(lambda x, y, pattern: sample(x, y.T, pattern).data, x, y, pattern)
 
     def bcoo(x: Any, y: Any, where: Any) -> Any:
         return jax_sparse.bcoo_dot_general_sampled(
@@ -141,26 +121,27 @@ def sampled_row(case: Product) -> None:
 
     args = torch_csr(a), torch.tensor(x), torch.tensor(y).T
     compare(
+        timer,
         case,
         ours,
-        {"BCOO": jitted(bcoo, x, y, where)},
+        {"BCOO": Jitted(bcoo, x, y, where)},
         {"PyTorch": lambda: torch.sparse.sampled_addmm(*args, beta=0).values()},
-        {"gathered": jitted(gathered, x, y, where)},
+        {"gathered": Jitted(gathered, x, y, where)},
     )
 
 
-def sampled() -> None:
+def sampled(timer: Timer) -> None:
     print_header("Sampled product", [PRODUCT, *COLUMNS[:-1], "Two gathers", COLUMNS[-1]])
     for case in PRODUCTS:
-        sampled_row(case)
+        sampled_row(timer, case)
 
 
-def bag_row(case: Bags, *, gradients: bool) -> None:
+def bag_row(timer: Timer, case: Bags, *, gradients: bool) -> None:
     table, ids, g = normal(case.rows, case.width), case.ids(), normal(case.batch, case.width)
 
     def contender(pool: Callable[..., Any]) -> Contender:
         return (
-            with_gradients(pool, g, ids, table, fixed=1) if gradients else jitted(pool, ids, table)
+            with_gradients(pool, g, ids, table, fixed=1) if gradients else Jitted(pool, ids, table)
         )
 
     def ours(implementation: Any) -> Contender:
@@ -177,25 +158,25 @@ def bag_row(case: Bags, *, gradients: bool) -> None:
         )
 
     compare(
-        case, ours, {"JAX": contender(lambda ids, table: table[ids].sum(1))}, {"PyTorch": pytorch}
+        timer,
+        case,
+        ours,
+        {"JAX": contender(lambda ids, table: table[ids].sum(1))},
+        {"PyTorch": pytorch},
     )
 
 
-def bag() -> None:
-    for gradients, title in enumerate(
-        ["embedding_bag", "embedding_bag, with the table's gradient"]
-    ):
-        print_header(title, [BAG, *COLUMNS])
+def bag(timer: Timer) -> None:
+    for gradients in False, True:
+        print_header("embedding_bag" + ", with the table's gradient" * gradients, [BAG, *COLUMNS])
         for case in BAGS:
-            bag_row(case, gradients=bool(gradients))
+            bag_row(timer, case, gradients=gradients)
 
 
 def in_place(update: Callable[..., Any], table: Any, *args: Any) -> Contender:
     """A contender that keeps updating one donated table."""
-    update, (table, args) = (
-        jax.jit(update, donate_argnums=0),
-        jax.device_put((jnp.array(table), args)),
-    )
+    update = jax.jit(update, donate_argnums=0)
+    table, args = jax.device_put((jnp.array(table), args))
 
     def step() -> Any:
         nonlocal table
@@ -205,22 +186,16 @@ def in_place(update: Callable[..., Any], table: Any, *args: Any) -> Contender:
     return step
 
 
-def scatter() -> None:
+def scatter(timer: Timer) -> None:
+    paths = "simd", "xla"
     print_header(
         "Scatter-add of 65,536 rows into a donated table, and the time over that for uniform ids",
-        [
-            "Table, type, ids",
-            "Ours, ms",
-            "`.at[].add`",
-            '"simd", over uniform',
-            '"xla", over uniform',
-        ],
+        ["Table, type, ids", "Ours, ms", "`.at[].add`", *(f'"{n}", over uniform' for n in paths)],
     )
     recipes = {
         "ours": jaxops.embedding_scatter_add,
         "JAX": lambda table, ids, rows: table.at[ids].add(rows),
-        "simd": functools.partial(jaxops.embedding_scatter_add, implementation="simd"),
-        "xla": functools.partial(jaxops.embedding_scatter_add, implementation="xla"),
+        **{n: functools.partial(jaxops.embedding_scatter_add, implementation=n) for n in paths},
     }
     kinds = "uniform", "Zipf", "one"
     for size, width, dtype in (
@@ -228,7 +203,7 @@ def scatter() -> None:
         (1_000_000, 32, "bfloat16"),
         (1000, 100, "float32"),
     ):
-        # Sums of few ones are exact in any order, so that even 16-bit recipes can be compared.
+        # Sums of a few ones are exact in any order, so even 16-bit recipes can be compared.
         table, rows = np.zeros((size, width), dtype), np.zeros((65_536, width), dtype)
         rows[:200] = 1
         contenders = {}
@@ -237,17 +212,17 @@ def scatter() -> None:
             found = {f"{kind} {name}": in_place(f, table, ids, rows) for name, f in recipes.items()}
             check_agreement({name: contender() for name, contender in found.items()})
             contenders |= found
-        times = race(contenders, rounds=7)
+        times = timer(contenders, tolerance=None)
         for kind in kinds:
             print_row(
                 f"{size} x {width}, {dtype}, {kind}",
                 1e3 * times.seconds(f"{kind} ours"),
                 times.ratio(f"{kind} JAX", f"{kind} ours"),
-                *(times.ratio(f"{kind} {name}", f"uniform {name}") for name in ("simd", "xla")),
+                *(times.ratio(f"{kind} {name}", f"uniform {name}") for name in paths),
             )
 
 
-def lookup_row(case: Bags, dtype: str) -> None:
+def lookup_row(timer: Timer, case: Bags, dtype: str) -> None:
     table, ids = normal(case.rows, case.width).astype(dtype), case.ids()
     g = np.zeros((*ids.shape, case.width), dtype)
     g[0] = 1  # As in `scatter`.
@@ -257,35 +232,29 @@ def lookup_row(case: Bags, dtype: str) -> None:
     }
     ratios = []
     for contenders in (
-        {name: jitted(f, ids, table) for name, f in recipes.items()},
+        {name: Jitted(f, ids, table) for name, f in recipes.items()},
         {name: with_gradients(f, g, ids, table, fixed=1) for name, f in recipes.items()},
     ):
-        check_agreement({name: contender() for name, contender in contenders.items()})
-        ratios.append(race(contenders, rounds=7).ratio("JAX", "ours"))
+        ratios.append(timer(contenders).ratio("JAX", "ours"))
     print_row(f"{case}, {dtype}", *ratios)
 
 
-def lookup() -> None:
+def lookup(timer: Timer) -> None:
     print_header(
         "embedding_lookup against `jnp.take`", [f"{BAG}, type", "Forward", "With the gradient"]
     )
     for case in BAGS[1], BAGS[3], BAGS[4]:
         for dtype in "float32", "bfloat16":
-            lookup_row(case, dtype)
+            lookup_row(timer, case, dtype)
 
 
 def main() -> None:
-    tables = {
-        f.__name__: f for f in (product, gradients, transposed, sampled, bag, scatter, lookup)
-    }
-    parser = argparse.ArgumentParser(description="Race the sparse and table operations on a CPU.")
-    parser.add_argument("tables", nargs="+", choices=tables)
-    args = parser.parse_args()
+    tables = {table.__name__: table for table in (product, sampled, bag, scatter, lookup)}
+    tables |= {n: functools.partial(product, **{n: True}) for n in ("gradients", "transposed")}
+    args = parse(__doc__, tables, rounds=7)
     warnings.filterwarnings("ignore", "Sparse")  # PyTorch's notice that its CSR is in beta.
-    torch.set_num_threads(THREADS)
-    print(f"{THREADS} threads, jax {jax.__version__}, torch {torch.__version__}")
-    for name in args.tables:
-        tables[name]()
+    for table in args.tables:
+        table(args.timer)
 
 
 if __name__ == "__main__":

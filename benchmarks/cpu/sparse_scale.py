@@ -1,9 +1,5 @@
-"""How the sparse and table operations grow.
+"""Measure how the sparse and table operations scale, on Linux. `large` needs 8 GiB of memory."""
 
-Run `python -m benchmarks.cpu.sparse_scale growth large` on Linux. `large` needs 8 GiB of memory.
-"""
-
-import argparse
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import jaxops
-from benchmarks.common.sparse import Product, draw_ids, normal, with_gradients
-from benchmarks.common.timing import Contender, jitted, print_header, print_row, race
+from benchmarks.common.inputs import Product, draw_ids, normal, with_gradients
+from benchmarks.common.timing import Contender, Jitted, print_header, print_row
+from benchmarks.cpu.command import Timer, parse
 from benchmarks.cpu.resident import peak_mebibytes, set_up
 
 ROWS, WIDTH = 5000, 64
@@ -20,7 +17,7 @@ IMPLEMENTATIONS = "simd", "xla"
 
 
 def operations(per_row: int, implementation: Any) -> Iterator[tuple[str, Contender]]:
-    """Each with its gradients. Only the number of entries depends on `per_row`."""
+    """Each operation, with its gradients. Only the number of entries depends on `per_row`."""
     s, x = jaxops.CSR.from_scipy(Product(ROWS, per_row, WIDTH).matrix()), normal(ROWS, WIDTH)
     ids = draw_ids("Zipf", ROWS * per_row, ROWS).reshape(ROWS, per_row)
     options = {"implementation": implementation}
@@ -39,7 +36,7 @@ def operations(per_row: int, implementation: Any) -> Iterator[tuple[str, Contend
     yield "embedding_bag", with_gradients(bag, x, ids, x, normal(ROWS, per_row), fixed=1)
 
 
-def growth() -> None:
+def growth(timer: Timer) -> None:
     print_header(
         f"With gradients, from 20 to 200 entries in each of {ROWS} rows. At 200, entries x width"
         f" would be {ROWS * 200 * WIDTH * 4 / 2**20:.0f} MiB.",
@@ -48,12 +45,12 @@ def growth() -> None:
     for implementation in IMPLEMENTATIONS:
         pairs = zip(operations(20, implementation), operations(200, implementation), strict=True)
         for (name, small), (_, large) in pairs:
-            ratio = race({"small": small, "large": large}, rounds=5).ratio("large", "small")
+            ratio = timer({"small": small, "large": large}, tolerance=None).ratio("large", "small")
             print_row(name, implementation, ratio, peak_mebibytes(small), peak_mebibytes(large))
 
 
-def large() -> None:
-    """Each result has rows that repeat with a prime period, so that every one can be checked."""
+def large(_: Timer) -> None:
+    """The rows of each result repeat with a prime period, so that every row can be checked."""
     rows, width, period = 2**19 + 4001, 1025, 997
     table, every = normal(period, width), np.arange(rows, dtype=np.int32)
     ids = every % period
@@ -63,7 +60,7 @@ def large() -> None:
     )
 
     def check(name: str, implementation: Any, function: Callable[..., Any], *args: Any) -> None:
-        result = np.asarray(jitted(function, *args)())
+        result = np.asarray(Jitted(function, *args)())
         blocks = (result[i : i + period] for i in range(0, rows, period))
         wrong = sum((block != table[: len(block)]).any(1).sum() for block in blocks)
         print_row(name, implementation, result.nbytes / 2**30, wrong)
@@ -78,12 +75,10 @@ def large() -> None:
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (growth, large)}
-    parser = argparse.ArgumentParser(description="Measure how the sparse operations grow.")
-    parser.add_argument("tables", nargs="+", choices=tables)
+    args = parse(__doc__, [growth, large], rounds=5)
     set_up()
-    for name in parser.parse_args().tables:
-        tables[name]()
+    for table in args.tables:
+        table(args.timer)
 
 
 if __name__ == "__main__":

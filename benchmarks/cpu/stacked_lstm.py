@@ -1,9 +1,5 @@
-"""Race stacked bidirectional LSTMs on ragged batches against PyTorch, forward and backward.
+"""Benchmark the training of stacked bidirectional LSTMs on ragged batches against PyTorch."""
 
-Run `python -m benchmarks.cpu.stacked_lstm --help` in the repository's root.
-"""
-
-import argparse
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +8,10 @@ import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jaxops.convert
-from benchmarks.common.lstm import Problem, jax_contender
+from benchmarks.common.lstm import LSTMInputs, jax_contender
 from benchmarks.common.timing import Contender, check_agreement, print_header, print_row
-from benchmarks.cpu.lstm import Race, start
+from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.lstm import set_up
 
 DROPOUT = 0.2
 
@@ -38,8 +35,8 @@ MODELS = [
 ]
 
 
-def make_problem(model: Model) -> tuple[torch.nn.LSTM, Problem, np.ndarray]:
-    """PyTorch's module, the same as a problem for ours, and lengths spread evenly over 1..T."""
+def make_inputs(model: Model) -> tuple[torch.nn.LSTM, LSTMInputs, np.ndarray]:
+    """PyTorch's module, inputs with the same weights, and lengths spread evenly over 1..T."""
     torch.manual_seed(0)
     module = torch.nn.LSTM(model.features, model.hidden, model.layers, bidirectional=True)
     rng = np.random.default_rng(0)
@@ -49,33 +46,33 @@ def make_problem(model: Model) -> tuple[torch.nn.LSTM, Problem, np.ndarray]:
     )
     lengths = np.ceil((rng.permutation(model.batch) + 1) / model.batch * model.steps)
     layers: Any = jaxops.convert.from_torch(module.state_dict())
-    return module, Problem(layers, x, d_outputs), lengths.astype(np.int32)
+    return module, LSTMInputs(layers, x, d_outputs), lengths.astype(np.int32)
 
 
-def ours(problem: Problem, lengths: np.ndarray | None, **options: Any) -> Contender:
+def ours(inputs: LSTMInputs, lengths: np.ndarray | None, **options: Any) -> Contender:
     def outputs(layers: Any, x: jax.Array, lengths: Any, key: jax.Array) -> jax.Array:
         return jaxops.stacked_lstm(
             layers, x, seq_lengths=lengths, key=key, time_major=True, **options
         )[1]
 
-    return jax_contender(outputs, problem.weights, problem, True, lengths, jax.random.key(0))
+    return jax_contender(outputs, inputs.weights, inputs, True, lengths, jax.random.key(0))
 
 
 def pytorch(
-    module: torch.nn.LSTM, problem: Problem, lengths: np.ndarray | None, dropout: float = 0.0
+    module: torch.nn.LSTM, inputs: LSTMInputs, lengths: np.ndarray | None, dropout: float = 0.0
 ) -> Contender:
     """Sorting and packing are not timed. With no lengths, PyTorch runs oneDNN's fused kernel."""
-    x, d_outputs = torch.tensor(problem.x), torch.tensor(problem.d_outputs)
-    inputs: Any = x
+    x, d_outputs = torch.tensor(inputs.x), torch.tensor(inputs.d_outputs)
+    sequences: Any = x
     if lengths is not None:
-        inputs = pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=False)
-        x = inputs.data
+        sequences = pack_padded_sequence(x, torch.tensor(lengths), enforce_sorted=False)
+        x = sequences.data
         d_outputs = pack_padded_sequence(d_outputs, torch.tensor(lengths), False, False).data
     x.requires_grad_()
 
     def with_gradients() -> Any:
         module.dropout = dropout
-        outputs = module(inputs)[0]
+        outputs = module(sequences)[0]
         ys = outputs if lengths is None else outputs.data
         return outputs, *torch.autograd.grad(ys, [x, *module.parameters()], d_outputs)
 
@@ -84,7 +81,7 @@ def pytorch(
 
 @torch.no_grad()
 def from_pytorch_result(module: torch.nn.LSTM, result: Any) -> Any:
-    """A result of `pytorch` as `ours` gives it. This is not timed."""
+    """Convert a result of `pytorch` to the form that `ours` returns. This is not timed."""
     ys, d_x, *d_weights = result
     if not isinstance(ys, torch.Tensor):
         ys, d_x = (pad_packed_sequence(ys._replace(data=data))[0] for data in (ys.data, d_x))
@@ -94,20 +91,19 @@ def from_pytorch_result(module: torch.nn.LSTM, result: Any) -> Any:
     return ys.detach().numpy(), d_x.numpy(), d_layers
 
 
-def print_race(model: Model, run: Race) -> None:
-    module, problem, lengths = make_problem(model)
+def print_model(model: Model, timer: Timer) -> None:
+    module, inputs, lengths = make_inputs(model)
     for rows in lengths, None:
-        theirs = from_pytorch_result(module, pytorch(module, problem, rows)())
-        check_agreement({"PyTorch": theirs, "ours": ours(problem, rows)()})
-    times = run(
-        {
-            "ours": ours(problem, lengths),
-            "packed": pytorch(module, problem, lengths),
-            "ours, dropout": ours(problem, lengths, dropout=DROPOUT),
-            "packed, dropout": pytorch(module, problem, lengths, DROPOUT),
-            "padded": pytorch(module, problem, None),
-        }
-    )
+        theirs = from_pytorch_result(module, pytorch(module, inputs, rows)())
+        check_agreement({"PyTorch": theirs, "ours": ours(inputs, rows)()})
+    contenders = {
+        "ours": ours(inputs, lengths),
+        "packed": pytorch(module, inputs, lengths),
+        "ours, dropout": ours(inputs, lengths, dropout=DROPOUT),
+        "packed, dropout": pytorch(module, inputs, lengths, DROPOUT),
+        "padded": pytorch(module, inputs, None),
+    }
+    times = timer(contenders, tolerance=None)
     print_row(
         ", ".join(map(str, model)),
         1e3 * times.seconds("ours"),
@@ -118,15 +114,15 @@ def print_race(model: Model, run: Race) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Race stacked bidirectional LSTMs on a CPU.")
-    parser.add_argument("--model", nargs=5, type=int, action="append", metavar=tuple("LTBIH"))
-    args, run = start(parser)
+    model = {"nargs": 5, "type": int, "action": "append", "metavar": tuple("LTBIH")}
+    args = parse(__doc__, rounds=11, model=model)
+    set_up()
     print_header(
         "Forward and backward: PyTorch's time over ours",
         ["L, T, B, I, H", "Ours, ms", "Packed", "Packed, both with dropout", "Padded"],
     )
     for model in [Model(*sizes) for sizes in args.model] if args.model else MODELS:
-        print_race(model, run)
+        print_model(model, args.timer)
 
 
 if __name__ == "__main__":
