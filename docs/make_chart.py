@@ -11,7 +11,7 @@ PEERS = {"Flax": "#2a6fbb", "PyTorch": "#e8853a"}
 
 
 def first_table(page: Path) -> dict[str, list[str]]:
-    """Its columns, by their headings."""
+    """The columns of the page's first table, by heading."""
     table = re.findall(r"(?:^\|.*\n)+", page.read_text("utf-8"), re.MULTILINE)[0]
     headings, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
     return {heading: [row[n] for row in rows] for n, heading in enumerate(headings)}
