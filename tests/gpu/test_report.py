@@ -1,6 +1,7 @@
 """The GPU report's smoke test, which interprets tiny sizes, with faults injected into its jobs."""
 
 import functools
+import gc
 import json
 import os
 import re
@@ -21,6 +22,8 @@ from jaxops._tuning.jobs import Failure, Step
 from jaxops._tuning.kernels import NAMES
 from jaxops._tuning.pool import Pool
 from tests.support import tables
+
+gc.set_threshold(100_000, 20, 100)  # As in tests/conftest.py, which the workers do not load.
 
 
 def hang(job):

@@ -145,14 +145,14 @@ def ignoring(option):
     [(0, ["peephole", "cell_clip", "forget_bias", "live", "clear", "reverse"]), (3, ["gate_fn"])],
 )
 def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, index, options):
-    """The options share one compilation of the inputs and of XLA's result."""
+    """The forward results must already show it, which spares compiling the gradients."""
     case = checks_of("lstm", hidden=64, config=None)[index].case | {"inference": False}
     function, args = trial.materialize(trial.module("lstm").trial, case)
-    expected = Jitted(functools.partial(function, "xla"), *args)()
+    expected = Jitted(lambda *args: function("xla", *args)[0], *args)()
 
     def check(option):
         monkeypatch.setattr(lstm_kernel, "lstm", ignoring(option))
-        actual = Jitted(functools.partial(function, "interpret"), *args)()
+        actual = Jitted(lambda *args: function("interpret", *args)[0], *args)()
         agreement.check(actual, expected, agreement.TOLERANCES[case["dtype"]])
 
     check("nothing")
