@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None, start: float) -> int:
     parser.add_argument("--stages", nargs="+", choices=_STAGES, default=_STAGES)
     add_options(parser, time_limit=_TIME_LIMIT)
     parser.add_argument("--retry", action="store_true", help="try again whatever did not pass")
-    parser.add_argument("--smoke-test", action="store_true", help="tiny sizes, in the interpreter")
+    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, in the interpreter")
     arguments = parser.parse_args(argv)
     try:
         arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ def _set_up(pool: Pool, arguments: argparse.Namespace) -> Stages:
         sys.exit(f"JAX does not start: {found['machine'].reason}")
     platform, kind, versions = found["machine"]
     if platform != "gpu" and not arguments.smoke_test:
-        sys.exit("JAX finds no GPU; try --smoke-test.")
+        sys.exit("JAX finds no GPU; try --rehearse.")
     stamps = {kernel: found[kernel] for kernel in jobs}
     ids = {k: "" if isinstance(s, Failure) else f"{s.jax} {s.program}" for k, s in stamps.items()}
     path = arguments.folder / table.user_path(kind).with_suffix(".jsonl").name

@@ -17,7 +17,7 @@ def main() -> None:
     torch.set_num_threads(CORES)
     torch.set_flush_denormal(True)  # As XLA does.
     figures = {}
-    for shape in [LSTMShape(2, 2, 4, 8)] if "--smoke-test" in sys.argv else SHAPES:
+    for shape in [LSTMShape(2, 2, 4, 8)] if "--rehearse" in sys.argv else SHAPES:
         inputs = lstm.make_inputs(shape)
         pytorch, ours = lstm.pytorch(inputs, True), lstm.ours(inputs, True, implementation="simd")
         check_agreement(

@@ -51,7 +51,7 @@ def test(copy: Path, smoke_test: bool) -> Steps:
 def time_lstm(copy: Path, cores: int, smoke_test: bool) -> Steps:
     yield Step("timing", exclusive=True, limit_factor=2)
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
-    program = sys.executable, "-m", "benchmarks.cpu.lstm_cores", *["--smoke-test"] * smoke_test
+    program = sys.executable, "-m", "benchmarks.cpu.lstm_cores", *["--rehearse"] * smoke_test
     return json.loads(_run(copy, "taskset", "-c", allowed, *program))
 
 

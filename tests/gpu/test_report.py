@@ -88,7 +88,7 @@ def report(folder, *options, wrappers):
                 jobs[key] = functools.partial(wrappers[pattern], job)
         return real(pool, jobs)
 
-    argv = [str(folder), "--smoke-test", "--workers", "1", "--time-limit", "600", *options]
+    argv = [str(folder), "--rehearse", "--workers", "1", "--time-limit", "600", *options]
     with mock.patch.object(Pool, "run", run), mock.patch.dict(os.environ):
         return gpu_report.main(["--seconds", "800", *argv], time.monotonic()), given
 

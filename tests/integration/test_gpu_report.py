@@ -10,7 +10,7 @@ import pytest
 
 @pytest.mark.long
 def test_the_report_builds_the_cpu_kernels_and_times_pytorch(tmp_path):
-    options = "--smoke-test --kernels lstm --stages headline cpu --time-limit 600"
+    options = "--rehearse --kernels lstm --stages headline cpu --time-limit 600"
     subprocess.run([sys.executable, "-m", "benchmarks.gpu_report", tmp_path, *options.split()])
     lines = map(json.loads, (tmp_path / "cpu.jsonl").read_text().split("\n")[1:])
     results = {line["name"]: line["result"] for line in lines}
