@@ -1,4 +1,4 @@
-"""The activation table and `batch_fc`."""
+"""`batch_fc`."""
 
 import jax
 import jax.numpy as jnp
@@ -11,51 +11,10 @@ import jaxops
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
 from tests.support.checking import check_transforms
+from tests.support.matrix_cases import normal
 from tests.support.programs import compilations
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
-
-
-def normal(*shape, dtype=np.float32):
-    return np.random.default_rng(shape).normal(size=shape).astype(dtype)
-
-
-@pytest.mark.parametrize("name", ["sigmoid", "relu", "tanh", "linear"])
-class TestActivation:
-    def test_forward_backward_and_autodiff_agree_with_the_oracle(self, name):
-        function, slope = oracle.ACTIVATIONS[name]
-        activation = jaxops.ACTIVATIONS[name]
-        assert activation.forward is getattr(jaxops, name)
-        x, grad = np.float32([-50, -3, -0.5, 0, 0.1, 2, 50]), normal(7)
-        y, pullback = jax.vjp(activation.forward, x)
-        assert_close(y, function(x))
-        assert_close(
-            [activation.backward(grad, y), *pullback(grad)], [grad * slope(function(x))] * 2
-        )
-
-    def test_nan_propagates_and_the_type_is_kept(self, name):
-        y = getattr(jaxops, name)(np.full(7, np.nan, jnp.bfloat16))
-        assert y.dtype == jnp.bfloat16
-        assert np.isnan(oracle.float64(y)).all()
-
-    def test_backward_agrees_with_autodiff_at_nan(self, name):
-        activation, grad = jaxops.ACTIVATIONS[name], normal(1)
-        y, pullback = jax.vjp(activation.forward, np.float32([np.nan]))
-        np.testing.assert_array_equal(activation.backward(grad, y), *pullback(grad))
-
-    def test_integers(self, name):
-        x = np.arange(-3, 4)
-        assert_close(getattr(jaxops, name)(x), oracle.ACTIVATIONS[name][0](x))
-
-
-@pytest.mark.parametrize("function", [jaxops.sigmoid, jaxops.tanh])
-def test_integers_give_a_float32_that_bfloat16_does_not_narrow(function):
-    assert (function(np.arange(3)) * jnp.ones(3, jnp.bfloat16)).dtype == jnp.float32
-
-
-def test_sigmoid_has_no_clamp_and_tanh_is_accurate_near_zero():
-    np.testing.assert_allclose(jaxops.sigmoid(np.float32([-60, 20])), [np.exp(-60), 1], rtol=1e-6)
-    np.testing.assert_allclose(jaxops.tanh(1e-8), 1e-8, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +27,7 @@ def test_sigmoid_has_no_clamp_and_tanh_is_accurate_near_zero():
     ],
 )
 def test_batch_fc_and_its_gradients(slot_axis, activation, bias, dtype):
-    arrays = [normal(*shape, dtype=dtype) for shape in [(2, 3, 5), (2, 5, 7), (2, 7), (2, 3, 7)]]
+    arrays = [normal(*shape).astype(dtype) for shape in [(2, 3, 5), (2, 5, 7), (2, 7), (2, 3, 7)]]
     x, w, b, grad = map(oracle.float64, arrays)
     function, slope = oracle.ACTIVATIONS[activation]
     y = function(x @ w + b[:, None] * bias)
@@ -91,7 +50,7 @@ def test_batch_fc_and_its_gradients(slot_axis, activation, bias, dtype):
 
 
 def test_batch_fc_takes_any_function_and_promotes():
-    x, w = normal(2, 3, 5, dtype=jnp.bfloat16), normal(2, 5, 7)
+    x, w = normal(2, 3, 5).astype(jnp.bfloat16), normal(2, 5, 7)
     y = jaxops.batch_fc(x, w, activation=jnp.sin)
     assert y.dtype == np.float32
     assert_close(y, np.sin(oracle.float64(x) @ w))

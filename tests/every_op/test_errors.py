@@ -1,125 +1,90 @@
-"""Bad input raises an error that names the argument, what was expected and what came."""
-
-import re
+"""A wrong argument of a dense, reducing, loss or layout operation is named in the error."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxops
 
+X, VOLUME, COLS = (np.ones(shape, np.float32) for shape in ((2, 6), (1, 3, 3, 3), (8, 8)))
+SLOTS, W = np.ones((2, 3, 4), np.float32), np.ones((2, 4, 5), np.float32)
+HUGE = jax.ShapeDtypeStruct((2**31,), np.float32)
 
-def zeros(*shape, dtype=np.float32):
-    return np.zeros(shape, dtype)
-
-
-WEIGHTS = jaxops.LSTMWeights(zeros(3, 8), zeros(2, 8), zeros(8))
-STATE = zeros(4, 2)
-BLOCK = {"w": zeros(5, 8), "b": zeros(8)}
-VALID = {
-    "lstm": {"weights": WEIGHTS, "x": zeros(4, 5, 3)},
-    "lstm_cell": {"weights": WEIGHTS, "carry": None, "x": zeros(4, 3)},
-    "lstm_init": {"key": zeros(2, dtype=np.uint32), "in_features": 3, "hidden_features": 2},
-    "lstm_zero_carry": {"weights": WEIGHTS},
-    "lstm_block_cell": {"x": zeros(4, 3), "c_prev": STATE, "y_prev": STATE, **BLOCK},
-    "lstm_block_time_loop": {"x": zeros(6, 4, 3), "c0": STATE, "y0": STATE, **BLOCK},
-    "batch_fc": {"x": zeros(2, 3, 4), "w": zeros(2, 4, 5)},
-    "reduce_max": {"x": zeros(2, 3)},
-    "reduce_sum": {"x": zeros(2, 3)},
-    "sequence_softmax": {"x": zeros(2), "offsets": [0, 2]},
-    "relu": {"x": zeros(2)},
-}
-
-# The function, the argument, its value, and the pieces of the message after the argument's name.
-VALUE_ERRORS = [
-    ("lstm", "weights", WEIGHTS._replace(kernel=zeros(3, 9)), ".kernel ... (3, 8) ... (3, 9)"),
-    ("lstm", "weights", WEIGHTS._replace(recurrent_kernel=zeros(8)), "[H, 4H] ... (8,)"),
-    ("lstm", "weights", WEIGHTS._replace(bias=zeros(1, 8)), ".bias ... (8,) ... (1, 8)"),
-    ("lstm", "weights", WEIGHTS._replace(peephole=zeros(6)), ".peephole ... (3, 2) ... (6,)"),
-    ("lstm", "x", zeros(3), "[*batch, T, I] ... (3,)"),
-    ("lstm", "x", zeros(4, 5, 6), "(4, 5, 3) ... (4, 5, 6)"),
-    ("lstm", "initial_carry", (STATE, zeros(2)), ".h ... (4, 2) ... (2,)"),
-    ("lstm", "seq_lengths", [1, 2], "(4,) ... (2,)"),
-    ("lstm", "seq_lengths", [1, 2, 6, 0], "between 0 and 5, got 6"),
-    ("lstm", "seq_lengths", np.array([1, -1, 0, 0]), "between 0 and 5, got -1"),
-    ("lstm", "seq_lengths", np.array([2**32 + 1, 0, 0, 0]), "got 4294967297"),
-    ("lstm", "seq_lengths", [2**70, 0, 0, 0], f"got {2**70}"),
-    ("lstm", "mask", zeros(5, 4, dtype=bool), "(4, 5) ... (5, 4)"),
-    ("lstm", "resets", zeros(5, dtype=bool), "(4, 5) ... (5,)"),
-    ("lstm", "checkpoint_every", 0, "at least 1, got 0"),
-    ("lstm", "cell_clip", float("nan"), "got nan"),
-    ("lstm", "gate_fn", "gelu", "'sigmoid', 'relu', 'tanh', 'linear', got 'gelu'"),
-    ("lstm", "precision", "best", "'highest' ... 'best'"),
-    ("lstm", "implementation", "cuda", "'xla', 'simd', 'pallas', 'interpret', got 'cuda'"),
-    ("lstm_cell", "carry", (zeros(5, 2), STATE), ".c ... (4, 2) ... (5, 2)"),
-    ("lstm_cell", "reset", zeros(4, 1, dtype=bool), "(4,) ... (4, 1)"),
-    ("lstm_init", "hidden_features", -1, "at least 0, got -1"),
-    ("lstm_zero_carry", "batch_shape", (2, -1), "at least 0, got -1"),
-    ("lstm_block_cell", "w", zeros(6, 8), "(5, 8) ... (6, 8)"),
-    ("lstm_block_cell", "w", zeros(5, 7), "4H columns ... (5, 7)"),
-    ("lstm_block_cell", "b", zeros(4), "(8,) ... (4,)"),
-    ("lstm_block_cell", "y_prev", zeros(2), "(4, 2) ... (2,)"),
-    ("lstm_block_cell", "peephole", (zeros(2), zeros(2)), "(wci, wcf, wco), got 2"),
-    ("lstm_block_cell", "peephole", (zeros(2), zeros(3), zeros(2)), "[1] ... (2,) ... (3,)"),
-    ("lstm_block_time_loop", "x", zeros(4, 3), "[T, N, S] ... (4, 3)"),
-    ("lstm_block_time_loop", "data_format", 3, "'TNS', 'NST', 'NTS', 0, 1, 2, got 3"),
-    ("lstm_block_time_loop", "max_seq_length", 7, "between 0 and 6, got 7"),
-    ("lstm_block_time_loop", "max_seq_length", [1, 2, 3, 4], "() ... (4,)"),
-    ("batch_fc", "x", zeros(3, 4), "[S, N, I] ... (3, 4)"),
-    ("batch_fc", "w", zeros(1, 4, 5), "(2, 4, 5) ... (1, 4, 5)"),
-    ("batch_fc", "b", zeros(5), "(2, 5) ... (5,)"),
-    ("batch_fc", "slot_axis", 2, "0, 1, got 2"),
-    ("batch_fc", "implementation", "simd", "None, 'xla', 'pallas', 'interpret', got 'simd'"),
-    ("reduce_max", "axis", 2, "(2, 3) ... got 2"),
-    ("reduce_max", "axis", (1, -1), "at most once, got (1, -1)"),
-    ("reduce_max", "implementation", "cuda", "'xla', 'simd', 'pallas', 'interpret', got 'cuda'"),
-    ("reduce_sum", "implementation", "simd", "None, 'xla', 'pallas', 'interpret', got 'simd'"),
-    ("sequence_softmax", "implementation", "pallas", "None, 'xla', 'simd', got 'pallas'"),
+WRONG_VALUES = [
+    (r"\bx\b.*\[S, N, I\].*\(3, 4\)", lambda: jaxops.batch_fc(SLOTS[0], W)),
+    (r"\bw\b.*\(2, 4, 5\).*\(1, 4, 5\)", lambda: jaxops.batch_fc(SLOTS, W[:1])),
+    (r"\bb\b.*\(2, 5\).*\(5,\)", lambda: jaxops.batch_fc(SLOTS, W, W[0, 0])),
+    ("slot_axis .*0, 1, got 2", lambda: jaxops.batch_fc(SLOTS, W, slot_axis=2)),
+    (
+        "implementation .*None, 'xla', 'pallas', 'interpret', got 'simd'",
+        lambda: jaxops.batch_fc(SLOTS, W, implementation="simd"),
+    ),
+    (r"axis .*\(2, 6\).*got 2", lambda: jaxops.reduce_max(X, 2)),
+    (r"axis .*at most once, got \(1, -1\)", lambda: jaxops.reduce_max(X, (1, -1))),
+    (
+        "implementation .*'xla', 'simd', 'pallas', 'interpret', got 'cuda'",
+        lambda: jaxops.reduce_max(X, implementation="cuda"),
+    ),
+    (
+        "implementation .*None, 'xla', 'pallas', 'interpret', got 'simd'",
+        lambda: jaxops.reduce_sum(X, implementation="simd"),
+    ),
+    (
+        "implementation .*None, 'xla', 'simd', got 'pallas'",
+        lambda: jaxops.sequence_softmax(X[0], [0, 2], implementation="pallas"),
+    ),
+    ("axis", lambda: jaxops.softmax(X, 2)),
+    ("where must broadcast", lambda: jaxops.softmax(X, where=[True, False])),
+    ("where must broadcast", lambda: jaxops.softmax(X[0], where=X > 0)),
+    ("x must have shape", lambda: jaxops.sequence_softmax(X, [0, 2])),
+    ("offsets must be between", lambda: jaxops.sequence_softmax(X[0], [0, 7])),
+    ("offsets must be in ascending", lambda: jaxops.sequence_softmax(X[0], [0, 4, 3])),
+    ("offsets must be a vector", lambda: jaxops.sequence_softmax(X[0], [])),
+    ("limit of int32", lambda: jax.eval_shape(lambda x: jaxops.sequence_softmax(x, [0]), HUGE)),
+    ("limit of int32", lambda: jax.eval_shape(lambda x: jaxops.cross_entropy(x, 0), HUGE)),
+    ("labels must be less", lambda: jaxops.cross_entropy(X, [0, 6])),
+    ("labels must be less", lambda: jaxops.cross_entropy_with_logits(X, np.array([0, 2**32 + 1]))),
+    ("labels must have shape", lambda: jaxops.cross_entropy_with_logits(X, [[0], [1]])),
+    ("labels must have shape", lambda: jaxops.multi_label_cross_entropy(X, X.T > 0)),
+    ("labels must have", lambda: jaxops.multi_label_cross_entropy(X, jaxops.CSR.fromdense(X.T))),
+    ("slope must be", lambda: jaxops.prelu(X, np.ones(4))),
+    ("slope must be", lambda: jaxops.prelu(X, np.ones(0))),
+    ("bias must be", lambda: jaxops.add_shared_bias(X, X)),
+    ("scale must have shape", lambda: jaxops.add_shared_bias(X, X[0], scale=X[0])),
+    ("b must have", lambda: jaxops.cosine_similarity(X, X[:, :1])),
+    ("b must have", lambda: jaxops.cosine_similarity(X, np.ones((3, 6)))),
+    ("x must have shape", lambda: jaxops.batch_transpose(X[0])),
+    ("x must have shape", lambda: jaxops.vol2col(VOLUME[0], 2)),
+    ("window must fit", lambda: jaxops.vol2col(VOLUME, 4)),
+    ("window must be one integer, or three", lambda: jaxops.vol2col(VOLUME, (2, 2))),
+    ("strides must be at least 1", lambda: jaxops.vol2col(VOLUME, 2, strides=0)),
+    ("padding must be at least 0", lambda: jaxops.vol2col(VOLUME, 2, padding=-1)),
+    ("cols must have shape", lambda: jaxops.col2vol(COLS, (2, 3, 3, 3), 2)),
+    ("cols must have shape", lambda: jaxops.col2vol(COLS[1:], (3, 3, 3), 2)),
+    ("shape must end with", lambda: jaxops.col2vol(COLS, (3, 3), 2)),
+    ("shape must have the batch", lambda: jaxops.col2vol(COLS, (5, 1, 3, 3, 3), 2)),
 ]
-TYPE_ERRORS = [
-    ("lstm", "weights", {"kernel": zeros(3, 8)}, "LSTMWeights, got dict"),
-    ("lstm", "weights", WEIGHTS._replace(bias=None), ".bias ... array ... NoneType"),
-    ("lstm", "weights", WEIGHTS._replace(kernel=zeros(3, 8, dtype=int)), "floating ... int32"),
-    ("lstm", "x", "text", "array ... str"),
-    ("lstm", "x", zeros(4, 5, 3, dtype=np.complex64), "real ... complex64"),
-    ("lstm", "initial_carry", STATE, "(c, h) ... ndarray"),
-    ("lstm", "seq_lengths", [1.0, 2.0, 3.0, 4.0], "integers ... float32"),
-    ("lstm", "seq_lengths", zeros(4, dtype=bool), "integers ... bool"),
-    ("lstm", "mask", zeros(4, 5), "boolean ... float32"),
-    ("lstm", "reverse", "yes", "True or False, got 'yes'"),
-    ("lstm", "checkpoint_every", 2.5, "integer, got 2.5"),
-    ("lstm", "forget_bias", "1", "number, got '1'"),
-    ("lstm", "activation_fn", None, "name or a function, got None"),
-    ("lstm_init", "key", 0, "jax.random.key, got 0"),
-    ("lstm_init", "dtype", jnp.int32, "floating-point ... int32"),
-    ("lstm_block_time_loop", "max_seq_length", 2.0, "integers ... float32"),
-    ("lstm_block_time_loop", "data_format", True, "'TNS' ... got True"),
-    ("reduce_max", "axis", 1.0, "integer, got 1.0"),
-    ("relu", "x", None, "array ... NoneType"),
+WRONG_TYPES = [
+    (r"\bx\b.*array.*NoneType", lambda: jaxops.relu(None)),
+    (r"axis .*integer, got 1\.0", lambda: jaxops.reduce_max(X, 1.0)),
+    ("x must hold real", lambda: jaxops.softmax(X * 1j)),
+    ("where must be boolean", lambda: jaxops.softmax(X, where=X)),
+    ("offsets must hold integers", lambda: jaxops.sequence_softmax(X[0], [0.0, 2.0])),
+    ("labels must hold integers", lambda: jaxops.cross_entropy(X, X[:, 0])),
+    ("labels must be boolean", lambda: jaxops.multi_label_cross_entropy(X, X)),
+    ("window must be a Python integer", lambda: jaxops.vol2col(VOLUME, 2.0)),
+    ("cols must hold", lambda: jaxops.col2vol(COLS > 0, VOLUME.shape, 2)),
+    ("shape must be a tuple", lambda: jaxops.col2vol(COLS, 3, 2)),
 ]
 
 
-@pytest.mark.parametrize(
-    ("error", "function", "argument", "value", "message"),
-    [
-        pytest.param(error, *row, id=f"{row[0]}-{row[1]}")
-        for error, rows in [(ValueError, VALUE_ERRORS), (TypeError, TYPE_ERRORS)]
-        for row in rows
-    ],
-)
-def test_bad_argument(error, function, argument, value, message):
-    pattern = ".*".join([rf"\b{argument}\b", *map(re.escape, message.split(" ... "))])
-    with pytest.raises(error, match=pattern):
-        getattr(jaxops, function)(**VALID[function] | {argument: value})
+@pytest.mark.parametrize(("message", "call"), WRONG_VALUES)
+def test_wrong_value(message, call):
+    with pytest.raises(ValueError, match=message):
+        call()
 
 
-def test_a_traced_option_is_said_to_be_static():
-    with pytest.raises(TypeError, match=r"forget_bias .* static_argnames"):
-        jax.jit(jaxops.lstm)(**VALID["lstm"], forget_bias=1.0)
-
-
-@pytest.mark.parametrize("argument", ["gate_fn", "activation_fn"])
-def test_a_function_must_keep_the_shape(argument):
-    with pytest.raises(ValueError, match=rf"{argument} must keep .*\(1, 2\).*\(1,\)"):
-        jaxops.lstm(**VALID["lstm"], **{argument: lambda x: x.sum(-1)})
+@pytest.mark.parametrize(("message", "call"), WRONG_TYPES)
+def test_wrong_type(message, call):
+    with pytest.raises(TypeError, match=message):
+        call()
