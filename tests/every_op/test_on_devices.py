@@ -40,7 +40,7 @@ def on_one_device():
     return jax.device_get(quick_jit(with_gradients(call_all))(ARGS))
 
 
-def assert_same(found, expected):
+def assert_leaves_close(found, expected):
     def check(path, x, y):
         np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-5, err_msg=str(path), strict=True)
 
@@ -56,7 +56,7 @@ def check_calls(names, specs, function=call_all):
     args = jax.device_put(chosen(ARGS), chosen(specs))
     compiled = quick_jit(with_gradients(function)).lower(args).compile()
     found = compiled(args)
-    assert_same(found, tuple(map(chosen, on_one_device())))
+    assert_leaves_close(found, tuple(map(chosen, on_one_device())))
     return found[0], compiled.as_text()
 
 
@@ -134,7 +134,7 @@ def test_other_explicit_axes_give_the_values_and_the_split_of_the_jnp_line():
         expected = run([line for *_, line in JNP_LINES])
     for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert jax.typeof(x) == jax.typeof(y)
-    assert_same(found, expected)
+    assert_leaves_close(found, expected)
 
 
 def test_labels_may_be_split_where_the_scores_are_not():
@@ -181,4 +181,4 @@ def test_an_export_of_everything_runs_in_a_process_without_jaxops(simd, tmp_path
     command = [sys.executable, "-I", "-c", LOADER]
     given = pickle.dumps((exported.serialize(), ARGS, QUICK))
     output = subprocess.run(command, input=given, stdout=subprocess.PIPE, cwd=tmp_path, check=True)
-    assert_same(pickle.loads(output.stdout), jax.tree.leaves(on_one_device()))
+    assert_leaves_close(pickle.loads(output.stdout), jax.tree.leaves(on_one_device()))

@@ -64,15 +64,6 @@ def as_function(module):
     )
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    """Equal in structure, shapes and dtypes, and close in value."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
-        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-
 def zero_padding(outputs, real=REAL):
     return jnp.where(real[..., None], outputs, 0)
 

@@ -23,7 +23,6 @@ from tests.flax_modules.pairs import (
     REAL,
     STEPS,
     X,
-    assert_same,
     both_apis,
     chosen,
     every_cell,
@@ -32,6 +31,7 @@ from tests.flax_modules.pairs import (
     normal,
     zero_padding,
 )
+from tests.support.cases import assert_same
 
 pytestmark = pytest.mark.optimize(False)
 

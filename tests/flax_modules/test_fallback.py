@@ -16,12 +16,12 @@ from tests.flax_modules.pairs import (
     LENGTHS,
     REAL,
     X,
-    assert_same,
     chosen,
     modules,
     nnx_cell,
     normal,
 )
+from tests.support.cases import assert_same
 
 pytestmark = pytest.mark.optimize(False)
 

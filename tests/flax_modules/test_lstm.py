@@ -12,8 +12,15 @@ from flax import nnx
 import jaxops
 import jaxops.linen
 import jaxops.nnx
-from tests.flax_modules.pairs import assert_same, chosen
-from tests.support.cases import EVERYTHING, assert_close, assert_identical, make_case, make_stack
+from tests.flax_modules.pairs import chosen
+from tests.support.cases import (
+    EVERYTHING,
+    assert_close,
+    assert_identical,
+    assert_same,
+    make_case,
+    make_stack,
+)
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 both_apis = pytest.mark.parametrize("api", ["nnx", "linen"])

@@ -10,7 +10,8 @@ from jax import P
 from jax.sharding import AxisType
 
 from jaxops.nnx import Embed, RowOptimizer
-from tests.tables.cases import assert_close, normal
+from tests.support.cases import assert_same
+from tests.support.matrix_cases import normal
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 
@@ -48,7 +49,7 @@ def test_it_equals_flax_s_optimizer_and_updates_in_place():
         sparse_step(*ours)
         dense_step(*flax)
     assert addresses() == before
-    assert_close(jax.tree.leaves(ours), jax.tree.leaves(flax))
+    assert_same(jax.tree.leaves(ours), jax.tree.leaves(flax))
 
 
 def test_it_resumes_from_numpy_arrays():

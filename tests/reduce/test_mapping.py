@@ -15,13 +15,10 @@ from jax import lax
 import jaxops
 from tests.support.cases import assert_close, assert_identical
 from tests.support.checking import check_transforms
+from tests.support.matrix_cases import normal
 from tests.support.programs import compilations, quick_jit
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 def integers(*shape):

@@ -13,6 +13,7 @@ import jaxops
 from jaxops._ops.reduce import extrema
 from tests.support.cases import assert_close, assert_identical
 from tests.support.checking import check_transforms
+from tests.support.matrix_cases import normal
 from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 
@@ -25,10 +26,6 @@ REDUCTIONS = {
 }
 SHAPE = 67, 5, 71  # Large enough for XLA to skip NaN, with a long axis at each end and a short one.
 AXES = 0, 1, 2, (0, 2), None
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
 @functools.partial(jax.jit, static_argnums=1)  # With the optimisations, which lose the NaN.

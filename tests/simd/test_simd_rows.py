@@ -10,8 +10,8 @@ import pytest
 from jaxops._ops.tables import xla
 from jaxops._simd import library
 from jaxops._simd.rows import rows
+from tests.support.cases import assert_same
 from tests.support.programs import quick_jit
-from tests.tables.cases import assert_close
 
 pytestmark = pytest.mark.usefixtures("simd")
 
@@ -83,7 +83,7 @@ def test_under_vmap_an_id_stays_in_its_own_table(axes):
 
     kernel = functools.partial(rows, config=library.SimdConfig(library.widths()[0]))
     actual = run(*(functools.partial(kernel, move=move) for move in ("take", "add")))
-    assert_close(actual, run(xla.take, xla.add), 0)
+    assert_same(actual, run(xla.take, xla.add), 0)
 
 
 def test_merge_refuses_a_result_that_is_too_small():

@@ -182,6 +182,15 @@ def assert_close(actual, expected, tolerance=TOLERANCES["float32"]):
         )
 
 
+def assert_same(actual, expected, tolerance=1e-5):
+    """Equal in structure, shapes and dtypes, and close in value."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, rtol=tolerance, atol=tolerance, equal_nan=False)
+
+
 def assert_identical(actual, expected):
     """Compare the leaves of two pytrees exactly, with their shapes and types."""
     for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

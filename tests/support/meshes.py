@@ -5,7 +5,9 @@ import re
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+from tests.support.programs import quick_jit
 
 MESH_TYPES = [AxisType.Auto, AxisType.Explicit]
 COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter"
@@ -17,6 +19,13 @@ def make_mesh(axis_types, **sizes):
         axis_types = (axis_types,) * len(sizes)
     devices = jax.devices("cpu")[: math.prod(sizes.values())]
     return Mesh(np.reshape(devices, tuple(sizes.values())), tuple(sizes), axis_types=axis_types)
+
+
+def run_sharded(function, mesh, args, specs):
+    """The results and the text of the program, which sees the mesh only in its arguments."""
+    args = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in specs))
+    compiled = quick_jit(function).lower(*args).compile()
+    return compiled(*args), compiled.as_text()
 
 
 def shapes_in(text):

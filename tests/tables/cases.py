@@ -6,10 +6,7 @@ import numpy as np
 import optax
 
 import jaxops
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+from tests.support.matrix_cases import normal
 
 
 def batch(table, shape=(4, 3), seed=0):
@@ -48,10 +45,3 @@ def training_step(tx, table, state, ids):
     rows = jaxops.embedding_lookup(table, ids)
     loss, row_grads = jax.value_and_grad(lambda rows: jnp.sum(jnp.sin(rows)))(rows)
     return *jaxops.update_rows(tx, table, state, ids, row_grads), loss
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert (a.shape, a.dtype) == (b.shape, b.dtype)
-        np.testing.assert_allclose(np.float64(a), np.float64(b), tolerance, tolerance, False)

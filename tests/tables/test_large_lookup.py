@@ -7,7 +7,9 @@ import pytest
 from jax import P
 
 from jaxops import embedding_lookup, explain
-from tests.tables.cases import assert_close, batch, normal
+from tests.support.cases import assert_same
+from tests.support.matrix_cases import normal
+from tests.tables.cases import batch
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu", "simd")]
 
@@ -46,14 +48,14 @@ def in_shard_map(lookup):
 def test_it_keeps_the_kernel(transform, case):
     compiled = jax.jit(transform(ours)).lower(*case).compile()
     assert "jaxops_rows" in compiled.as_text()
-    assert_close(compiled(*case), jax.jit(transform(plain))(*case))
+    assert_same(compiled(*case), jax.jit(transform(plain))(*case))
 
 
 def test_a_caller_may_transpose_it(case):
     table, ids = case
     cotangent = normal(*ids.shape, *table.shape[1:])
     found = jax.linear_transpose(lambda table: ours(table, ids), table)(cotangent)
-    assert_close(found, jax.vjp(lambda table: plain(table, ids), table)[1](cotangent))
+    assert_same(found, jax.vjp(lambda table: plain(table, ids), table)[1](cotangent))
 
 
 def test_explain_and_export(case):
@@ -61,4 +63,4 @@ def test_explain_and_export(case):
     assert explain(ours, table, ids)[0].implementation == "simd"
     for args in (table[:99], ids), (table, ids[:, :99]), (table.view(np.int32), ids):
         assert explain(ours, *args)[0].implementation == "xla"
-    assert_close(jax.export.export(jax.jit(ours))(*case).call(*case), plain(jnp.array(table), ids))
+    assert_same(jax.export.export(jax.jit(ours))(*case).call(*case), plain(jnp.array(table), ids))

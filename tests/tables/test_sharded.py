@@ -9,7 +9,7 @@ from jax import P
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from tests.support.meshes import MESH_TYPES, exchanged, make_mesh, shapes_in
+from tests.support.meshes import MESH_TYPES, exchanged, make_mesh, run_sharded, shapes_in
 from tests.support.programs import quick_jit
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
@@ -48,13 +48,6 @@ def step_in_numpy(table, ids, weights):
     return tuple(x.astype(dtype) for x in results)
 
 
-def run(function, mesh, args, specs):
-    """The results and the text of the program, which sees the mesh only in its arguments."""
-    args = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in specs))
-    compiled = quick_jit(function).lower(*args).compile()
-    return compiled(*args), compiled.as_text()
-
-
 def assert_no_whole_table(text):
     assert not [shape for shape in shapes_in(text) if ROWS in shape and WIDTH in shape]
 
@@ -72,7 +65,7 @@ def assert_no_whole_table(text):
 )
 def test_rows_stay_on_their_devices(kind, rows, batch, length, dtype, simd):
     mesh, args = make_mesh(kind, a=2, b=2), example(length, dtype)
-    results, text = run(step, mesh, args, (P(rows), P(None, batch), P(None, batch)))
+    results, text = run_sharded(step, mesh, args, (P(rows), P(None, batch), P(None, batch)))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
     assert_no_whole_table(text)
     assert "jaxops_sparse_" in text
@@ -85,7 +78,7 @@ def test_rows_stay_on_their_devices(kind, rows, batch, length, dtype, simd):
 
 def test_rows_and_columns_split_over_two_kinds_of_axis():
     mesh, args = make_mesh((AUTO, EXPLICIT), a=2, b=2), example(3)
-    results, text = run(step, mesh, args, (P("a", "b"), P(), P()))
+    results, text = run_sharded(step, mesh, args, (P("a", "b"), P(), P()))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
     assert not [shape for shape in shapes_in(text) if ROWS in shape or WIDTH in shape]
 
@@ -93,7 +86,7 @@ def test_rows_and_columns_split_over_two_kinds_of_axis():
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
 def test_a_whole_table_and_a_split_batch_exchange_only_its_gradient(kind):
     args, batch = example(9), P(None, "a")
-    results, text = run(step, make_mesh(kind, a=4), args, (P(), batch, batch))
+    results, text = run_sharded(step, make_mesh(kind, a=4), args, (P(), batch, batch))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
     assert exchanged(text) == {"all-reduce": {(ROWS, WIDTH)}}
 
@@ -111,7 +104,7 @@ def test_ids_past_the_end_and_other_types(kind):
 
     with jax.enable_x64():
         args = example(3, np.float64)[0] / 3, np.int32([[ROWS, 1], [-1, 40], [2**31 - 1, -1]])
-        results, _ = run(read, make_mesh(kind, a=4), args, (P("a"), P()))
+        results, _ = run_sharded(read, make_mesh(kind, a=4), args, (P("a"), P()))
         jax.tree.map(np.testing.assert_array_equal, results, quick_jit(read)(*args))
     assert np.isnan(results[0]).all(1).tolist() == [True, False, True]
 
@@ -130,7 +123,7 @@ def test_vmap_scan_and_second_derivatives(kind):
 
     table, ids, _ = example(3)
     with jax.set_mesh(mesh := make_mesh(kind, a=2, b=2)):
-        found, text = run(curvature, mesh, (table, ids), (P("b"), P(None, "a")))
+        found, text = run_sharded(curvature, mesh, (table, ids), (P("b"), P(None, "a")))
     picks = (ids[..., None] == np.arange(ROWS)).astype(np.float32)
     pairs = np.einsum("abu,ablv->uv", picks[:, :, 0], picks)
     np.testing.assert_array_equal(found, [(pairs + pairs.T) @ table] * 2)  # The loss is quadratic.
@@ -147,7 +140,7 @@ def test_the_sparse_products_read_a_split_table(kind):
         pooled, pullback = jax.vjp(lambda table: s @ table, table)
         return pooled, *pullback(pooled), jaxops.sampled_matmul(pooled, table.T, s).data
 
-    found, text = run(products, make_mesh(kind, a=4), (table,), (P("a"),))
+    found, text = run_sharded(products, make_mesh(kind, a=4), (table,), (P("a"),))
     pooled = dense @ table
     expected = pooled, dense.T @ pooled, (pooled @ table.T)[dense != 0]
     jax.tree.map(np.testing.assert_array_equal, found, expected)
@@ -169,7 +162,7 @@ def test_the_modules_keep_their_table_split(kind):
 
     table, ids, _ = example(3)
     with jax.set_mesh(mesh := make_mesh(kind, a=4)):
-        found, text = run(losses, mesh, (table, ids), (P("a"), P(None, "a")))
+        found, text = run_sharded(losses, mesh, (table, ids), (P("a"), P(None, "a")))
     counts = np.bincount(ids[ids >= 0], minlength=ROWS)
     np.testing.assert_array_equal(found, [2 * np.outer(counts, np.ones(WIDTH))] * 2)
     assert_no_whole_table(text)
@@ -192,14 +185,16 @@ def test_a_batch_split_over_part_of_a_mesh_axis():
         return jaxops.embedding_bag(table, ids.reshape(2, 4, 3))
 
     table, ids, _ = example(3)
-    found, _ = run(pool, make_mesh(AxisType.Auto, a=4), (table, ids.ravel()), (P("a"), P("a")))
+    found, _ = run_sharded(
+        pool, make_mesh(AxisType.Auto, a=4), (table, ids.ravel()), (P("a"), P("a"))
+    )
     np.testing.assert_array_equal(found, (ids[..., None] == np.arange(ROWS)).sum(2) @ table)
 
 
 def test_the_devices_of_a_mesh_may_be_any_in_any_order():
     devices, args = jax.devices("cpu"), example(3)
     mesh = jax.sharding.Mesh([devices[3], devices[1]], "a")
-    results, text = run(step, mesh, args, (P("a"), P(None, "a"), P(None, "a")))
+    results, text = run_sharded(step, mesh, args, (P("a"), P(None, "a"), P(None, "a")))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
     assert_no_whole_table(text)
 
@@ -209,5 +204,7 @@ def test_with_the_older_partitioner(request):
     if flag in jax.config.values:
         jax.config.update(flag, False)
         request.addfinalizer(lambda: jax.config.update(flag, True))
-    results, _ = run(lambda *args: step(*args), make_mesh(AUTO, a=4), args, (P("a"), P(), P()))
+    results, _ = run_sharded(
+        lambda *args: step(*args), make_mesh(AUTO, a=4), args, (P("a"), P(), P())
+    )
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,10 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxops
-from tests.tables.cases import assert_close, batch, normal, training_step
+from tests.support.cases import assert_same
+from tests.support.matrix_cases import normal
+from tests.support.meshes import exchanged
+from tests.tables.cases import batch, training_step
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 
@@ -64,14 +66,13 @@ def test_a_table_split_by_rows_stays_split(axis_type, shape, table_axis):
         state, split = TX.init(table), table.sharding
         compiled = STEP.lower(table, state, ids).compile()
         actual = compiled(table, state, ids)
-    assert_close(actual, unsharded())
+    assert_same(actual, unsharded())
     assert all(x.sharding.is_equivalent_to(split, 2) for x in jax.tree.leaves(actual) if x.ndim)
     assert_in_place(compiled, TABLE.nbytes // mesh.shape[table_axis])
 
     text = compiled.as_text()
     assert f"[{len(TABLE)}," not in text
-    sent = " ".join(re.findall(r"= (.*?) (?:all-\w+|collective-permute|reduce-scatter)", text))
-    sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", sent)]
+    sizes = [math.prod(shape) for shapes in exchanged(text).values() for shape in shapes]
     assert max(sizes) <= IDS.size * TABLE.shape[1]
 
 
@@ -85,4 +86,4 @@ def test_inside_shard_map_each_device_updates_its_own_rows():
         return jaxops.update_rows(tx, table, tx.init(table), ids, row_grads)
 
     actual = jax.jit(step)(jax.device_put(TABLE, jax.NamedSharding(mesh, P("x"))))
-    assert_close(actual, jaxops.update_rows(tx, TABLE, tx.init(TABLE), IDS, row_grads))
+    assert_same(actual, jaxops.update_rows(tx, TABLE, tx.init(TABLE), IDS, row_grads))

@@ -10,8 +10,10 @@ import pytest
 from jax.experimental import checkify
 
 from jaxops import update_rows
+from tests.support.cases import assert_same
+from tests.support.matrix_cases import normal
 from tests.support.programs import compilations
-from tests.tables.cases import assert_close, batch, dense_gradient, dense_step, lazy_step, normal
+from tests.tables.cases import batch, dense_gradient, dense_step, lazy_step
 
 pytestmark = pytest.mark.optimize(False)
 
@@ -27,7 +29,7 @@ def check_steps(tx, expected_step, table=TABLE, implementation=None, **extra_arg
         ids, row_grads = batch(table, seed=seed)
         actual = update_rows(tx, *actual, jnp.asarray(ids), row_grads, **options)
         expected = expected_step(*expected, *dense_gradient(table, ids, row_grads))
-    assert_close(actual, expected)
+    assert_same(actual, expected)
 
 
 @pytest.mark.parametrize("tx", [optax.chain(CLIP, optax.sgd(SCHEDULE)), optax.adagrad(0.1)])
@@ -77,7 +79,7 @@ def test_a_norm_of_the_table_is_that_of_the_named_rows():
     table, _ = update_rows(tx, TABLE, tx.init(TABLE), ids, row_grads)
     gradient = dense_gradient(TABLE, ids, row_grads)[0][[3, 8]]
     expected, _ = jax.jit(lambda: dense_step(tx, named, tx.init(named), gradient))()
-    assert_close(np.asarray(table)[[3, 8]], expected)
+    assert_same(np.asarray(table)[[3, 8]], expected)
 
 
 @pytest.mark.parametrize(("rows", "ids"), [(13, []), (13, [-1, -5]), (0, [-1, -1])])
@@ -85,7 +87,7 @@ def test_a_batch_with_no_rows_only_counts(rows, ids, implementation):
     table, row_grads = TABLE[:rows], np.ones((len(ids), 5))
     state = ADAM.init(table)
     actual = update_rows(ADAM, table, state, ids, row_grads, implementation=implementation)
-    assert_close(actual, (table, optax.tree.set(state, count=np.int32(1))), 0)
+    assert_same(actual, (table, optax.tree.set(state, count=np.int32(1))), 0)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
@@ -98,7 +100,7 @@ def test_a_16_bit_row_is_rounded_once(dtype, implementation):
         actual = update_rows(*args, implementation=implementation)
     trace = np.outer([0, 3001, 0], np.ones(9))
     state = optax.tree.set(tx.init(table), trace=trace.astype(dtype))
-    assert_close(actual, ((3008 - trace).astype(dtype), state), 0)
+    assert_same(actual, ((3008 - trace).astype(dtype), state), 0)
 
 
 def test_float64():
@@ -128,7 +130,7 @@ def test_vmap_and_grad(implementation):
         both = jax.value_and_grad(functools.partial(score, step), (0, 1, 2))
         return jax.vmap(both, (0, 0, None))(tables, jnp.array([0.1, 0.4]), row_grads)
 
-    assert_close(*jax.jit(lambda: (run(ours), run(plain)))())
+    assert_same(*jax.jit(lambda: (run(ours), run(plain)))())
 
 
 @pytest.mark.parametrize("shapes", [("13, 5", "4, 3", "4, 3, 5"), ("v, 5", "n, 3", "n, 3, 5")])
@@ -139,7 +141,7 @@ def test_export(shapes):
     args = TABLE, *batch(TABLE)
     exported = jax.export.export(jax.jit(step))(*jax.export.symbolic_args_specs(args, shapes))
     assert "jaxops_rows" not in exported.mlir_module()
-    assert_close(exported.call(*args), jax.jit(step)(*args))
+    assert_same(exported.call(*args), jax.jit(step)(*args))
 
 
 def test_checkify_reports_an_id_past_the_end():

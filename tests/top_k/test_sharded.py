@@ -5,11 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import NamedSharding
 
 import jaxops
-from tests.support.meshes import MESH_TYPES, exchanged, make_mesh
-from tests.support.programs import quick_jit
+from tests.support.meshes import MESH_TYPES, exchanged, make_mesh, run_sharded
 from tests.support.ranking import assert_top_k, awkward_rows, ranking
 
 pytestmark = [
@@ -19,12 +17,6 @@ pytestmark = [
 ]
 
 WIDTH = 120
-
-
-def run(function, mesh, x, spec):
-    x = jax.device_put(x, NamedSharding(mesh, spec))
-    compiled = quick_jit(function).lower(x).compile()
-    return compiled(x), compiled.as_text()
 
 
 @pytest.mark.parametrize(
@@ -40,7 +32,7 @@ def test_the_order_is_that_of_one_device(kind, dtype, k, largest, axes, implemen
         return jaxops.top_k(x, k, largest=largest, implementation=implementation)
 
     x = awkward_rows(WIDTH, dtype)
-    found, text = run(select, make_mesh(kind, a=2, b=2), x, P(None, axes))
+    found, text = run_sharded(select, make_mesh(kind, a=2, b=2), (x,), (P(None, axes),))
     assert_top_k(found, x, k, largest=largest)
     sent = exchanged(text)
     assert set(sent) == {"all-gather"}
@@ -53,7 +45,7 @@ def test_the_gradient_along_a_split_first_axis(kind):
         return x - jax.grad(lambda x: jnp.sum(jaxops.top_k(x, 3, axis=0)[0] ** 2) / 2)(x)
 
     x = np.random.default_rng(0).normal(size=(WIDTH, 6)).astype(np.float32)
-    found, text = run(step, make_mesh(kind, a=2, b=2), x, P("a", "b"))
+    found, text = run_sharded(step, make_mesh(kind, a=2, b=2), (x,), (P("a", "b"),))
     np.testing.assert_array_equal(found, np.where(x < np.sort(x, 0)[-3], x, 0))
     assert max(np.prod(shape) for shapes in exchanged(text).values() for shape in shapes) == 3 * 6
 
@@ -68,7 +60,8 @@ def test_split_rows_exchange_nothing(kind, mapped, implementation):
         return jax.grad(total, has_aux=True)(x)
 
     x = np.random.default_rng(0).normal(size=(8, WIDTH)).astype(np.float32)
-    (grad, indices), text = run(jax.vmap(step) if mapped else step, make_mesh(kind, a=4), x, P("a"))
+    function = jax.vmap(step) if mapped else step
+    (grad, indices), text = run_sharded(function, make_mesh(kind, a=4), (x,), (P("a"),))
     np.testing.assert_array_equal(indices, ranking(x)[:, :3])
     np.testing.assert_array_equal(grad, np.sort(x)[:, -3:-2] <= x)
     assert exchanged(text) == {}
