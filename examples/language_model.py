@@ -1,6 +1,6 @@
 """Trains a byte-level LSTM language model on a file, scores it on held-out text and samples it.
 
-Each batch is split over all the devices there are, those of other processes included.
+Each batch is sharded over all the devices there are, those of other processes included.
 """
 
 import argparse
@@ -111,8 +111,8 @@ def bigram_bits_per_byte(training: np.ndarray, windows: np.ndarray) -> float:
     return float(-np.log2(probabilities[windows[:-1], windows[1:]]).mean())
 
 
-def split_over_devices(windows: Bytes) -> jax.Array:
-    """`windows` [time, batch], with blank ones added until the devices can share them evenly."""
+def shard_over_devices(windows: Bytes) -> jax.Array:
+    """Shards `windows` [time, batch], padding the batch to a multiple of the device count."""
     devices = jax.sharding.get_abstract_mesh().shape["batch"]
     padded = jnp.pad(windows, ((0, 0), (0, -windows.shape[1] % devices)))
     return jax.lax.with_sharding_constraint(padded, jax.P(None, "batch"))
@@ -120,7 +120,7 @@ def split_over_devices(windows: Bytes) -> jax.Array:
 
 @nnx.jit
 def bits_per_byte(model: LanguageModel, windows: Bytes) -> jax.Array:
-    padded = split_over_devices(windows).astype(jnp.int32)
+    padded = shard_over_devices(windows).astype(jnp.int32)
     _, logits = model(padded[:-1])
     nats = optax.softmax_cross_entropy_with_integer_labels(logits, padded[1:]).mean(axis=0)
     return nats.mean(where=jnp.arange(len(nats)) < windows.shape[1]) / jnp.log(2)
@@ -149,7 +149,7 @@ def train(
     schedule = optax.cosine_decay_schedule(LEARNING_RATE, steps, alpha=0.05)
     update_rule = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
     optimizer = nnx.Optimizer(model, update_rule, wrt=nnx.Param)
-    rng = np.random.default_rng(0)  # Every process draws the same batches, and takes its part.
+    rng = np.random.default_rng(0)  # Every process draws the same batches, and takes its shard.
     best_model, best_bits = model, np.inf
     seconds = rate = 0.0
 

@@ -143,7 +143,7 @@ def spoken_intervals(probabilities: np.ndarray, seconds: float) -> list[tuple[fl
 
 
 def open_audio(path: Path) -> soundfile.SoundFile:
-    """Exits if the file is not a whole recording of at least one frame."""
+    """Exits if the file is not a complete recording of at least one frame."""
     try:
         with path.open("rb") as file:  # soundfile would only say "System error".
             if not file.seekable():
@@ -155,7 +155,7 @@ def open_audio(path: Path) -> soundfile.SoundFile:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     except (soundfile.LibsndfileError, TypeError) as error:
         sys.exit(f"{path} is not audio that can be read, such as WAV or FLAC. {error}")
-    # libsndfile only logs this. A WAV written to a pipe claims 2 GB or more, but is whole.
+    # libsndfile only logs this. A WAV written to a pipe claims 2 GB or more, but is complete.
     log = audio.extra_info
     sizes = re.search(r"(?:data|SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)\)", log)
     if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:

@@ -160,7 +160,7 @@ VERSION_1 = f"""{{"version": 1, "device": "{KIND}", "jax": "{jax.__version__}", 
 
 
 @pytest.mark.filterwarnings("error")
-def test_version_1_opens_whole_and_stays_stale_through_an_update(path):
+def test_version_1_loads_every_entry_and_stays_stale_through_an_update(path):
     path.parent.mkdir()
     path.write_text(VERSION_1)
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""The API reference is whole and up to date, and the links between the pages lead somewhere."""
+"""The API reference is complete and up to date, and the links between the pages lead somewhere."""
 
 import collections
 import json

@@ -52,11 +52,11 @@ def test_64_bit_mode_keeps_each_type_and_its_digits(case):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_batch(case, axis_type):
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
-    split = NamedSharding(mesh, jax.P("data"))
+    by_batch = NamedSharding(mesh, jax.P("data"))
     expected = case.oracle(*map(np.float64, case.floats))
     cotangent, directions = normal(*expected.shape), [normal(*x.shape, seed=2) for x in case.floats]
     args = (
-        *jax.device_put((cotangent, *case.args[: case.batched]), split),
+        *jax.device_put((cotangent, *case.args[: case.batched]), by_batch),
         *case.args[case.batched :],
     )
     with jax.set_mesh(mesh):
@@ -69,7 +69,7 @@ def test_sharded_batch(case, axis_type):
     slope = np.vdot(cotangent, moved - expected) / 1e-7
     assert_close(sum(map(np.vdot, grads, directions)), slope, rtol=1e-4)
     if case.op != "sequence_softmax":  # Its sequences cross between the devices.
-        assert y.sharding.is_equivalent_to(split, y.ndim)
+        assert y.sharding.is_equivalent_to(by_batch, y.ndim)
         assert "all-gather" not in program.as_text()
 
 

@@ -25,7 +25,7 @@ ARGS = {name: call.args for name, call in CALLS.items()}
 BY_BATCH = {
     name: (P("a"),) * len(call.batched) + (P(),) * len(call.shared) for name, call in CALLS.items()
 }
-# These calls build a sparse matrix from the batch, which has no axis to split, or use `vmap`.
+# These calls build a sparse matrix from the batch, which has no axis to shard, or use `vmap`.
 GATHERING = {"embedding_scatter_add", "sampled_matmul", "sequence_softmax"} | {
     name for name in CALLS if name.startswith("sparse_")
 }
@@ -69,14 +69,14 @@ def test_no_operation_is_left_out():
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_a_split_batch(kind, simd):
+def test_a_sharded_batch(kind, simd):
     with jax.set_mesh(make_mesh(kind, a=4)):
         check_calls(GATHERING, BY_BATCH)
         results, text = check_calls(set(CALLS) - GATHERING, BY_BATCH)
     assert set(exchanged(text)) == {"all-reduce"}
     for kernel in "lstm_forward", "lstm_backward", "sparse_", "top_k":
         assert f'custom_call_target="jaxops_{kernel}' in text
-    if kind == AxisType.Explicit:  # On an automatic mesh, XLA need not split a constant.
+    if kind == AxisType.Explicit:  # On an automatic mesh, XLA need not shard a constant.
         assert {y.sharding.spec[0] for y in jax.tree.leaves(results)} == {"a"}
 
 
@@ -87,7 +87,7 @@ def test_inside_shard_map():
     assert set(exchanged(text)) == {"all-reduce"}
 
 
-def test_automatic_axes_may_split_the_last_two_axes_of_everything():
+def test_automatic_axes_may_shard_the_last_two_axes_of_everything():
     specs = jax.tree.map(lambda x: P(*[None] * (x.ndim - 2), *("a", "b")[-x.ndim :]), ARGS)
     with jax.set_mesh(make_mesh(AxisType.Auto, a=2, b=2)):
         check_calls(CALLS, specs)
@@ -103,7 +103,7 @@ def _cross_entropy(probs, labels):
 
 
 SLOTS = P(None, "a")
-JNP_LINES = [
+PLAIN_JNP = [
     ("batch_fc", (SLOTS, P(), P()), _batch_fc),
     ("batch_fc", (P(), P("a"), P()), _batch_fc),
     ("batch_fc", (P(), P(None, None, "a"), P(None, "a")), _batch_fc),
@@ -121,44 +121,44 @@ JNP_LINES = [
 ]
 
 
-def test_other_explicit_axes_give_the_values_and_the_split_of_the_jnp_line():
+def test_other_explicit_axes_give_the_values_and_the_sharding_of_plain_jnp():
     def run(functions):
         def call_each(args):
             return [function(*xs) for function, xs in zip(functions, args, strict=True)]
 
-        args = [jax.device_put(ARGS[name], specs) for name, specs, _ in JNP_LINES]
+        args = [jax.device_put(ARGS[name], specs) for name, specs, _ in PLAIN_JNP]
         return quick_jit(with_gradients(call_each))(args)
 
     with jax.set_mesh(make_mesh(AxisType.Explicit, a=2)):
-        found = run([CALLS[name].function for name, *_ in JNP_LINES])
-        expected = run([line for *_, line in JNP_LINES])
+        found = run([CALLS[name].function for name, *_ in PLAIN_JNP])
+        expected = run([plain for *_, plain in PLAIN_JNP])
     for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         assert jax.typeof(x) == jax.typeof(y)
     assert_leaves_close(found, expected)
 
 
-def test_labels_may_be_split_where_the_scores_are_not():
+def test_labels_may_be_sharded_where_the_scores_are_not():
     with jax.set_mesh(make_mesh(AxisType.Explicit, a=2)):
         names = "cross_entropy", "cross_entropy_with_logits"
         check_calls(names, dict.fromkeys(names, (P(), P("a"))))
 
 
 @pytest.mark.parametrize(
-    ("function", "line", "args"),
+    ("function", "plain", "args"),
     [
         (jaxops.cross_entropy, _cross_entropy, (PROBS, LABELS)),
         (lambda *xs: jaxops.concat(xs), lambda *xs: jnp.concat(xs), (X, normal(2, 6))),
     ],
     ids=["cross_entropy", "concat"],
 )
-def test_an_explicit_split_that_the_jnp_line_refuses_gets_the_same_error(function, line, args):
+def test_an_explicit_sharding_that_plain_jnp_refuses_gets_the_same_error(function, plain, args):
     def refusal(function):
         with pytest.raises(Exception, match="sharding") as caught:
             jax.eval_shape(function, *jax.device_put(args, (SLOTS, P())))
         return caught.type
 
     with jax.set_mesh(make_mesh(AxisType.Explicit, a=2)):
-        assert refusal(function) is refusal(line)
+        assert refusal(function) is refusal(plain)
 
 
 LOADER = """

@@ -239,7 +239,7 @@ def test_vmap_over_parameters(cell):
 @both_apis
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.optimize(True)
-def test_a_batch_split_over_devices_stays_split(cell, axis_type):
+def test_a_sharded_batch_stays_sharded(cell, axis_type):
     params, _, ours = modules(cell)
     run = jax.jit(lambda x, n: ours(params, x, seq_lengths=n, reverse=True, return_carry=True))
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])

@@ -26,7 +26,7 @@ def loss(rows):
     return jnp.sum(jnp.sin(rows))
 
 
-def test_it_equals_flax_s_optimizer_and_updates_in_place():
+def test_it_equals_flaxs_optimizer_and_updates_in_place():
     @nnx.jit(donate_argnums=(0, 1))
     def sparse_step(embed, optimizer):
         optimizer.update(embed, IDS, jax.grad(loss)(embed(IDS)))
@@ -73,7 +73,7 @@ def test_a_16_bit_table_gets_float32_state_and_hyperparameters():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_the_state_is_split_as_the_table_is(axis_type):
+def test_the_state_is_sharded_as_the_table_is(axis_type):
     with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))):
         placed = embed_of(jax.device_put(normal(8, 2), P("x")))
         annotated = embed_of(normal(8, 2), embedding_metadata={"out_sharding": ("x", None)})

@@ -116,7 +116,7 @@ def test_sparse_labels_count_each_stored_position_once(transposed):
     assert_close(grad, cotangent[:, None] / (1 - probs - dense))
 
 
-def test_labels_need_not_be_split_like_the_scores():
+def test_labels_need_not_be_sharded_like_the_scores():
     explicit = (jax.sharding.AxisType.Explicit,)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=explicit)
     probs, flags = np.full((4, 20), 0.25, np.float32), np.eye(4, 20, dtype=bool)

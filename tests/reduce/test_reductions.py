@@ -105,7 +105,7 @@ def test_transforms(implementation):
 def test_large_sharded_maxima_keep_nan_and_have_gradients(mode):
     axis_type = getattr(jax.sharding.AxisType, "Explicit" if mode == "Explicit" else "Auto")
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
-    x, split = normal(200, 71), jax.P("data")
+    x, by_rows = normal(200, 71), jax.P("data")
     x[150, 3] = np.nan
 
     def maxima(x):
@@ -114,15 +114,15 @@ def test_large_sharded_maxima_keep_nan_and_have_gradients(mode):
 
     blocks = np.split(x, 2 if mode == "Manual" else 1)
     if mode == "Manual":
-        maxima = jax.shard_map(maxima, in_specs=split, out_specs=split)
+        maxima = jax.shard_map(maxima, in_specs=by_rows, out_specs=by_rows)
     if mode == "in_shardings":
-        results = jax.jit(maxima, in_shardings=jax.NamedSharding(mesh, split))(x)
+        results = jax.jit(maxima, in_shardings=jax.NamedSharding(mesh, by_rows))(x)
     else:
         with jax.set_mesh(mesh):
-            results = jax.jit(maxima)(jax.device_put(x, split))
+            results = jax.jit(maxima)(jax.device_put(x, by_rows))
     rows, grad, *others = jax.device_get(results)
-    columns, whole = np.hstack([b.max(0) for b in blocks]), np.array([[b.max()] for b in blocks])
-    assert_identical((rows, others), (x.max(1), columns, whole))
+    columns, overall = np.hstack([b.max(0) for b in blocks]), np.array([[b.max()] for b in blocks])
+    assert_identical((rows, others), (x.max(1), columns, overall))
     real = ~np.isnan(rows)
     assert_identical(grad[real], np.where(x == rows[:, None], x, 0)[real])
 

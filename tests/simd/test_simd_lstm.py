@@ -25,14 +25,14 @@ class Named(NamedTuple):
     name: str | None
 
 
-class Cell(NamedTuple):
+class KernelCellOptions(NamedTuple):
     forget_bias: float = 0.0
     cell_clip: float | None = None
     gate_fn: Named = Named("sigmoid")
     activation_fn: Named = Named("tanh")
 
 
-PLAIN = Cell()
+PLAIN = KernelCellOptions()
 
 
 def reference(weights, carry, x, live, clear, *, cell, reverse):
@@ -130,7 +130,7 @@ SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (4, 2, 33, 270), (1, 7, 9, 165)]
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_every_width_matches_the_reference_and_the_others(sizes, options):
     problem = make_problem(*sizes, options=options)
-    cell = Cell(forget_bias=1.0, cell_clip=0.9) if options else PLAIN
+    cell = KernelCellOptions(forget_bias=1.0, cell_clip=0.9) if options else PLAIN
     results = [run_kernel(problem, cell, width=width) for width in library.widths()]
     for result in results:
         assert_close(result, run_reference(problem, cell))
@@ -160,7 +160,10 @@ def test_groups_with_nothing_to_do(live_rows):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_activation_in_each_role(name):
     problem = make_problem(3, 4, 5, 11)
-    for cell in Cell(cell_clip=2.0, gate_fn=Named(name)), Cell(activation_fn=Named(name)):
+    for cell in (
+        KernelCellOptions(cell_clip=2.0, gate_fn=Named(name)),
+        KernelCellOptions(activation_fn=Named(name)),
+    ):
         for width in library.widths():
             assert_close(run_kernel(problem, cell, width=width), run_reference(problem, cell))
 
@@ -176,7 +179,7 @@ def test_activations_are_accurate_over_the_whole_range(name, exact):
     def activation(g, width):
         # With linear gates, i = 1 and a cell of 0, the new cell is the activation of g.
         weights = no_kernel, no_kernel, jnp.array([1, 0, g, 0], jnp.float32), None
-        cell = Cell(gate_fn=Named("linear"), activation_fn=Named(name))
+        cell = KernelCellOptions(gate_fn=Named("linear"), activation_fn=Named(name))
         (c, _), _, _ = kernel(cell, width=width)(weights, (zero, zero), zero[None], None, None)
         return c[0, 0]
 
@@ -218,7 +221,7 @@ def test_the_gradient_of_x_is_skipped_when_nobody_wants_it():
     ("change", "reason"),
     [
         ({"dtype": np.float64}, "not float64"),
-        ({"cell": Cell(gate_fn=Named(None))}, "no custom activations"),
+        ({"cell": KernelCellOptions(gate_fn=Named(None))}, "no custom activations"),
     ],
 )
 def test_plan_says_why_it_declines(change, reason):
@@ -245,9 +248,9 @@ def test_calls_from_several_threads_at_once():
     problems = [make_problem(20, 6, 16, 40, seed=seed) for seed in range(8)]
 
     def run(job):
-        split = {"max_team": 8} if job % 2 else {"max_groups": 8}
-        return jax.device_get(run_kernel(problems[job % len(problems)], **split))
+        threads = {"max_team": 8} if job % 2 else {"max_groups": 8}
+        return jax.device_get(run_kernel(problems[job % len(problems)], **threads))
 
     expected = [run(job) for job in range(len(problems))]
-    with concurrent.futures.ThreadPoolExecutor(len(problems)) as threads:
-        assert_identical(list(threads.map(run, range(10 * len(problems)))), 10 * expected)
+    with concurrent.futures.ThreadPoolExecutor(len(problems)) as pool:
+        assert_identical(list(pool.map(run, range(10 * len(problems)))), 10 * expected)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 
 from jaxops._simd import library, sparse
 from tests.support.programs import quick_jit
-from tests.support.sparse import SEEDS, Case, make_case, normal
+from tests.support.sparse import SEEDS, SparseCase, make_case, normal
 
 pytestmark = pytest.mark.usefixtures("simd")
 
@@ -57,7 +57,7 @@ def check(case, pairs):
             jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
-def whole_numbers(case, widths, dtype):
+def integer_valued(case, widths, dtype):
     shapes = [[(rows, width) for rows in case.shape] for width in widths]
     pairs = [[np.round(2 * x).astype(dtype) for x in normal(0, *pair)] for pair in shapes]
     return case._replace(data=np.round(2 * case.data)), pairs
@@ -66,7 +66,7 @@ def whole_numbers(case, widths, dtype):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 def test_row_widths_around_every_tile_size(dtype):
     widths = [1, 2, 7, 8, 13, 16, 19, 28, 33, 47, 56, 64, 65, 100, 131]
-    check(*whole_numbers(make_case(0, (19, 23), 150), widths, dtype))
+    check(*integer_valued(make_case(0, (19, 23), 150), widths, dtype))
 
 
 @pytest.mark.parametrize(
@@ -75,8 +75,10 @@ def test_row_widths_around_every_tile_size(dtype):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_threads_share_out_rows_of_any_length(lengths, dtype):
     indices = np.random.default_rng(0).integers(-1, 41, sum(lengths))
-    case = Case(*normal(0, indices.shape), indices, np.cumsum([0, *lengths]), (len(lengths), 41))
-    check(*whole_numbers(case, [1, 21], dtype))
+    case = SparseCase(
+        *normal(0, indices.shape), indices, np.cumsum([0, *lengths]), (len(lengths), 41)
+    )
+    check(*integer_valued(case, [1, 21], dtype))
 
 
 def test_the_same_input_gives_the_same_bits():

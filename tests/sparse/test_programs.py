@@ -190,7 +190,7 @@ def test_a_sharded_batch(axis_type, expected, simd):
     assert "all-gather" not in text
 
 
-def test_operands_split_along_other_explicit_axes():
+def test_operands_sharded_along_other_explicit_axes():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=(AxisType.Explicit,))
 
     @quick_jit

@@ -14,7 +14,7 @@ from tests.support import oracle
 TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
-class Case(NamedTuple):
+class LSTMCase(NamedTuple):
     """The arguments of `jaxops.lstm`, as NumPy arrays. x is [B, T, I]."""
 
     weights: jaxops.LSTMWeights
@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
         def both(weights, x, carry, flags, cotangents):
             def function(*floats):
-                return Case(*floats, flags, self.options).run(implementation)
+                return LSTMCase(*floats, flags, self.options).run(implementation)
 
             results, pullback = jax.vjp(function, weights, x, carry)
             return results, pullback(cotangents)
@@ -120,7 +120,7 @@ def make_case(
     if resets:
         flags["resets"] = rng.random((batch, steps)) < 0.3
     x = normal(batch, steps, in_features)
-    case = Case(weights, x, (c, h) if carry else None, flags, options)
+    case = LSTMCase(weights, x, (c, h) if carry else None, flags, options)
     x[~case.real_steps()] = np.nan
     return case
 

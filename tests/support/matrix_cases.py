@@ -27,7 +27,7 @@ def with_gradients(function):
     return quick_jit(run)
 
 
-class Case(NamedTuple):
+class MatrixCase(NamedTuple):
     """`op(*floats, **arrays, **options)`. The first `batched` arguments share a batch axis of 4."""
 
     op: str
@@ -58,15 +58,17 @@ _LABELS = {"labels": np.int32([[2, 0], [-1, 1], [2, 2], [0, 1]])}
 _SWEEP = {"window": (1, 2, 3), "strides": (1, 1, 2), "padding": (0, 0, 1)}
 
 CASES = [
-    Case("softmax", (normal(4, 3, 2),), {"where": normal(4, 3, 1) > -0.5}, {"axis": 1}, 2),
-    Case("sequence_softmax", (normal(20),), {"offsets": np.int32([1, 3, 3, 4, 17, 19])}),
-    Case("cross_entropy", (_probs(4, 2, 3),), _LABELS, batched=2),
-    Case("cross_entropy_with_logits", (normal(4, 2, 17),), _LABELS, batched=2),
-    Case("multi_label_cross_entropy", (_probs(4, 3),), {"labels": normal(4, 3, seed=1) > 0}, {}, 2),
-    Case("prelu", (normal(4, 6), normal(2))),
-    Case("add_shared_bias", (normal(4, 6), normal(3)), options={"scale": 0.5}),
-    Case("cosine_similarity", (normal(4, 3), normal(1, 3)), options={"scale": 2.0}),
-    Case("batch_transpose", (normal(4, 2, 3),)),
-    Case("vol2col", (normal(4, 2, 1, 3, 4),), options=_SWEEP),
-    Case("col2vol", (normal(4, 12, 4),), options={"shape": (2, 1, 3, 4), **_SWEEP}),
+    MatrixCase("softmax", (normal(4, 3, 2),), {"where": normal(4, 3, 1) > -0.5}, {"axis": 1}, 2),
+    MatrixCase("sequence_softmax", (normal(20),), {"offsets": np.int32([1, 3, 3, 4, 17, 19])}),
+    MatrixCase("cross_entropy", (_probs(4, 2, 3),), _LABELS, batched=2),
+    MatrixCase("cross_entropy_with_logits", (normal(4, 2, 17),), _LABELS, batched=2),
+    MatrixCase(
+        "multi_label_cross_entropy", (_probs(4, 3),), {"labels": normal(4, 3, seed=1) > 0}, {}, 2
+    ),
+    MatrixCase("prelu", (normal(4, 6), normal(2))),
+    MatrixCase("add_shared_bias", (normal(4, 6), normal(3)), options={"scale": 0.5}),
+    MatrixCase("cosine_similarity", (normal(4, 3), normal(1, 3)), options={"scale": 2.0}),
+    MatrixCase("batch_transpose", (normal(4, 2, 3),)),
+    MatrixCase("vol2col", (normal(4, 2, 1, 3, 4),), options=_SWEEP),
+    MatrixCase("col2vol", (normal(4, 12, 4),), options={"shape": (2, 1, 3, 4), **_SWEEP}),
 ]

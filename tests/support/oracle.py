@@ -34,7 +34,7 @@ def float64(array):
     return None if array is None else np.asarray(array).astype(np.float64)
 
 
-class Cell:
+class OracleCell:
     """One step for one row, forwards and backwards."""
 
     def __init__(
@@ -80,12 +80,12 @@ class Cell:
 
 def segments(real, resets, reverse):
     """One row's steps as lists, in running order. Only the first list gets the initial carry."""
-    pieces = [[]]
+    runs = [[]]
     for t in np.flatnonzero(real):
-        if resets[t] and (pieces[-1] or not reverse):
-            pieces.append([])
-        pieces[-1].append(t)
-    return [piece[::-1] for piece in pieces[::-1]] if reverse else pieces
+        if resets[t] and (runs[-1] or not reverse):
+            runs.append([])
+        runs[-1].append(t)
+    return [run[::-1] for run in runs[::-1]] if reverse else runs
 
 
 def lstm(weights, x, **options):
@@ -105,7 +105,7 @@ def lstm_vjp(
     **cell_options,
 ):
     """The results, and a function from their cotangents to those of `(weights, x, carry)`."""
-    cell, x = Cell(weights, **cell_options), float64(x)
+    cell, x = OracleCell(weights, **cell_options), float64(x)
     batch, steps, hidden = *x.shape[:2], len(cell.recurrent)
     real = np.ones((batch, steps), bool) if mask is None else np.asarray(mask)
     if seq_lengths is not None:
@@ -145,7 +145,7 @@ def block_time_loop(x, c, y, w, b, *, peephole=None, max_seq_length=None, **cell
     steps, batch, in_features = x.shape
     hidden = c.shape[1]
     order = np.arange(4 * hidden).reshape(4, hidden)[[0, 2, 1, 3]].ravel()
-    cell = Cell(
+    cell = OracleCell(
         (w[:in_features, order], w[in_features:, order], b[order], peephole), **cell_options
     )
     outputs = np.zeros((7, steps, batch, hidden))

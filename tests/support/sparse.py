@@ -10,7 +10,7 @@ import jaxops
 SEEDS = strategies.integers(0, 2**32 - 1)
 
 
-class Case(NamedTuple):
+class SparseCase(NamedTuple):
     """The arrays of a CSR."""
 
     data: np.ndarray
@@ -53,7 +53,7 @@ def make_case(seed=0, shape=(5, 7), capacity=19, junk=np.nan):
     indices[nnz:] = random.integers(-(2**31), 2**31, capacity - nnz)
     data = random.normal(size=capacity).astype(np.float32)
     data[(np.arange(capacity) >= nnz) | (indices < 0)] = junk
-    return Case(data, indices, np.cumsum([0, *lengths]), shape)
+    return SparseCase(data, indices, np.cumsum([0, *lengths]), shape)
 
 
 def normal(seed, *shapes):

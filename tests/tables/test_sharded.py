@@ -1,4 +1,4 @@
-"""A table that is split over devices stays split, in every operation and in their gradients."""
+"""A sharded table stays sharded, in every operation and in their gradients."""
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ def step_in_numpy(table, ids, weights):
     return tuple(x.astype(dtype) for x in results)
 
 
-def assert_no_whole_table(text):
+def assert_table_is_not_replicated(text):
     assert not [shape for shape in shapes_in(text) if ROWS in shape and WIDTH in shape]
 
 
@@ -61,13 +61,13 @@ def assert_no_whole_table(text):
         ("b", "a", 9, jnp.bfloat16),
         ("b", ("a", "b"), 3, jnp.bfloat16),
     ],
-    ids=["a whole batch", "the same axes", "another axis", "both"],
+    ids=["a replicated batch", "the same axes", "another axis", "both"],
 )
 def test_rows_stay_on_their_devices(kind, rows, batch, length, dtype, simd):
     mesh, args = make_mesh(kind, a=2, b=2), example(length, dtype)
     results, text = run_sharded(step, mesh, args, (P(rows), P(None, batch), P(None, batch)))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
-    assert_no_whole_table(text)
+    assert_table_is_not_replicated(text)
     assert "jaxops_sparse_" in text
     looked_up, bags, d_table, _, updated = (x.sharding for x in results)
     for found in looked_up, bags:
@@ -76,7 +76,7 @@ def test_rows_stay_on_their_devices(kind, rows, batch, length, dtype, simd):
         assert found.is_equivalent_to(NamedSharding(mesh, P(rows)), 2)
 
 
-def test_rows_and_columns_split_over_two_kinds_of_axis():
+def test_rows_and_columns_sharded_over_two_kinds_of_axis():
     mesh, args = make_mesh((AUTO, EXPLICIT), a=2, b=2), example(3)
     results, text = run_sharded(step, mesh, args, (P("a", "b"), P(), P()))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
@@ -84,7 +84,7 @@ def test_rows_and_columns_split_over_two_kinds_of_axis():
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_a_whole_table_and_a_split_batch_exchange_only_its_gradient(kind):
+def test_a_replicated_table_and_a_sharded_batch_exchange_only_its_gradient(kind):
     args, batch = example(9), P(None, "a")
     results, text = run_sharded(step, make_mesh(kind, a=4), args, (P(), batch, batch))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
@@ -127,11 +127,11 @@ def test_vmap_scan_and_second_derivatives(kind):
     picks = (ids[..., None] == np.arange(ROWS)).astype(np.float32)
     pairs = np.einsum("abu,ablv->uv", picks[:, :, 0], picks)
     np.testing.assert_array_equal(found, [(pairs + pairs.T) @ table] * 2)  # The loss is quadratic.
-    assert_no_whole_table(text)
+    assert_table_is_not_replicated(text)
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_the_sparse_products_read_a_split_table(kind):
+def test_the_sparse_products_read_a_sharded_table(kind):
     table, ids, weights = example(3)
     dense = np.einsum("bl,blv->bv", weights[0], ids[0, ..., None] == np.arange(ROWS))
     s = jaxops.CSR.fromdense(dense)
@@ -144,11 +144,11 @@ def test_the_sparse_products_read_a_split_table(kind):
     pooled = dense @ table
     expected = pooled, dense.T @ pooled, (pooled @ table.T)[dense != 0]
     jax.tree.map(np.testing.assert_array_equal, found, expected)
-    assert_no_whole_table(text)
+    assert_table_is_not_replicated(text)
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_the_modules_keep_their_table_split(kind):
+def test_the_modules_keep_their_table_sharded(kind):
     def losses(table, ids):
         def through_nnx(table):
             embed = jaxops.nnx.Embed(ROWS, WIDTH, embedding_init=lambda *_: table, rngs=nnx.Rngs(0))
@@ -165,7 +165,7 @@ def test_the_modules_keep_their_table_split(kind):
         found, text = run_sharded(losses, mesh, (table, ids), (P("a"), P(None, "a")))
     counts = np.bincount(ids[ids >= 0], minlength=ROWS)
     np.testing.assert_array_equal(found, [2 * np.outer(counts, np.ones(WIDTH))] * 2)
-    assert_no_whole_table(text)
+    assert_table_is_not_replicated(text)
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
@@ -180,7 +180,7 @@ def test_a_few_rows_are_updated_in_place(kind):
     assert compiled.memory_analysis().temp_size_in_bytes < 10**4
 
 
-def test_a_batch_split_over_part_of_a_mesh_axis():
+def test_a_batch_sharded_over_part_of_a_mesh_axis():
     def pool(table, ids):
         return jaxops.embedding_bag(table, ids.reshape(2, 4, 3))
 
@@ -196,7 +196,7 @@ def test_the_devices_of_a_mesh_may_be_any_in_any_order():
     mesh = jax.sharding.Mesh([devices[3], devices[1]], "a")
     results, text = run_sharded(step, mesh, args, (P("a"), P(None, "a"), P(None, "a")))
     jax.tree.map(np.testing.assert_array_equal, results, step_in_numpy(*args))
-    assert_no_whole_table(text)
+    assert_table_is_not_replicated(text)
 
 
 def test_with_the_older_partitioner(request):

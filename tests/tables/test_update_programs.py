@@ -59,15 +59,15 @@ def test_stacked_tables_are_updated_in_place_under_vmap(simd):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("shape", "table_axis"), [((4, 1), "data"), ((2, 2), "model")])
-def test_a_table_split_by_rows_stays_split(axis_type, shape, table_axis):
+def test_a_table_sharded_by_rows_stays_sharded(axis_type, shape, table_axis):
     mesh = jax.make_mesh(shape, ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
         table, ids = jax.device_put((TABLE, IDS), (P(table_axis), P("data")))
-        state, split = TX.init(table), table.sharding
+        state, sharding = TX.init(table), table.sharding
         compiled = STEP.lower(table, state, ids).compile()
         actual = compiled(table, state, ids)
     assert_same(actual, unsharded())
-    assert all(x.sharding.is_equivalent_to(split, 2) for x in jax.tree.leaves(actual) if x.ndim)
+    assert all(x.sharding.is_equivalent_to(sharding, 2) for x in jax.tree.leaves(actual) if x.ndim)
     assert_in_place(compiled, TABLE.nbytes // mesh.shape[table_axis])
 
     text = compiled.as_text()

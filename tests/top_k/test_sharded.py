@@ -1,4 +1,4 @@
-"""`top_k` along an axis that is split over devices exchanges only each device's candidates."""
+"""`top_k` along a sharded axis exchanges only each device's candidates."""
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ def test_the_order_is_that_of_one_device(kind, dtype, k, largest, axes, implemen
     assert ("jaxops_top_k" in text) == (implementation == "simd")
 
 
-def test_the_gradient_along_a_split_first_axis(kind):
+def test_the_gradient_along_a_sharded_first_axis(kind):
     def step(x):
         return x - jax.grad(lambda x: jnp.sum(jaxops.top_k(x, 3, axis=0)[0] ** 2) / 2)(x)
 
@@ -51,7 +51,7 @@ def test_the_gradient_along_a_split_first_axis(kind):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
-def test_split_rows_exchange_nothing(kind, mapped, implementation):
+def test_sharded_rows_exchange_nothing(kind, mapped, implementation):
     def step(x):
         def total(x):
             values, indices = jaxops.top_k(x, 3, implementation=implementation)

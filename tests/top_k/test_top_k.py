@@ -206,7 +206,7 @@ def test_sharded_rows_stay_on_their_devices(top_k, implementation, kind):
     ("spec", "manual"),
     [(jax.P(None, "model"), False), (jax.P(None, "model"), True), (jax.P("model"), True)],
 )
-def test_explicit_axes_may_split_either_axis_inside_a_shard_map_too(top_k, spec, manual):
+def test_explicit_axes_may_shard_either_axis_inside_a_shard_map_too(top_k, spec, manual):
     kinds = (AxisType.Explicit,) * 2
     mesh = jax.make_mesh((1, 2), ("data", "model"), kinds, devices=jax.devices("cpu")[:2])
 
