@@ -1,7 +1,7 @@
 """The notebooks as they are committed. tests/integration runs them."""
 
+import ast
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -15,9 +15,12 @@ def cells(notebook):
     return json.loads(notebook.read_text("utf-8"))["cells"]
 
 
-def test_the_tour_shows_every_public_name():
-    text = "\n".join("".join(cell["source"]) for cell in cells(FOLDER / "tour.ipynb"))
-    assert {*jaxops.__all__, *jaxops.nnx.__all__} - set(re.findall(r"\w+", text)) == set()
+def test_the_tours_code_uses_every_public_name():
+    code = [cell for cell in cells(FOLDER / "tour.ipynb") if cell["cell_type"] == "code"]
+    tree = ast.parse("\n".join("".join(cell["source"]) for cell in code))
+    used = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    public = {f"{m.__name__}.{name}" for m in (jaxops, jaxops.nnx) for name in m.__all__}
+    assert public - used == set()
 
 
 @pytest.mark.parametrize("notebook", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
