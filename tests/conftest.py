@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import sys
+import types
 import warnings
 
 # Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
@@ -62,6 +63,13 @@ def cpu():
     """Make the CPU the default device, even beside a GPU."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def as_for_a_gpu(monkeypatch, cpu):
+    """Trace what a GPU would get, and run it here. A mesh still names its own device."""
+    gpu = types.SimpleNamespace(platform="gpu", device_kind="Unmeasured")
+    monkeypatch.setattr("jaxops._dispatch.target._find_device", lambda _: gpu)
 
 
 @pytest.fixture

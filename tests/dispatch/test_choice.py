@@ -11,9 +11,8 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
-from jaxops._dispatch import lookup
 from jaxops._ops.recurrent import xla
-from jaxops._simd import library
+from tests.support import tables
 from tests.support.cases import assert_close, make_case
 from tests.support.programs import BOTH_PASSES, simd_passes
 
@@ -75,11 +74,6 @@ def test_float64_goes_to_xla(simd):
         assert_falls_back_unless_forced(make_case(dtype=np.float64), "simd", "float64")
 
 
-def test_with_no_kernel_built_explain_says_why(cpu, monkeypatch):
-    monkeypatch.setattr(library, "unavailable", lambda: "no compiler was found")
-    assert_falls_back_unless_forced(make_case(hidden=21), "simd", "no compiler was found")
-
-
 def test_a_tpu_gets_xla():
     with traced_for("tpu", "TPU v5 lite"):
         assert_falls_back_unless_forced(CASE, "simd", "platform 'tpu'")
@@ -100,10 +94,10 @@ def test_pallas_cannot_be_forced_on_a_cpu(cpu):
 
 
 class TestOnAGpu:
-    """A stand-in for the table and for the kernel package shows what dispatch asks of them."""
+    """A stand-in for the kernel package shows which configuration dispatch reads from a table."""
 
     @pytest.fixture(autouse=True)
-    def configs_used(self, monkeypatch):
+    def configs_used(self, monkeypatch, tmp_path):
         configs = []
 
         def kernel(*args, config, **options):
@@ -113,12 +107,11 @@ class TestOnAGpu:
         def plan(*, interpret=False, preferred=None, **problem):
             return interpret, preferred and preferred["rows"]
 
-        def find(device_kind, *_):
-            return {"rows": 8} if device_kind == "Measured" else "this GPU was never measured"
-
         package = types.SimpleNamespace(lstm=kernel, plan=plan)
         monkeypatch.setitem(sys.modules, "pallas_kernels.lstm", package)
-        monkeypatch.setattr(lookup, "find", find)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        problem = {"dtype": "float32", "steps": 8, "batch": 8, "hidden": 32}
+        tables.write("Measured", lstm=[tables.won(problem, rows=8)])
         monkeypatch.setattr(jax, "__version_info__", max(jax.__version_info__, (0, 11, 2)))
         return configs
 

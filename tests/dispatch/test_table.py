@@ -186,7 +186,9 @@ def test_version_2_keeps_opening_however_an_editor_saved_it(path, encoding):
 
 
 def test_each_shipped_table_opens_and_is_named_for_its_card():
-    for shipped in pathlib.Path(table.__file__).with_name("tables").glob("*.json"):
+    ship(lstm=LSTM)  # So that there is one to check, even if the package has none.
+    packaged = pathlib.Path(table.__file__).with_name("tables").glob("*.json")
+    for shipped in table.shipped_path(KIND), *packaged:
         assert all(entries(shipped).values())
         assert table.user_path(json.loads(shipped.read_text())["device"]).name == shipped.name
 

@@ -113,7 +113,8 @@ def test_checkify_reports_lengths_out_of_range(transform, implementation):
 
 def test_the_check_of_lengths_leaves_no_effect_to_slow_the_callers_jit():
     case = make_case(lengths=True)
-    assert not jax.make_jaxpr(lambda: case.run("xla"))().effects
+    traced = jax.make_jaxpr(lambda flags: case._replace(flags=flags).run("xla"))(case.flags)
+    assert not traced.effects
 
 
 @pytest.mark.parametrize("cell_clip", [0, -1.0, float("inf")])

@@ -1,5 +1,7 @@
 """The LSTM's values and gradients, against an oracle and finite differences."""
 
+import re
+
 import hypothesis
 import hypothesis.strategies as st
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._dispatch.target import find_target
+from jaxops._dispatch import target
 from tests.support import oracle, transforms
 from tests.support.cases import (
     EVERYTHING,
@@ -171,12 +173,8 @@ def test_a_custom_activation_is_read_afresh_at_each_call(kind, cpu):
     np.testing.assert_allclose(after, 4 * before, rtol=1e-6)
 
 
-@pytest.fixture
-def as_for_a_gpu(monkeypatch, cpu):
-    """Trace the unrolled and padded loops that a GPU gets, and run them here."""
-    monkeypatch.setattr(
-        "jaxops._ops.recurrent.lstm.find_target", lambda x: find_target(x)._replace(platform="gpu")
-    )
+def is_unrolled(function, *args):
+    return bool(re.search(r"unroll=[2-9]", str(jax.make_jaxpr(function)(*args))))
 
 
 @pytest.mark.parametrize(
@@ -189,21 +187,26 @@ def as_for_a_gpu(monkeypatch, cpu):
     ],
 )
 def test_the_loops_for_a_gpu(arguments, as_for_a_gpu):
-    assert_matches_oracle(make_case(**arguments), "xla", jit=quick_jit)
+    case = make_case(**arguments)
+    assert is_unrolled(lambda: case.run("xla"))
+    assert_matches_oracle(case, "xla", jit=quick_jit)
 
 
 @pytest.mark.parametrize("name", ["grad of vmap, over weights", "grad of shard_map"])
 @pytest.mark.optimize(False)
-def test_the_loops_for_a_gpu_under_transforms(name, as_for_a_gpu):
+def test_the_loops_for_a_gpu_under_transforms(name, monkeypatch, cpu):
+    # Inside shard_map the platform comes from the mesh, which `as_for_a_gpu` does not change.
+    real = target.Target
+    monkeypatch.setattr(target, "Target", lambda *fields: real(*fields)._replace(platform="gpu"))
+
     def lstm(weights, batch):
         return jaxops.lstm(weights, batch.x, initial_carry=batch.carry, implementation="xla")
 
     weights, batch = transforms.example(steps=7)
     args = weights, batch._replace(lengths=np.full_like(batch.lengths, 7))
-    found, expected = (
-        transforms.transformed(name, function)(*args) for function in (lstm, transforms.plain_lstm)
-    )
-    assert_close(found, expected)
+    ours, plain = (transforms.transformed(name, f) for f in (lstm, transforms.plain_lstm))
+    assert is_unrolled(ours, *args)
+    assert_close(ours(*args), plain(*args))
 
 
 def test_the_steps_that_pad_a_gpus_loops_reach_no_gradient(as_for_a_gpu):

@@ -20,7 +20,7 @@ from tests.support.cases import (
     make_case,
     make_stack,
 )
-from tests.support.programs import BOTH_PASSES, QUICK, compilations, simd_passes
+from tests.support.programs import BOTH_PASSES, QUICK, compilations, saved_numbers, simd_passes
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 
@@ -88,12 +88,19 @@ def test_matches_the_oracle_with_every_option(sizes, reverse, time_major, implem
     assert [choice.implementation for choice in jaxops.explain(both, *args)] == [implementation] * 3
 
 
-def test_precision_and_checkpoints_reach_every_direction():
-    options = {"precision": "highest", "checkpoint_every": 2, "implementation": "xla"}
+def test_precision_reaches_every_direction():
+    options = {"precision": "highest", "implementation": "xla"}
     text = str(jax.make_jaxpr(lambda: jaxops.stacked_lstm(LAYERS, X, **options))())
     assert "HIGHEST" in text
     assert "precision=None" not in text
-    assert "remat" in text or "checkpoint" in text
+
+
+def test_checkpointing_reaches_every_direction():
+    """The directions' inputs are 3 + 3 + 8 numbers a step. The smallest one's gates are 10 more."""
+    steps, batch = 240, 5
+    run = functools.partial(jaxops.stacked_lstm, checkpoint_every=24)
+    saved = saved_numbers(run, LAYERS, np.zeros((batch, steps, 3), np.float32))
+    assert saved < 17 * steps * batch
 
 
 def test_segments_run_as_if_alone():

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxops
-from jaxops._ops.reduce import extrema
 from tests.support.cases import assert_close, assert_identical
 from tests.support.checking import check_transforms
 from tests.support.matrix_cases import normal
@@ -56,9 +55,9 @@ def test_nan_of_either_sign_and_infinities_anywhere(dtype, implementation, plant
 def test_nan_is_kept_on_a_machine_with_one_device(monkeypatch):
     """There a new enough XLA is trusted to keep it."""
     monkeypatch.setattr(jax, "device_count", lambda: 1)
-    x = normal(*SHAPE)
+    x = normal(67, 5, 73)  # A shape of its own, since traces are cached.
     x[3, 1, 40], x[50, 4, 2] = np.nan, -np.nan
-    run = jax.jit(lambda x: [extrema._with_xla(x, "max", (axis,)) for axis in (0, 2)])
+    run = jax.jit(lambda x: [jaxops.reduce_max(x, axis, implementation="xla") for axis in (0, 2)])
     assert_identical(run(x), [x.max(0), x.max(2)])
 
 

@@ -11,13 +11,20 @@ import jaxops
 
 RUN_AN_LSTM = """
 import importlib.metadata
-import jax, jaxops
+import jaxops, numpy as np
 
 importlib.metadata.distributions = lambda **_: []  # Hide any installed copy of the library.
-weights, x = jaxops.lstm_init(jax.random.key(0), 1, 1), jax.numpy.ones((2, 3, 1))
+weights = jaxops.LSTMWeights(np.ones((1, 4)), np.ones((1, 4)), np.ones(4))
+x = np.ones((2, 3, 1))
 assert jaxops.lstm(weights, x)[1].any()
 (choice,) = jaxops.explain(jaxops.lstm, weights, x)
 print(choice.implementation, choice.reason)
+try:
+    jaxops.lstm(weights, x, implementation="simd")
+except ValueError as error:
+    assert "implementation='simd' cannot run" in str(error) and choice.reason in str(error), error
+else:
+    raise AssertionError("forcing the kernel raised nothing")
 """
 
 LOAD_AS_A_LATER_VERSION = """

@@ -15,7 +15,6 @@ from jax.experimental import checkify
 from jax.sharding import AxisType, NamedSharding
 
 import jaxops
-from jaxops._dispatch.target import find_target
 from tests.support.checking import check_numerical_gradient, check_transforms
 from tests.support.outside import onnx_cases
 from tests.support.programs import compilations
@@ -83,10 +82,7 @@ def test_values(top_k, dtype, width, k, largest):
     ],
 )
 @pytest.mark.optimize(True)
-def test_the_blocks_for_a_gpu(monkeypatch, cpu, dtype, width, k, largest):
-    monkeypatch.setattr(
-        "jaxops._ops.top_k.top_k.find_target", lambda x: find_target(x)._replace(platform="gpu")
-    )
+def test_the_blocks_for_a_gpu(monkeypatch, as_for_a_gpu, dtype, width, k, largest):
     monkeypatch.setattr(lax, "platform_dependent", lambda x, cpu, default: default(x))
     x = awkward_rows(width, dtype)
     with jax.enable_x64(dtype == np.float64):
