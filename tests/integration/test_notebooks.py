@@ -26,7 +26,7 @@ assert _compiled
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 @pytest.mark.long
 def test_it_runs_and_each_cell_runs_again_without_compiling(path, monkeypatch):
-    monkeypatch.delenv("PJRT_NPROC")  # Which the tests set, and a reader would not.
+    monkeypatch.delenv("PJRT_NPROC", raising=False)  # Which the tests set, and a reader would not.
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     notebook = nbformat.read(path, as_version=4)
     sources = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
