@@ -8,7 +8,8 @@ import sys
 import types
 import warnings
 
-# Pallas's interpreter needs a thread for each warpgroup, and JAX reads this when it starts.
+# The size of XLA's thread pool, read when JAX starts. The CPU kernels form their teams from it, so
+# this tests large teams on any machine. Pallas's interpreter needs a thread for each warpgroup.
 os.environ.setdefault("PJRT_NPROC", "48")
 
 import hypothesis
@@ -17,6 +18,9 @@ import jaxtyping
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests. A GPU stays the default.
+
+# Lowering would turn the Python stack of every operation into a source location.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 # Importing and tracing make millions of objects that live on, and each collection visits them.
 gc.set_threshold(100_000, 20, 100)
@@ -46,6 +50,12 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
+
+
+def pytest_runtest_logfinish():
+    """What outlives a test is mostly JAX's caches, which no later collection need visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -33,6 +33,8 @@ CARRY = normal(1, BATCH, HIDDEN), normal(2, BATCH, HIDDEN)
 def modules(cell, *, bidirectional=False, **cell_options):
     """Returns random parameters, and Flax's module and ours as functions of those parameters."""
     api, name = cell.split(".")
+    # The values are replaced below, and random initializers are slow to compile.
+    cell_options |= dict.fromkeys(["kernel_init", "recurrent_kernel_init"], nn.initializers.zeros)
 
     def build(rnn):
         def layer():

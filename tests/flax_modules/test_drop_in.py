@@ -137,15 +137,9 @@ def test_bidirectional_values_and_gradients_match_flax(cell):
         (None, jnp.float64, jnp.float32, None, 1e-12),
     ],
 )
-@pytest.mark.optimize(True)
 def test_dtypes_match_flax(cell, dtype, param_dtype, x_dtype, carry_dtype, tolerance):
     with jax.enable_x64(param_dtype == jnp.float64):
-        params, theirs, ours = modules(
-            cell,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            recurrent_kernel_init=nn.initializers.zeros,  # QR takes no 16-bit floats.
-        )
+        params, theirs, ours = modules(cell, dtype=dtype, param_dtype=param_dtype)
         carry = carry_dtype and tuple(part.astype(carry_dtype) for part in CARRY)
         x, options = X.astype(x_dtype), {"initial_carry": carry, "return_carry": True}
         assert_same(ours(params, x, **options), theirs(params, x, **options), tolerance)

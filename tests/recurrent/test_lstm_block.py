@@ -11,6 +11,8 @@ from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
 from tests.support.programs import BOTH_PASSES, quick_jit, simd_passes
 
+pytestmark = pytest.mark.optimize(False)
+
 STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 2, 7
 OPTIONS = {"forget_bias": 1.0, "cell_clip": 0.8}
 
@@ -108,6 +110,7 @@ def test_checkify_reports_a_length_past_the_end(cpu):
     assert "max_seq_length must be between 0 and 5" in jax.jit(loop)(6)[0].get()
 
 
+@pytest.mark.optimize(True)
 def test_using_only_y_costs_only_the_kernel(simd):
     *args, _ = arrays()
 

@@ -16,10 +16,18 @@ from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
 pytestmark = pytest.mark.optimize(False)
 
 
-@functools.cache
 def expected(name):
-    function, args = transforms.transformed(name, transforms.plain_lstm), transforms.example()
-    return function.lower(*args).compile(QUICK)(*args)
+    """The transforms that change no value are left out, so that cases share a program."""
+    neutral = jax.checkpoint, transforms.shard_map, transforms.unchecked_shard_map
+    return plain_under(*(t for t in transforms.MATRIX[name] if t not in neutral))
+
+
+@functools.cache
+def plain_under(*outermost_first):
+    function = transforms.plain_lstm
+    for transform in reversed(outermost_first):
+        function = transform(function)
+    return quick_jit(function)(*transforms.example())
 
 
 @pytest.mark.parametrize("name", transforms.MATRIX)

@@ -42,7 +42,7 @@ def test_a_bfloat16_size_that_xla_fails_to_fuse(implementation):
 
 def test_float64(cpu):
     with jax.enable_x64():
-        assert_matches_oracle(make_case(dtype=np.float64, **EVERYTHING), None)
+        assert_matches_oracle(make_case(dtype=np.float64, **EVERYTHING), None, jit=quick_jit)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,8 @@ def test_float64(cpu):
 )
 def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
     sizes = {"steps": steps, "batch": batch, "in_features": in_features, "hidden": hidden}
-    assert_matches_oracle(make_case(**sizes, carry=True, peephole=True), implementation)
+    case = make_case(**sizes, carry=True, peephole=True)
+    assert_matches_oracle(case, implementation, jit=quick_jit)
 
 
 @hypothesis.settings(
@@ -80,6 +81,7 @@ def test_random_sizes_and_options(implementation, arguments):
     assert_matches_oracle(make_case(**arguments), implementation, jit=quick_jit)
 
 
+@pytest.mark.optimize(False)
 def test_inference_gives_the_values_of_training(implementation):
     """With no gradient wanted, a kernel saves nothing and may take another path."""
     case = make_case(**EVERYTHING)
