@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib.util
 import os
+import re
 import sys
 import types
 import warnings
@@ -46,9 +47,24 @@ def pytest_addoption(parser):
         action="store_true",
         help="skip the tests of the SIMD kernel, for an install made without a C++ compiler",
     )
+    parser.addoption(
+        "--version-dependent",
+        action="store_true",
+        help="leave out the tests marked version_independent, for a run on a second jax",
+    )
 
 
-def pytest_collection_modifyitems(items):
+def depends_on_versions(item):
+    mark = item.get_closest_marker("version_independent")
+    if mark is None:
+        return True
+    return "except_for" in mark.kwargs and bool(re.search(mark.kwargs["except_for"], item.name))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--version-dependent"):
+        config.hook.pytest_deselected(items=[i for i in items if not depends_on_versions(i)])
+        items[:] = filter(depends_on_versions, items)
     items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 

@@ -50,11 +50,13 @@ def assert_same_layers(actual, expected):
         ("block", [1], {"peephole": True}),
     ],
 )
+@pytest.mark.version_independent
 def test_a_round_trip_is_exact(layout, directions, options):
     layers = random_layers(*directions, **options)
     assert_same_layers(ROUND_TRIPS[layout](layers), layers)
 
 
+@pytest.mark.version_independent
 def test_absent_biases_are_zeros():
     layers = tuple(
         tuple(weights._replace(bias=np.zeros_like(weights.bias)) for weights in layer)
@@ -71,6 +73,7 @@ def test_absent_biases_are_zeros():
 
 
 @pytest.mark.parametrize("directions", [[2], [1, 1], [1, 2], [1, 1, 1]])
+@pytest.mark.version_independent
 def test_keras_lists_by_layer_settle_what_shapes_cannot(directions):
     layers = random_layers(*directions, in_features=HIDDEN)
     with pytest.raises(ValueError, match=r"5 -> 5, .* directions of one layer or two layers"):
@@ -141,6 +144,7 @@ def test_gradients_reach_the_other_frameworks_arrays():
 
 
 @pytest.mark.parametrize("name", convert.__all__)
+@pytest.mark.version_independent
 def test_docstring_example(name):
     function = getattr(convert, name)
     assert inspect.isfunction(function)

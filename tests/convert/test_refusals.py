@@ -8,7 +8,7 @@ import pytest
 from jaxops import convert
 from tests.convert.stacks import random_layers
 
-pytestmark = pytest.mark.optimize(False)
+pytestmark = [pytest.mark.optimize(False), pytest.mark.version_independent]
 
 ONE, BOTH, STACK = random_layers(1), random_layers(2), random_layers(2, 2)
 PEEPHOLES = random_layers(1, peephole=True)

@@ -10,7 +10,11 @@ from tests.support import oracle
 from tests.support.cases import assert_close
 from tests.support.matrix_cases import normal
 
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
+pytestmark = [
+    pytest.mark.usefixtures("cpu"),
+    pytest.mark.optimize(False),
+    pytest.mark.version_independent,
+]
 
 
 @pytest.mark.parametrize("name", ["sigmoid", "relu", "tanh", "linear"])

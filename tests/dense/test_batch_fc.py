@@ -64,6 +64,7 @@ def test_batch_fc_sums_in_float32_forwards_and_backwards():
 
 
 @pytest.mark.parametrize("sizes", [(0, 2, 3, 4), (1, 0, 3, 4), (1, 2, 0, 4), (1, 2, 3, 0)])
+@pytest.mark.version_independent
 def test_batch_fc_with_an_empty_axis(sizes):
     s, n, i, o = sizes
     x, w, b = normal(s, n, i), normal(s, i, o), normal(s, o)
@@ -82,6 +83,7 @@ def test_batch_fc_under_transforms():
 
 @settings(max_examples=25)
 @given(*(numpy_strategies.arrays(np.int32, shape) for shape in [(2, 3, 4), (2, 4, 5), (2, 5)]))
+@pytest.mark.version_independent
 def test_batch_fc_is_exact_for_integers(x, w, b):
     assert_identical(jaxops.batch_fc(x, w, b), x @ w + b[:, None])
 

@@ -27,6 +27,7 @@ def test_cosine_gradient_of_long_rows_and_of_the_scale():
 
 
 @pytest.mark.parametrize("width", [3, 19])
+@pytest.mark.version_independent
 def test_cosine_of_any_magnitudes(width):
     a, b, cotangent = normal(2, width), normal(2, width, seed=1), normal(2)
     _, da, db = map(np.asarray, cosine(cotangent, a, b))
@@ -40,6 +41,7 @@ def test_cosine_of_any_magnitudes(width):
 
 
 @pytest.mark.parametrize("width", [3, 19])
+@pytest.mark.version_independent
 def test_cosine_of_zero_is_zero_and_of_nan_is_nan(width):
     a, b = normal(2, width), normal(2, width, seed=1)
     a[0] = b[1] = 0

@@ -47,6 +47,7 @@ def assert_only_gradients_are_exchanged(text):
     ("axis_type", "ambient"),
     [(AxisType.Auto, False), (AxisType.Explicit, True), (AxisType.Explicit, False)],
 )
+@pytest.mark.version_independent(except_for="simd|Explicit-True")
 def test_data_parallel(axis_type, ambient, implementation):
     case = make_case(batch=8, lengths=True, resets=True, mask=True, reverse=True, peephole=True)
     mesh = make_mesh(axis_type, data=4)
@@ -54,6 +55,7 @@ def test_data_parallel(axis_type, ambient, implementation):
     assert_only_gradients_are_exchanged(text)
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_chunks_on_a_mesh_with_a_second_axis(implementation):
     case, mesh = (
         make_case(batch=4, checkpoint_every=4),
@@ -97,6 +99,7 @@ def test_inside_a_shard_map_over_some_of_the_axes(axis_type, implementation):
     assert "all-reduce" in text
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_a_batch_that_the_mesh_does_not_divide(implementation):
     mesh = make_mesh(AxisType.Auto, data=4)
     assert "all-reduce" not in check_training_step(
@@ -113,6 +116,7 @@ def test_the_ambient_mesh_serves_when_only_jit_knows_the_sharding(simd):
     assert "all-" not in text
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_the_other_operations_keep_an_explicit_sharding(implementation):
     def operations(weights, x, w, b):
         carry, h = jaxops.lstm_cell(weights, None, x[:, 0], reset=x[:, 0, 0] > 0)

@@ -15,6 +15,8 @@ from jaxops._dispatch.table import Entry, Tuned
 from jaxops._ops.recurrent.offers import GPU_RULE
 from tests.support import tables
 
+pytestmark = pytest.mark.version_independent
+
 KIND = "NVIDIA H100 of the tests"
 LONG, SHORT = {"chunk": 8, "weight_registers": 160}, {"chunk": 4, "weight_registers": 160}
 

@@ -14,7 +14,11 @@ import jaxops
 from tests.support.programs import quick_jit
 from tests.support.upstream import SECTIONS, Sparse
 
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
+pytestmark = [
+    pytest.mark.usefixtures("cpu"),
+    pytest.mark.optimize(False),
+    pytest.mark.version_independent,
+]
 
 PAGE = Path(__file__).parents[2] / "docs" / "upstream.md"
 NAMES = {name: getattr(jaxops, name) for name in jaxops.__all__}

@@ -6,6 +6,8 @@ import pytest
 
 import jaxops
 
+pytestmark = pytest.mark.version_independent
+
 X, VOLUME, COLS = (np.ones(shape, np.float32) for shape in ((2, 6), (1, 3, 3, 3), (8, 8)))
 SLOTS, W = np.ones((2, 3, 4), np.float32), np.ones((2, 4, 5), np.float32)
 HUGE = jax.ShapeDtypeStruct((2**31,), np.float32)

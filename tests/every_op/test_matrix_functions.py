@@ -21,10 +21,12 @@ pytestmark = [
 ]
 
 
+@pytest.mark.version_independent(except_for="softmax|entropy|prelu|col2vol")
 def test_transforms_and_numerical_gradients(case):
     check_transforms(case.call, case.oracle, *case.floats)
 
 
+@pytest.mark.version_independent
 def test_values(case):
     program = quick_jit(case.call)
     low, high = (2**-20, 1 - 2**-20) if case.op.endswith("cross_entropy") else (-40, 40)
@@ -38,6 +40,7 @@ def test_values(case):
     check()
 
 
+@pytest.mark.version_independent
 def test_64_bit_mode_keeps_each_type_and_its_digits(case):
     floats = [x / np.float64(1.1) for x in case.floats]
     with jax.enable_x64(), jax.numpy_rank_promotion("raise"):
@@ -83,6 +86,7 @@ def test_export_with_a_symbolic_batch(case):
     assert_close(quick_jit(exported.call)(*case.args), case.oracle(*map(np.float64, case.floats)))
 
 
+@pytest.mark.version_independent
 def test_an_empty_batch(case):
     args = [x[:0] if i < case.batched else x for i, x in enumerate(case.args)]
     if case.op == "sequence_softmax":
@@ -93,6 +97,7 @@ def test_an_empty_batch(case):
     assert len(y) == 0
 
 
+@pytest.mark.version_independent
 def test_one_call_is_one_line_of_explain_and_compiles_once(case):
     floats = jax.device_put(case.floats)
     for function in case.call, jax.grad(lambda *floats: case.call(*floats).sum()):

@@ -48,6 +48,7 @@ def test_defaults_match_flax_and_run_on_jaxops(cell):
 @pytest.mark.parametrize("ragged", [False, True])
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize(("reverse", "keep_order"), [(False, True), (True, False), (True, True)])
+@pytest.mark.version_independent(except_for="True-True-True-True")
 def test_options_match_flax(cell, ragged, time_major, reverse, keep_order):
     params, theirs, ours = modules(cell)
     x, real = (X.swapaxes(0, 1), REAL.T) if time_major else (X, REAL)
@@ -81,6 +82,7 @@ def test_a_call_overrides_the_constructor():
 @both_apis
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("batch", [(), (2, 4)])
+@pytest.mark.version_independent
 def test_any_number_of_batch_axes(cell, batch, time_major):
     params, theirs, ours = modules(cell)
     x = normal(3, STEPS, *batch, FEATURES) if time_major else normal(3, *batch, STEPS, FEATURES)
@@ -89,6 +91,7 @@ def test_any_number_of_batch_axes(cell, batch, time_major):
 
 
 @both_apis
+@pytest.mark.version_independent
 def test_lengths_with_two_batch_axes(cell):
     """Flax picks the wrong final carry here, so the flattened batch is the reference."""
     params, _, ours = modules(cell)
@@ -102,6 +105,7 @@ def test_lengths_with_two_batch_axes(cell):
 
 
 @every_cell
+@pytest.mark.version_independent(except_for="nnx.Optimized|linen.LSTMCell")
 def test_bidirectional_values_and_gradients_match_flax(cell):
     params, theirs, ours = modules(cell, bidirectional=True)
     carries = CARRY, CARRY[::-1]
@@ -137,6 +141,7 @@ def test_bidirectional_values_and_gradients_match_flax(cell):
         (None, jnp.float64, jnp.float32, None, 1e-12),
     ],
 )
+@pytest.mark.version_independent(except_for="bfloat16-float32-float32-None")
 def test_dtypes_match_flax(cell, dtype, param_dtype, x_dtype, carry_dtype, tolerance):
     with jax.enable_x64(param_dtype == jnp.float64):
         params, theirs, ours = modules(cell, dtype=dtype, param_dtype=param_dtype)
@@ -150,6 +155,7 @@ def test_dtypes_match_flax(cell, dtype, param_dtype, x_dtype, carry_dtype, toler
     ("gate_fn", "activation_fn"),
     [(nn.sigmoid, nn.relu), (nn.hard_sigmoid, nn.soft_sign), (nn.softmax, nn.standardize)],
 )
+@pytest.mark.version_independent
 def test_activations_match_flax(cell, gate_fn, activation_fn):
     params, theirs, ours = modules(cell, gate_fn=gate_fn, activation_fn=activation_fn)
     assert_same(ours(params, X), theirs(params, X), 1e-4)
@@ -173,6 +179,7 @@ def test_the_constructor_takes_implementation():
 @both_apis
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_nan_in_the_padding_reaches_nothing(cell, reverse):
     params, _, ours = modules(cell)
 
@@ -188,6 +195,7 @@ def test_nan_in_the_padding_reaches_nothing(cell, reverse):
 @both_apis
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_length_zero_returns_the_initial_carry(cell, dtype):
     params, _, ours = modules(cell, dtype=dtype)
     options = {"initial_carry": CARRY, "return_carry": True, "reverse": True}
@@ -197,12 +205,14 @@ def test_length_zero_returns_the_initial_carry(cell, dtype):
 
 
 @both_apis
+@pytest.mark.version_independent
 def test_traced_lengths_are_clamped(cell):
     params, _, ours = modules(cell)
     run = jax.jit(lambda n: ours(params, X, seq_lengths=n, reverse=True, return_carry=True))
     assert_same(run(jnp.array([9, -2, 4, 7])), run(jnp.array([6, 0, 4, 6])), 0)
 
 
+@pytest.mark.version_independent
 def test_lengths_of_a_type_too_narrow_for_the_number_of_steps():
     params, _, ours = modules("nnx.OptimizedLSTMCell")
     x = normal(3, BATCH, 300, FEATURES)
@@ -215,6 +225,7 @@ def test_lengths_of_a_type_too_narrow_for_the_number_of_steps():
 
 @both_apis
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.version_independent
 def test_resets_equal_running_each_segment_alone(cell, reverse):
     params, theirs, ours = modules(cell)
     resets = np.broadcast_to(np.arange(STEPS) == 2, (BATCH, STEPS))
@@ -233,6 +244,7 @@ def test_vmap_over_parameters(cell):
 @both_apis
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent(except_for="Explicit")
 def test_a_sharded_batch_stays_sharded(cell, axis_type):
     params, _, ours = modules(cell)
     run = jax.jit(lambda x, n: ours(params, x, seq_lengths=n, reverse=True, return_carry=True))
@@ -301,6 +313,7 @@ def test_nnx_checkpoints_load_in_both_directions(cell_type):
 
 
 @pytest.mark.parametrize("cell_type", [nn.LSTMCell, nn.OptimizedLSTMCell])
+@pytest.mark.version_independent(except_for="Optimized")
 def test_linen_models_initialise_and_load_as_with_flax(cell_type):
     class Model(nn.Module):
         rnn: type

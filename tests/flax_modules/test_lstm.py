@@ -101,6 +101,7 @@ def test_linen_gives_back_partitioned_parameters_as_arrays():
 
 
 @both_apis
+@pytest.mark.version_independent
 def test_a_call_is_stacked_lstm(api):
     case = make_case(**EVERYTHING, gate_fn="tanh", activation_fn="relu")
     options = case.options | {"reverse": True, "time_major": True, "checkpoint_every": 4}
@@ -206,6 +207,7 @@ def test_linen_dropout_follows_deterministic_and_its_stream():
 
 
 @both_apis
+@pytest.mark.version_independent
 def test_mixed_precision_casts_all_but_c(api):
     model = ported(api, dtype=jnp.bfloat16)
     assert {a.dtype.name for a in jax.tree.leaves(model.to_weights())} == {"float32"}
@@ -228,6 +230,7 @@ def test_param_dtype(api):
 
 @both_apis
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
+@pytest.mark.version_independent
 def test_the_zero_carry_is_the_default_and_has_stable_types(api, dtype):
     model = ported(api, dtype=dtype)
     carries, _ = model(X, seq_lengths=[0] * len(X))

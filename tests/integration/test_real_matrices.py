@@ -8,8 +8,7 @@ import scipy.io
 import scipy.sparse
 
 from jaxops import CSC, CSR
-from tests.sparse.test_products import jitted_products
-from tests.support.sparse import assert_close, normal
+from tests.support.sparse import assert_close, jitted_products, normal
 
 pytestmark = pytest.mark.optimize(False)
 

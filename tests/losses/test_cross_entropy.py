@@ -18,6 +18,7 @@ with_logits = with_gradients(jaxops.cross_entropy_with_logits)
 multi_label = with_gradients(jaxops.multi_label_cross_entropy)
 
 
+@pytest.mark.version_independent
 def test_onnx_softmax_cross_entropy_loss():
     program = quick_jit(jaxops.cross_entropy_with_logits)
     for case in onnx_cases("SoftmaxCrossEntropyLoss"):
@@ -37,6 +38,7 @@ def test_onnx_softmax_cross_entropy_loss():
 
 @pytest.mark.parametrize("classes", [0, 3, 19])
 @pytest.mark.parametrize("function", [jaxops.cross_entropy, jaxops.cross_entropy_with_logits])
+@pytest.mark.version_independent
 def test_padding_gives_zero_and_past_the_end_nan_and_neither_a_gradient(function, classes):
     labels = np.int32([-1, -(2**31), -2, classes, 2**31 - 1])
     scores = np.float32([np.nan, np.inf, -np.inf, 0.5, 0]).repeat(classes).reshape(5, classes)
@@ -60,6 +62,7 @@ def test_a_zero_probability_matters_only_at_the_label():
 
 
 @pytest.mark.parametrize("classes", [4, 3000])
+@pytest.mark.version_independent
 def test_extreme_logits(classes):
     logits = normal(5, classes) + np.float32([[0], [1e6], [-3e38], [0], [0]])
     logits[0, 2:], logits[3, 1], logits[4, 2] = -np.inf, -np.inf, np.nan
@@ -94,6 +97,7 @@ def test_the_logits_are_not_copied(dtype):
     assert sum(x.size * x.dtype.itemsize for x in saved) < 1.05 * size
 
 
+@pytest.mark.version_independent
 def test_multi_label_is_exact_at_and_near_certainty():
     probs, labels = np.float32([[1, 0], [1, 1e-12], [0, 1]]), np.array([[True, False]] * 3)
     losses, grad = multi_label(np.ones(3, np.float32), probs, labels)
@@ -105,6 +109,7 @@ def test_multi_label_is_exact_at_and_near_certainty():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.version_independent
 def test_sparse_labels_count_each_stored_position_once(transposed):
     # A repeated column whose values cancel, an empty row, a stored zero and spare capacity.
     labels = jaxops.CSR(np.float32([1, 5, -1, 0, 7]), [2, 0, 2, 1, 3], [0, 3, 3, 4], (3, 4))

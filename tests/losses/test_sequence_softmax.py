@@ -23,6 +23,7 @@ def softmax(implementation):
     return functools.partial(jaxops.sequence_softmax, implementation=implementation)
 
 
+@pytest.mark.version_independent
 def test_sequences_keep_to_themselves(softmax):
     program = with_gradients(softmax)
 
@@ -55,6 +56,7 @@ def test_numerical_gradient(softmax):
     )
 
 
+@pytest.mark.version_independent
 def test_other_sequences_change_no_bit(softmax):
     program = with_gradients(softmax)
     x, grad, offsets = normal(SIZE), normal(SIZE, seed=1), np.int32([0, 30, SIZE])

@@ -44,6 +44,7 @@ def test_the_gates_are_i_z_f_o():
 @pytest.mark.parametrize(
     ("names", "axes"), [(("TNS", 0), (0, 1, 2)), (("NST", 1), (1, 2, 0)), (("NTS", 2), (1, 0, 2))]
 )
+@pytest.mark.version_independent
 def test_each_data_format(names, axes, implementation):
     x, *rest, _ = arrays()
     expected = [output.transpose(axes) for output in oracle.block_time_loop(x, *rest)]
@@ -54,6 +55,7 @@ def test_each_data_format(names, axes, implementation):
         assert_close(block, expected)
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_all_seven_outputs_are_differentiable_up_to_a_traced_length(implementation):
     cotangents = np.random.default_rng(1).normal(size=(7, STEPS, BATCH, HIDDEN))
 
@@ -90,6 +92,7 @@ def test_all_seven_outputs_are_differentiable_up_to_a_traced_length(implementati
             np.testing.assert_allclose(np.vdot(grad, direction), slope, rtol=1e-4)
 
 
+@pytest.mark.version_independent
 def test_c_stays_float32_in_bfloat16(implementation):
     x, *rest, _ = arrays(dtype=jnp.bfloat16)
     loop = jaxops.lstm_block_time_loop(x, *rest, implementation=implementation)

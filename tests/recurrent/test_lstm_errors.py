@@ -9,6 +9,8 @@ import pytest
 
 import jaxops
 
+pytestmark = pytest.mark.version_independent
+
 
 def zeros(*shape, dtype=np.float32):
     return np.zeros(shape, dtype)

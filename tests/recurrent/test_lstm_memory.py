@@ -48,6 +48,7 @@ def test_checkpointing_saves_one_carry_for_each_chunk(checkpoint_every, implemen
     assert 0 < saved <= chunks * 2 * BATCH * HIDDEN
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_checkpointing_shrinks_the_compiled_programs_memory(implementation):
     def temporary_bytes(checkpoint_every):
         case = make_case(steps=1024, batch=BATCH, hidden=HIDDEN, checkpoint_every=checkpoint_every)

@@ -32,6 +32,7 @@ def flags_at(*steps):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.version_independent
 class TestInBothDirections:
     def test_length_zero_returns_the_initial_carry(self, reverse, implementation):
         case = with_flags(make_case(carry=True, reverse=reverse), seq_lengths=np.zeros(5, np.int32))
@@ -72,12 +73,14 @@ class TestInBothDirections:
         assert_close(case.run(implementation), expected)
 
 
+@pytest.mark.version_independent
 def test_a_nan_carry_that_waits_through_padding_for_a_reset_harms_nothing(implementation):
     case = with_flags(make_case(carry=True, peephole=True), mask=~flags_at(0), resets=flags_at(1))
     case = case._replace(carry=tuple(np.full_like(state, np.nan) for state in case.carry))
     assert_matches_oracle(case, implementation, jit=quick_jit)
 
 
+@pytest.mark.version_independent
 def test_array_lengths_clamp(implementation):
     case = make_case(carry=True, reverse=False)
     wild = with_flags(case, seq_lengths=jnp.array([-1, 7, 2**31 - 1, -(2**31), 3], jnp.int32))
@@ -88,6 +91,7 @@ def test_array_lengths_clamp(implementation):
 @pytest.mark.parametrize(
     ("dtype", "length"), [(np.int8, 100), (np.uint8, 200), (np.uint32, 2**32 - 1)]
 )
+@pytest.mark.version_independent
 def test_lengths_of_any_integer_type(dtype, length, cpu):
     case = make_case(steps=300, batch=1)
     _, ys = with_flags(case, seq_lengths=jnp.array(np.array([length], dtype))).run(None)
@@ -95,6 +99,7 @@ def test_lengths_of_any_integer_type(dtype, length, cpu):
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.grad], ids=["jit", "grad"])
+@pytest.mark.version_independent(except_for="simd")
 def test_checkify_reports_lengths_out_of_range(transform, implementation):
     case = make_case()
 
@@ -118,12 +123,14 @@ def test_the_check_of_lengths_leaves_no_effect_to_slow_the_callers_jit():
 
 
 @pytest.mark.parametrize("cell_clip", [0, -1.0, float("inf")])
+@pytest.mark.version_independent
 def test_these_clips_are_off(cell_clip, implementation):
     results = make_case(cell_clip=cell_clip).run(implementation)
     assert_identical(results, make_case().run(implementation))
 
 
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_a_cell_at_or_past_the_clip_gets_no_gradient(implementation):
     """With linear functions, f = 1 and i = 0, each step only clips c."""
     zeros = np.zeros((4, 16), np.float32)
@@ -143,6 +150,7 @@ def test_a_cell_at_or_past_the_clip_gets_no_gradient(implementation):
 
 
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_relu_does_not_hide_a_nan_from_the_gradient(implementation):
     case = make_case(steps=2, batch=1, gate_fn="relu", activation_fn="relu")
     case.x[0, 0, 0] = np.nan
@@ -150,6 +158,7 @@ def test_relu_does_not_hide_a_nan_from_the_gradient(implementation):
     assert np.isnan(dx).all()
 
 
+@pytest.mark.version_independent
 def test_nan_in_a_real_step_propagates_through_the_clip_and_stays_in_its_row(implementation):
     case = make_case(cell_clip=1.0, activation_fn="relu")
     case.x[2, 3, 0] = np.nan
@@ -160,6 +169,7 @@ def test_nan_in_a_real_step_propagates_through_the_clip_and_stays_in_its_row(imp
 
 
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_huge_inputs_saturate(implementation):
     case = make_case()
     case = case._replace(x=1e30 * case.x)
@@ -170,6 +180,7 @@ def test_huge_inputs_saturate(implementation):
 
 
 @pytest.mark.parametrize("axis", ["steps", "batch", "in_features", "hidden"])
+@pytest.mark.version_independent
 def test_an_empty_axis(axis, implementation):
     case = make_case(**{axis: 0}, **EVERYTHING, reverse=True, checkpoint_every=4)
     assert_matches_oracle(case, implementation, jit=quick_jit)
@@ -196,6 +207,7 @@ def test_types_promote_as_in_jnp_and_c_takes_no_part(weights, x, c, h, expected,
 
 
 @pytest.mark.parametrize("checkpoint_every", [None, 2])
+@pytest.mark.version_independent
 def test_bfloat16_sums_do_not_stall_at_256(checkpoint_every, implementation):
     """With every gate at 1, c counts the steps, and so does the gradient of g's bias."""
     zeros = np.zeros((1, 4), jnp.bfloat16)
@@ -224,6 +236,7 @@ def test_the_zero_carry_is_stable_under_scan(weights, x):
 
 
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent
 def test_the_same_input_gives_the_same_bits(implementation):
     case = make_case(steps=20, batch=24, in_features=48, hidden=64, lengths=True)
     function = jax.jit(lambda cotangents: case.run_vjp(implementation, cotangents))
@@ -232,6 +245,7 @@ def test_the_same_input_gives_the_same_bits(implementation):
         assert_identical(function(case.random_cotangents()), first)
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_a_second_eager_call_does_not_compile(implementation):
     scaled = functools.partial(jnp.multiply, jnp.full(11, 0.5))
 
@@ -253,6 +267,7 @@ def test_a_second_eager_call_does_not_compile(implementation):
     assert not second
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_strict_jax_settings_raise_nothing(implementation):
     case = make_case(dtype=jnp.bfloat16, checkpoint_every=4, **EVERYTHING)
     cotangents = case.random_cotangents()

@@ -31,6 +31,7 @@ def plain_under(*outermost_first):
 
 
 @pytest.mark.parametrize("name", transforms.MATRIX)
+@pytest.mark.version_independent(except_for="simd|xla-grad]|xla-grad.of.shard_map")
 def test_transform(name, implementation):
     # The kernel is left to be chosen, so that the guard around it is transformed too.
     lstm = transforms.lstm_on(None if implementation == "simd" else implementation)
@@ -60,6 +61,7 @@ def test_vmap_over_data_becomes_a_larger_batch(simd):
     assert "stablehlo.while" not in text  # The kernel would be called in a loop over the examples.
 
 
+@pytest.mark.version_independent
 def test_second_derivatives_ignore_nan_in_the_padding(implementation):
     case = make_case(steps=3, lengths=True, checkpoint_every=2)
 
@@ -74,6 +76,7 @@ def test_second_derivatives_ignore_nan_in_the_padding(implementation):
     assert_close(hessian_product(case.weights, case.x), hessian_product(case.weights, clean))
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_acting_step_by_step_equals_replaying(implementation):
     """As in recurrent PPO: one agent for each seed acts, then learns from its whole rollout."""
     seeds, steps, environments, features, hidden = 3, 9, 4, 2, 5

@@ -23,12 +23,14 @@ from tests.support.programs import quick_jit
 
 
 @pytest.mark.parametrize("name", OPTION_CASES)
+@pytest.mark.version_independent(except_for="simd-everything]|xla-defaults")
 def test_each_option(name, implementation):
     jit = jax.jit if name.startswith(("defaults", "everything")) else quick_jit
     assert_matches_oracle(make_case(**OPTION_CASES[name]), implementation, jit=jit)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent(except_for="simd-bfloat16")
 def test_16_bit_types(dtype, implementation):
     # Rounding could move a cell across the clip, which changes its gradient by a step.
     case = make_case(dtype=dtype, **EVERYTHING | {"cell_clip": None})
@@ -40,6 +42,7 @@ def test_a_bfloat16_size_that_xla_fails_to_fuse(implementation):
     assert_matches_oracle(make_case(**sizes, carry=True, time_major=True), implementation)
 
 
+@pytest.mark.version_independent
 def test_float64(cpu):
     with jax.enable_x64():
         assert_matches_oracle(make_case(dtype=np.float64, **EVERYTHING), None, jit=quick_jit)
@@ -48,6 +51,7 @@ def test_float64(cpu):
 @pytest.mark.parametrize(
     ("steps", "batch", "in_features", "hidden"), [(1, 1, 1, 1), (37, 13, 19, 67), (3, 2, 199, 130)]
 )
+@pytest.mark.version_independent
 def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
     sizes = {"steps": steps, "batch": batch, "in_features": in_features, "hidden": hidden}
     case = make_case(**sizes, carry=True, peephole=True)
@@ -77,11 +81,13 @@ def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
         )
     )
 )
+@pytest.mark.version_independent
 def test_random_sizes_and_options(implementation, arguments):
     assert_matches_oracle(make_case(**arguments), implementation, jit=quick_jit)
 
 
 @pytest.mark.optimize(False)
+@pytest.mark.version_independent
 def test_inference_gives_the_values_of_training(implementation):
     """With no gradient wanted, a kernel saves nothing and may take another path."""
     case = make_case(**EVERYTHING)
@@ -89,6 +95,7 @@ def test_inference_gives_the_values_of_training(implementation):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.version_independent
 def test_gradients_match_finite_differences(reverse, implementation):
     """The differences are taken in float64 from the oracle's values, not from its gradients."""
     case = make_case(reverse=reverse, **EVERYTHING)
@@ -112,6 +119,7 @@ def test_gradients_match_finite_differences(reverse, implementation):
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize("batch_shape", [(), (2, 3)])
 @pytest.mark.optimize(False)
+@pytest.mark.version_independent
 def test_any_number_of_batch_axes(batch_shape, time_major, implementation):
     case = make_case(steps=4, batch=int(np.prod(batch_shape)), seed=3, **EVERYTHING)
     expected_carry, expected_ys = case.expected_vjp(case.random_cotangents())[0]
@@ -136,6 +144,7 @@ def test_any_number_of_batch_axes(batch_shape, time_major, implementation):
     assert_close(results, (jax.tree.map(rows, expected_carry), sequences(expected_ys)))
 
 
+@pytest.mark.version_independent
 def test_a_custom_activation_has_the_right_gradients(cpu):
     case = make_case(activation_fn="sigmoid", **EVERYTHING)
     custom = case._replace(
@@ -188,6 +197,7 @@ def is_unrolled(function, *args):
         {"steps": 10, "lengths": True, "dtype": jnp.bfloat16},
     ],
 )
+@pytest.mark.version_independent(except_for="arguments3")
 def test_the_loops_for_a_gpu(arguments, as_for_a_gpu):
     case = make_case(**arguments)
     assert is_unrolled(lambda: case.run("xla"))
@@ -196,6 +206,7 @@ def test_the_loops_for_a_gpu(arguments, as_for_a_gpu):
 
 @pytest.mark.parametrize("name", ["grad of vmap, over weights", "grad of shard_map"])
 @pytest.mark.optimize(False)
+@pytest.mark.version_independent(except_for="shard_map")
 def test_the_loops_for_a_gpu_under_transforms(name, monkeypatch, cpu):
     # Inside shard_map the platform comes from the mesh, which `as_for_a_gpu` does not change.
     real = target.Target
@@ -211,6 +222,7 @@ def test_the_loops_for_a_gpu_under_transforms(name, monkeypatch, cpu):
     assert_close(ours(*args), plain(*args))
 
 
+@pytest.mark.version_independent
 def test_the_steps_that_pad_a_gpus_loops_reach_no_gradient(as_for_a_gpu):
     """With no bias they activate zeros, where this function's slope is infinite."""
     case = make_case(steps=7, peephole=True, carry=True)

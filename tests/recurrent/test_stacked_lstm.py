@@ -54,6 +54,7 @@ def expected_vjp(layers, x, carries, cotangents, reverse=False, **options):
     ("sizes", "reverse", "time_major"),
     [([(4, 2), (7,)], False, False), ([(2,), (4, 7)], True, True)],
 )
+@pytest.mark.version_independent
 def test_matches_the_oracle_with_every_option(sizes, reverse, time_major, implementation):
     case = make_case(**EVERYTHING, gate_fn="tanh", activation_fn="sigmoid")
     layers, carries = make_stack(sizes, peephole=True)
@@ -103,6 +104,7 @@ def test_checkpointing_reaches_every_direction():
     assert saved < 17 * steps * batch
 
 
+@pytest.mark.version_independent
 def test_segments_run_as_if_alone():
     resets = np.broadcast_to(np.arange(6) == 3, X.shape[:2])
     run = jax.jit(lambda x, resets=None: jaxops.stacked_lstm(LAYERS, x, resets=resets)[1])
@@ -120,6 +122,7 @@ def test_carries_keep_their_nesting_as_scan_demands(outer, inner):
     assert structure(LAYERS, carries) == jax.tree.structure(carries)
 
 
+@pytest.mark.version_independent
 def test_streaming_in_a_scan_equals_one_call():
     layers, carries = make_stack([(4,), (2,)])
 
@@ -134,6 +137,7 @@ def test_streaming_in_a_scan_equals_one_call():
     assert_close(*both(X.swapaxes(0, 1)))
 
 
+@pytest.mark.version_independent
 def test_a_carry_of_none_is_zeros():
     zeros = jax.tree.map(np.zeros_like, CARRIES)
     run = functools.partial(jaxops.stacked_lstm, LAYERS, X)
@@ -164,6 +168,7 @@ def through_mirrors(count, x, key, dropout):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.version_independent
 def test_dropout_comes_between_layers_with_a_new_mask_for_each(count):
     carries, ys = jax.device_get(through_mirrors(count, np.ones((40, 50, 8), "f4"), KEY, 0.25))
     kept = 0.75 ** (count - 1)
@@ -175,6 +180,7 @@ def test_dropout_comes_between_layers_with_a_new_mask_for_each(count):
 
 
 @pytest.mark.parametrize("dropout", [0.25, 1])
+@pytest.mark.version_independent
 def test_the_gradient_has_the_same_mask(dropout):
     x = np.ones((40, 50, 8), np.float32)
     ys, pullback = jax.vjp(lambda x: through_mirrors(2, x, KEY, dropout)[1], x)
@@ -193,6 +199,7 @@ def test_the_key_decides_the_mask_and_a_second_call_compiles_nothing():
     assert not np.allclose(other, first)
 
 
+@pytest.mark.version_independent
 def test_16_bit_layers_keep_their_type_through_dropout():
     run = jax.jit(functools.partial(jaxops.stacked_lstm, dropout=0.1, key=KEY))
     carries, ys = run(*jax.tree.map(lambda a: a.astype(jnp.bfloat16), (LAYERS, X)))
@@ -221,6 +228,7 @@ def plain_stack(layers, batch):
 @pytest.mark.parametrize(
     "name", ["vmap of grad, over weights", "grad of vmap, over data", "grad of shard_map", "jvp"]
 )
+@pytest.mark.version_independent(except_for="shard_map")
 def test_transform(name, simd):
     """Each direction is a call of `lstm`, whose own tests have the whole matrix."""
 
@@ -247,6 +255,7 @@ def training_step(layers, x, lengths, key):
     ("axis_type", "ambient"),
     [(AxisType.Auto, True), (AxisType.Explicit, True), (AxisType.Explicit, False)],
 )
+@pytest.mark.version_independent(except_for="Explicit-True")
 def test_a_sharded_batch_has_the_same_dropout_and_gathers_nothing(axis_type, ambient, simd):
     case = make_case(batch=8, lengths=True)
     batch = case.x, case.flags["seq_lengths"]

@@ -77,6 +77,7 @@ def test_axes_integers_and_booleans():
 
 
 @pytest.mark.parametrize("operator", REDUCTIONS)
+@pytest.mark.version_independent
 def test_onnx_cases(operator):
     cases = onnx_cases(operator)
 
@@ -136,6 +137,7 @@ def test_large_sharded_maxima_keep_nan_and_have_gradients(mode):
         ("bool", False, True),
     ],
 )
+@pytest.mark.version_independent
 def test_an_empty_axis_reduces_to_the_identity(dtype, lowest, highest):
     run = quick_jit(lambda x: [reduce(x, 1) for reduce, _ in REDUCTIONS.values()])
     sums, *results = run(np.zeros((2, 0), dtype))

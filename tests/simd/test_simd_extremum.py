@@ -34,6 +34,7 @@ def check(arrays):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent(except_for="float32")
 def test_shapes(dtype):
     random = np.random.default_rng(0)
     arrays = [random.standard_normal(shape, np.float32) for shape in SMALL + THREADED]
@@ -43,6 +44,7 @@ def test_shapes(dtype):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent
 def test_every_16_bit_value_against_its_neighbour_and_the_infinities(dtype):
     every = np.arange(2**16, dtype=np.uint16).view(dtype)
     others = np.roll(every, 1), np.full_like(every, np.inf), np.full_like(every, -np.inf)

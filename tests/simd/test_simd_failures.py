@@ -70,6 +70,7 @@ def run_python(code, directory):
 @pytest.mark.parametrize(
     ("contents", "reason"), [(None, "were not built"), (b"not a library", "did not load")]
 )
+@pytest.mark.version_independent
 def test_without_a_working_library_the_lstm_runs_on_xla_and_says_why(contents, reason, tmp_path):
     package = tmp_path / "jaxops"
     shutil.copytree(Path(jaxops.__file__).parent, package, ignore=shutil.ignore_patterns("lib"))
@@ -79,6 +80,7 @@ def test_without_a_working_library_the_lstm_runs_on_xla_and_says_why(contents, r
     assert run_python(RUN_AN_LSTM, tmp_path).startswith(f"xla the C++ kernels {reason}")
 
 
+@pytest.mark.version_independent
 def test_a_library_from_another_version_is_declined(simd):
     output = run_python(LOAD_AS_A_LATER_VERSION + RUN_AN_LSTM, Path(jaxops.__file__).parents[1])
     assert output.startswith("xla the C++ kernels in ")

@@ -128,6 +128,7 @@ SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (4, 2, 33, 270), (1, 7, 9, 165)]
 
 @pytest.mark.parametrize("options", [False, True])
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
+@pytest.mark.version_independent
 def test_every_width_matches_the_reference_and_the_others(sizes, options):
     problem = make_problem(*sizes, options=options)
     cell = KernelCellOptions(forget_bias=1.0, cell_clip=0.9) if options else PLAIN
@@ -139,6 +140,7 @@ def test_every_width_matches_the_reference_and_the_others(sizes, options):
 
 @pytest.mark.parametrize("time_major", [False, True])
 @pytest.mark.parametrize(("max_groups", "max_team"), [(1, 1), (1, 8), (8, 1), (2, 2), (8, 64)])
+@pytest.mark.version_independent(except_for="8-64")
 def test_every_way_of_sharing_the_work(max_groups, max_team, time_major):
     problem = make_problem(12, 9, 21, 37)
     config = {"max_groups": max_groups, "max_team": max_team, "time_major": time_major}
@@ -149,6 +151,7 @@ def test_every_way_of_sharing_the_work(max_groups, max_team, time_major):
 
 
 @pytest.mark.parametrize("live_rows", [[], [0], [4], [1, 3]], ids=str)
+@pytest.mark.version_independent
 def test_groups_with_nothing_to_do(live_rows):
     floats, _, cotangents = make_problem(3, 5, 4, 6, options=False)
     live = np.zeros((3, 5), bool)
@@ -158,6 +161,7 @@ def test_groups_with_nothing_to_do(live_rows):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.version_independent
 def test_each_activation_in_each_role(name):
     problem = make_problem(3, 4, 5, 11)
     for cell in (
@@ -171,6 +175,7 @@ def test_each_activation_in_each_role(name):
 @pytest.mark.parametrize(
     ("name", "exact"), [("tanh", np.tanh), ("sigmoid", lambda x: np.exp(-np.logaddexp(0, -x)))]
 )
+@pytest.mark.version_independent
 def test_activations_are_accurate_over_the_whole_range(name, exact):
     magnitudes = np.concatenate([np.geomspace(1e-30, 3e38, 5000), np.linspace(0, 100, 20000)])
     values = np.concatenate([magnitudes, -magnitudes, [np.inf, -np.inf, np.nan]]).astype(np.float32)
@@ -191,6 +196,7 @@ def test_activations_are_accurate_over_the_whole_range(name, exact):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent
 def test_h_is_rounded_at_every_step_as_if_it_were_stored(dtype):
     (weights, (c, h), x), _, _ = make_problem(2, 3, 5, 11, options=False)
     weights, h, x = jax.tree.map(lambda array: array.astype(dtype), (weights, h, x))

@@ -44,6 +44,7 @@ def small_integers(shape, dtype):
         (2**31 - 1, 30_000, 33, np.float32),
     ],
 )
+@pytest.mark.version_independent
 def test_merge(limit, count, width, dtype):
     random = np.random.default_rng(0)
     ids = np.where(random.random(count) < 0.3, limit - 1, random.integers(limit, size=count))
@@ -62,6 +63,7 @@ def test_merge(limit, count, width, dtype):
     ("count", "width", "dtype"),
     [(1, 1, np.float16), (9000, 35, np.float32), (99, 21, jnp.bfloat16)],
 )
+@pytest.mark.version_independent
 def test_take_put_and_add(count, width, dtype):
     table, new = small_integers((count, width), dtype), small_integers((count + 4, width), dtype)
     order = np.random.default_rng(0).permutation(count)

@@ -12,7 +12,7 @@ from jaxops._simd.sequence_softmax import sequence_softmax
 from tests.support import matrix_oracles
 from tests.support.matrix_cases import assert_close, normal, with_gradients
 
-pytestmark = pytest.mark.usefixtures("simd")
+pytestmark = [pytest.mark.usefixtures("simd"), pytest.mark.version_independent]
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from jaxops._simd import library, sparse
 from tests.support.programs import quick_jit
 from tests.support.sparse import SEEDS, SparseCase, make_case, normal
 
-pytestmark = pytest.mark.usefixtures("simd")
+pytestmark = [pytest.mark.usefixtures("simd"), pytest.mark.version_independent]
 
 
 def run(want, like, width, *operands):

@@ -34,6 +34,7 @@ def check_every_width(cases):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.version_independent
 def test_every_type_in_both_directions(dtype):
     sizes = [(7, 7), (203, 5), (1001, 700)]
     check_every_width(
@@ -42,6 +43,7 @@ def test_every_type_in_both_directions(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.version_independent
 def test_widths_and_k_on_either_side_of_each_method(dtype):
     widths = [1, 2, 3, 4, 5, 8, 9, 13, 16, 17, 24, 25, 33, 56, 57, 97, 192, 193, 1031, 5003]
     cases = []
@@ -51,6 +53,7 @@ def test_widths_and_k_on_either_side_of_each_method(dtype):
     check_every_width(cases)
 
 
+@pytest.mark.version_independent
 def test_threads_share_many_rows_and_one_long_row():
     many = np.tile(awkward_rows(11, np.float32), (1001, 1))[:-1]
     long = awkward_rows(140_001, np.float32)

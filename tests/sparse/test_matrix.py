@@ -35,6 +35,7 @@ def conversions(s):
 
 @settings(max_examples=30)
 @given(SEEDS)
+@pytest.mark.version_independent
 def test_conversions_and_sums(seed):
     case = make_case(seed)
     dense, others, sums = conversions(case.csr())
@@ -46,6 +47,7 @@ def test_conversions_and_sums(seed):
 
 
 @pytest.mark.parametrize("cls", [CSR, CSC])
+@pytest.mark.version_independent
 def test_the_arrays_are_scipys(cls):
     dense = np.array([[0, 2, 0, 4], [0, 0, 0, 0], [5, 6, 0, np.nan]], np.float32)
     theirs = getattr(scipy.sparse, f"{cls.__name__.lower()}_array")(dense)
@@ -97,6 +99,7 @@ def test_an_eager_gradient_of_fromdense_needs_no_capacity():
 
 
 @pytest.mark.parametrize("dtype", [np.bool_, np.uint8, jnp.float8_e4m3fn])
+@pytest.mark.version_independent
 def test_unusual_types(dtype):
     @quick_jit
     def results(s):
@@ -130,6 +133,7 @@ def test_too_small_a_capacity_is_never_silent():
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (2, 3)])
+@pytest.mark.version_independent
 def test_empty_matrices(shape):
     @quick_jit
     def results(s):
@@ -150,6 +154,7 @@ def test_empty_matrices(shape):
     assert where.tolist() == [[-1] * 2] * shape[0]
 
 
+@pytest.mark.version_independent
 def test_a_thousand_narrow_ones_add_up():
     s = CSR(np.ones(1000, jnp.bfloat16), [0] * 1000, [0, 1000], (1, 1))
     sums = quick_jit(lambda s: (s.todense(), s.sum(), s.sum(0), jaxops.sparse_top_k(s, 1)[0]))(s)
@@ -172,6 +177,7 @@ def sparse_top_k_oracle(dense, stored, k):
 
 @settings(max_examples=30)
 @given(SEEDS)
+@pytest.mark.version_independent
 def test_operations_on_stored_entries(seed):
     case = make_case(seed)
     case = case._replace(data=np.round(case.data) + np.float32(0))  # Ties, but no -0.
@@ -198,6 +204,7 @@ def test_sparse_top_k_has_the_order_of_top_k(row):
     assert [np.asarray(x).tobytes() for x in found] == [np.asarray(x).tobytes() for x in expected]
 
 
+@pytest.mark.version_independent
 def test_derivatives():
     case = make_case(3, junk=1)
 

@@ -1,7 +1,5 @@
 """Sparse products on each implementation: values, types, derivatives and bad structures."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,32 +11,15 @@ import jaxops
 from jaxops import CSR
 from tests.support.checking import check_transforms
 from tests.support.programs import quick_jit
-from tests.support.sparse import SEEDS, assert_close, make_case, normal
+from tests.support.sparse import SEEDS, assert_close, jitted_products, make_case, normal, products
 
 pytestmark = pytest.mark.optimize(False)
-
-
-def products(s, left, right, implementation):
-    """Both formats on both sides, and the sampled product on both."""
-    multiply = functools.partial(jaxops.sparse_matmul, implementation=implementation)
-    sample = functools.partial(jaxops.sampled_matmul, implementation=implementation)
-    return (
-        multiply(s, right),
-        multiply(s.T, left),
-        multiply(left.T, s),
-        multiply(right.T, s.T),
-        sample(left, right.T, s).data,
-        sample(right, left.T, s.T).data,
-    )
 
 
 def expected_products(case, left, right):
     dense, left, right = case.dense(), left.astype(float), right.astype(float)
     sampled = case.sampled(left @ right.T)
     return dense @ right, dense.T @ left, left.T @ dense, right.T @ dense.T, sampled, sampled
-
-
-jitted_products = quick_jit(products, static_argnums=3)
 
 
 def check_products(case, left, right, implementation, tolerance=1e-5):
@@ -57,6 +38,7 @@ def test_values(implementation):
     check()
 
 
+@pytest.mark.version_independent
 def test_many_chunks_and_threads(implementation):
     case = make_case(1, (61, 199), 9001)
     check_products(case, *normal(0, (61, 37), (199, 37)), implementation, 1e-4)
@@ -70,6 +52,7 @@ def test_the_dense_side_has_the_axes_of_matmul():
     jax.tree.map(assert_close, found, expected)
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_derivatives(implementation):
     case = make_case(3, junk=1)
 
@@ -85,6 +68,7 @@ def test_derivatives(implementation):
 
 
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 0, 0), (0, 0, 0)])
+@pytest.mark.version_independent(except_for="simd")
 def test_vmap_over_structures_and_dense_sides(axes, implementation):
     cases = [make_case(seed) for seed in range(3)]
     stack = jax.tree.map(lambda *xs: np.stack(xs), *(case.csr() for case in cases))
@@ -117,6 +101,7 @@ def test_what_is_not_stored_meets_no_infinity_and_has_no_gradient(implementation
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent
 def test_a_thousand_narrow_ones_add_up(dtype, implementation):
     # With more columns than entries, the scatter keeps its result narrow.
     s = CSR(np.ones(1000, dtype), [0] * 1000, [0, 1000], (1, 1001))
@@ -137,6 +122,7 @@ def test_a_thousand_narrow_ones_add_up(dtype, implementation):
         ("bfloat16", "int32", "bfloat16"),
     ],
 )
+@pytest.mark.version_independent
 def test_types_promote(data, dense, expected):
     s = CSR(data and np.ones(2, data), [0, 1], [0, 2], (1, 2))
     result = s @ np.ones(2, dense)
@@ -155,6 +141,7 @@ def test_64_bit_values_are_exact_and_64_bit_indices_do_not_wrap():
 
 
 @pytest.mark.parametrize(("shape", "width"), [((0, 3), 2), ((3, 0), 2), ((2, 3), 0), ((2, 3), 2)])
+@pytest.mark.version_independent
 def test_empty_operands(shape, width, implementation):
     s = CSR.fromdense(np.zeros(shape), capacity=0 if (*shape, width) == (2, 3, 2) else 2)
     left, right = normal(0, (shape[0], width), (shape[1], width))

@@ -1,11 +1,13 @@
 """Awkward sparse matrices in NumPy, with their dense forms as the oracle."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 from hypothesis import strategies
 
 import jaxops
+from tests.support.programs import quick_jit
 
 SEEDS = strategies.integers(0, 2**32 - 1)
 
@@ -54,6 +56,23 @@ def make_case(seed=0, shape=(5, 7), capacity=19, junk=np.nan):
     data = random.normal(size=capacity).astype(np.float32)
     data[(np.arange(capacity) >= nnz) | (indices < 0)] = junk
     return SparseCase(data, indices, np.cumsum([0, *lengths]), shape)
+
+
+def products(s, left, right, implementation):
+    """Both formats on both sides, and the sampled product on both."""
+    multiply = functools.partial(jaxops.sparse_matmul, implementation=implementation)
+    sample = functools.partial(jaxops.sampled_matmul, implementation=implementation)
+    return (
+        multiply(s, right),
+        multiply(s.T, left),
+        multiply(left.T, s),
+        multiply(right.T, s.T),
+        sample(left, right.T, s).data,
+        sample(right, left.T, s.T).data,
+    )
+
+
+jitted_products = quick_jit(products, static_argnums=3)
 
 
 def normal(seed, *shapes):

@@ -46,6 +46,7 @@ jitted_table_ops = quick_jit(table_ops, static_argnums=4)
 
 
 @pytest.mark.parametrize(("row", "shape"), [((11,), (6, 3)), ((), (4,)), ((2, 3), (2, 3, 1))])
+@pytest.mark.version_independent(except_for="shape0")
 def test_values(row, shape, implementation):
     @settings(max_examples=20)
     @given(SEEDS)
@@ -59,6 +60,7 @@ def test_values(row, shape, implementation):
     check()
 
 
+@pytest.mark.version_independent(except_for="simd")
 def test_derivatives(implementation):
     ids = np.array([[3, -1, 3], [-1, -2, -1], [0, 4, 3]])
 
@@ -72,6 +74,7 @@ def test_derivatives(implementation):
     check_transforms(function, oracle, *normal(0, (5, 2), (3, 3), (3, 3, 2)))
 
 
+@pytest.mark.version_independent
 def test_onnx_gather():
     for case in onnx_cases("Gather"):
         (data, indices), axis = case.inputs, case.attributes["axis"]
@@ -141,6 +144,7 @@ def test_wide_ids_do_not_wrap():
 
 
 @pytest.mark.parametrize("table_rows", [3, 5000])
+@pytest.mark.version_independent
 def test_narrow_sums_are_rounded_once(table_rows, implementation):
     """The larger table stays narrow, and its sums cross from chunk to chunk."""
     ids = np.tile([2, 0, -1], (1, 1000))
@@ -173,6 +177,7 @@ def test_integer_tables_are_exact_and_their_mean_is_a_float():
 @pytest.mark.parametrize(
     ("table", "ids"), [((0, 2), (2, 3)), ((3, 0), (2, 3)), ((3, 2), (2, 0)), ((3, 2), (0, 2))]
 )
+@pytest.mark.version_independent
 def test_empty_axes(table, ids, implementation):
     ones = (
         np.ones(table, np.float32),

@@ -10,6 +10,8 @@ import scipy.stats
 
 from jaxops import hash_ids
 
+pytestmark = pytest.mark.version_independent
+
 MOST_ROWS = 2**31 - 1
 
 

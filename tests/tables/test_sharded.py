@@ -92,6 +92,7 @@ def test_a_replicated_table_and_a_sharded_batch_exchange_only_its_gradient(kind)
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
+@pytest.mark.version_independent(except_for="Explicit")
 def test_ids_past_the_end_and_other_types(kind):
     def read(table, ids):
         return (

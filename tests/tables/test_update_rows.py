@@ -44,11 +44,13 @@ def test_sgd_and_adagrad_equal_the_dense_step(tx, implementation):
         optax.apply_if_finite(optax.sgd(0.1, momentum=0.9), 2),
     ],
 )
+@pytest.mark.version_independent
 def test_other_optimizers_are_lazy(tx):
     check_steps(tx, lazy_step)
 
 
 @pytest.mark.parametrize("shape", [(5,), (6, 6), (40, 2, 3)])
+@pytest.mark.version_independent
 def test_tables_of_any_shape(shape):
     check_steps(ADAM, lazy_step, normal(*shape))
 
@@ -83,6 +85,7 @@ def test_a_norm_of_the_table_is_that_of_the_named_rows():
 
 
 @pytest.mark.parametrize(("rows", "ids"), [(13, []), (13, [-1, -5]), (0, [-1, -1])])
+@pytest.mark.version_independent
 def test_a_batch_with_no_rows_only_counts(rows, ids, implementation):
     table, row_grads = TABLE[:rows], np.ones((len(ids), 5))
     state = ADAM.init(table)
@@ -91,6 +94,7 @@ def test_a_batch_with_no_rows_only_counts(rows, ids, implementation):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.version_independent
 def test_a_16_bit_row_is_rounded_once(dtype, implementation):
     """Summed in 16 bits, the gradient would stop at 256 or 2048. Rounded, it would be 3000."""
     tx, table = optax.sgd(1.0, momentum=0.5), np.full((3, 9), 3008, dtype)

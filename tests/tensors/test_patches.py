@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
         ((2, 0, 1, 2), (2, 1, 2), 1, (1, 0, 0)),  # Nothing but padding.
     ],
 )
+@pytest.mark.version_independent
 def test_exact_on_integers_and_with_nan(shape, window, strides, padding):
     options = {"window": window, "strides": strides, "padding": padding}
     random = np.random.default_rng(0)
@@ -38,6 +39,7 @@ def test_exact_on_integers_and_with_nan(shape, window, strides, padding):
         np.testing.assert_array_equal(found[1], expected, strict=True)
 
 
+@pytest.mark.version_independent
 def test_overlaps_of_bfloat16_are_added_up_in_float32():
     x, cols = np.ones((1, 7, 7, 7), jnp.bfloat16), np.full((343, 343), 1 + 2**-7, jnp.bfloat16)
     _, grad = with_gradients(lambda x: jaxops.vol2col(x, 7, padding=3))(cols, x)
@@ -47,6 +49,7 @@ def test_overlaps_of_bfloat16_are_added_up_in_float32():
     np.testing.assert_array_equal([grad[0], volume[0]], [expected.astype(jnp.bfloat16)] * 2)
 
 
+@pytest.mark.version_independent
 def test_onnx_col2im():
     cases = [case for case in onnx_cases("Col2Im") if "dilations" not in case.attributes]
     assert cases

@@ -65,6 +65,7 @@ def test_the_oracle_is_lax_top_k(dtype):
         (np.uint8, 30, 7, True),
     ],
 )
+@pytest.mark.version_independent(except_for="float32")
 def test_values(top_k, dtype, width, k, largest):
     x = awkward_rows(width, dtype)
     assert_top_k(top_k(x, k, largest=largest), x, k, largest=largest)
@@ -82,6 +83,7 @@ def test_values(top_k, dtype, width, k, largest):
     ],
 )
 @pytest.mark.optimize(True)
+@pytest.mark.version_independent(except_for="float32-8209-17")
 def test_the_blocks_for_a_gpu(monkeypatch, as_for_a_gpu, dtype, width, k, largest):
     monkeypatch.setattr(lax, "platform_dependent", lambda x, cpu, default: default(x))
     x = awkward_rows(width, dtype)
@@ -114,6 +116,7 @@ def test_64_bit_types_are_left_to_xla(dtype, largest):
             jaxops.top_k(x, 5, implementation="simd")
 
 
+@pytest.mark.version_independent
 def test_any_bits(top_k):
     @settings(max_examples=60)
     @given(arrays(np.uint32, (9, 101)), st.sampled_from([(2, True), (6, False), (70, True)]))
@@ -135,12 +138,14 @@ def test_any_bits(top_k):
         ((0,), 0, 0),
     ],
 )
+@pytest.mark.version_independent
 def test_any_axis_and_empty_ones(top_k, shape, k, axis):
     x = np.resize(X, shape)
     with jax.numpy_rank_promotion("raise"):
         assert_top_k(top_k(x, k, axis=axis), x, k, axis)
 
 
+@pytest.mark.version_independent
 def test_onnx_cases(top_k):
     for case in onnx_cases("TopK"):
         x, k = case.inputs
@@ -253,6 +258,7 @@ def test_a_second_eager_call_compiles_nothing(top_k):
 @pytest.mark.parametrize(
     ("dtype", "classes"), [("f4", 10), ("f4", 101), (jnp.bfloat16, 40), ("u4", 5)]
 )
+@pytest.mark.version_independent
 def test_classification_error_ranks_as_top_k_does(dtype, classes):
     scores = np.stack([awkward_rows(classes, dtype)] * classes)
     labels = np.repeat(np.arange(classes)[:, None], scores.shape[1], 1)
