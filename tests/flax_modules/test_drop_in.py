@@ -194,7 +194,6 @@ def test_nan_in_the_padding_reaches_nothing(cell, reverse):
 
 @both_apis
 @pytest.mark.parametrize("dtype", [None, jnp.bfloat16])
-@pytest.mark.optimize(True)
 @pytest.mark.version_independent
 def test_length_zero_returns_the_initial_carry(cell, dtype):
     params, _, ours = modules(cell, dtype=dtype)
@@ -243,7 +242,6 @@ def test_vmap_over_parameters(cell):
 
 @both_apis
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.optimize(True)
 @pytest.mark.version_independent(except_for="Explicit")
 def test_a_sharded_batch_stays_sharded(cell, axis_type):
     params, _, ours = modules(cell)

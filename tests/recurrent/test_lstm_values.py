@@ -25,7 +25,7 @@ from tests.support.programs import quick_jit
 @pytest.mark.parametrize("name", OPTION_CASES)
 @pytest.mark.version_independent(except_for="simd-everything]|xla-defaults")
 def test_each_option(name, implementation):
-    jit = jax.jit if name.startswith(("defaults", "everything")) else quick_jit
+    jit = jax.jit if name in ("defaults", "everything") else quick_jit
     assert_matches_oracle(make_case(**OPTION_CASES[name]), implementation, jit=jit)
 
 
@@ -58,32 +58,35 @@ def test_awkward_sizes(steps, batch, in_features, hidden, implementation):
     assert_matches_oracle(case, implementation, jit=quick_jit)
 
 
-@hypothesis.settings(
-    max_examples=15, suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture]
-)
-@hypothesis.given(
-    st.fixed_dictionaries(
-        {
-            "seed": st.integers(0, 1000),
-            "steps": st.integers(1, 9),
-            "batch": st.integers(1, 14),
-            "in_features": st.integers(1, 20),
-            "hidden": st.integers(1, 35),
-            "forget_bias": st.sampled_from([0.0, 1.0, -0.5]),
-            "cell_clip": st.sampled_from([None, 0.6]),
-            "gate_fn": st.sampled_from(["sigmoid", "tanh"]),
-            "activation_fn": st.sampled_from(["tanh", "relu", "sigmoid", "linear"]),
-            "checkpoint_every": st.none() | st.integers(1, 5),
-        }
-        | dict.fromkeys(
-            ["peephole", "carry", "lengths", "mask", "resets", "reverse", "time_major"],
-            st.booleans(),
-        )
+ANY_CASE = st.fixed_dictionaries(
+    {
+        "seed": st.integers(0, 1000),
+        "steps": st.integers(1, 9),
+        "batch": st.integers(1, 14),
+        "in_features": st.integers(1, 20),
+        "hidden": st.integers(1, 35),
+        "forget_bias": st.sampled_from([0.0, 1.0, -0.5]),
+        "cell_clip": st.sampled_from([None, 0.6]),
+        "gate_fn": st.sampled_from(["sigmoid", "tanh"]),
+        "activation_fn": st.sampled_from(["tanh", "relu", "sigmoid", "linear"]),
+        "checkpoint_every": st.none() | st.integers(1, 5),
+    }
+    | dict.fromkeys(
+        ["peephole", "carry", "lengths", "mask", "resets", "reverse", "time_major"],
+        st.booleans(),
     )
 )
+
+
 @pytest.mark.version_independent
-def test_random_sizes_and_options(implementation, arguments):
-    assert_matches_oracle(make_case(**arguments), implementation, jit=quick_jit)
+def test_random_sizes_and_options(implementation):
+    # Only the kernel has paths that depend on sizes, and XLA's loops take longer to compile.
+    @hypothesis.settings(max_examples=15 if implementation == "simd" else 6)
+    @hypothesis.given(ANY_CASE)
+    def check(arguments):
+        assert_matches_oracle(make_case(**arguments), implementation, jit=quick_jit)
+
+    check()
 
 
 @pytest.mark.optimize(False)
