@@ -53,6 +53,7 @@ def test_64_bit_mode_keeps_each_type_and_its_digits(case):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.version_independent
 def test_sharded_batch(case, axis_type):
     mesh = jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
     by_batch = NamedSharding(mesh, jax.P("data"))

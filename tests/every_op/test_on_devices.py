@@ -87,6 +87,7 @@ def test_inside_shard_map():
     assert set(exchanged(text)) == {"all-reduce"}
 
 
+@pytest.mark.version_independent
 def test_automatic_axes_may_shard_the_last_two_axes_of_everything():
     specs = jax.tree.map(lambda x: P(*[None] * (x.ndim - 2), *("a", "b")[-x.ndim :]), ARGS)
     with jax.set_mesh(make_mesh(AxisType.Auto, a=2, b=2)):

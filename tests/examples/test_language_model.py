@@ -50,6 +50,7 @@ def test_bad_options(monkeypatch, capsys, arguments, message):
 
 
 @pytest.mark.optimize(False)
+@pytest.mark.version_independent
 def test_three_devices_share_a_batch_of_four_and_get_the_gradient_of_one(cpu):
     graph, state = nnx.split(language_model.LanguageModel(nnx.Rngs(0)))
     windows = TEXT[:36].reshape(9, 4)

@@ -77,6 +77,7 @@ MODIFIED_NNX_CELLS = {
 
 
 @pytest.mark.parametrize("change", MODIFIED_NNX_CELLS)
+@pytest.mark.version_independent(except_for="LoRA|subclass|dot_general")
 def test_modified_nnx_cells_run_in_flax(change):
     cell = MODIFIED_NNX_CELLS[change]()
     assert chosen(lambda rnn: rnn(X), jaxops.nnx.RNN(cell)) == []

@@ -209,7 +209,7 @@ def test_the_loops_for_a_gpu(arguments, as_for_a_gpu):
 
 @pytest.mark.parametrize("name", ["grad of vmap, over weights", "grad of shard_map"])
 @pytest.mark.optimize(False)
-@pytest.mark.version_independent(except_for="shard_map")
+@pytest.mark.version_independent
 def test_the_loops_for_a_gpu_under_transforms(name, monkeypatch, cpu):
     # Inside shard_map the platform comes from the mesh, which `as_for_a_gpu` does not change.
     real = target.Target

@@ -63,6 +63,7 @@ def assert_table_is_not_replicated(text):
     ],
     ids=["a replicated batch", "the same axes", "another axis", "both"],
 )
+@pytest.mark.version_independent(except_for="both|replicated")
 def test_rows_stay_on_their_devices(kind, rows, batch, length, dtype, simd):
     mesh, args = make_mesh(kind, a=2, b=2), example(length, dtype)
     results, text = run_sharded(step, mesh, args, (P(rows), P(None, batch), P(None, batch)))
