@@ -1,4 +1,4 @@
-"""What `.ci/run --quick` chooses for a change."""
+"""What `.ci/run --quick` chooses to run for a change."""
 
 import re
 import runpy
