@@ -36,14 +36,14 @@ def main(argv: Sequence[str] | None, start: float) -> int:
     parser.add_argument("--stages", nargs="+", choices=_STAGES, default=_STAGES)
     add_options(parser, time_limit=_TIME_LIMIT)
     parser.add_argument("--retry", action="store_true", help="try again whatever did not pass")
-    parser.add_argument("--rehearse", action="store_true", help="tiny sizes, in the interpreter")
+    parser.add_argument("--rehearse", action="store_true", help="a smoke test in the interpreter")
     arguments = parser.parse_args(argv)
     try:
         arguments.folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"folder cannot be made: {error}")
     os.environ["XDG_CACHE_HOME"] = str(arguments.folder.resolve())
-    if arguments.smoke_test:
+    if arguments.rehearse:
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ.setdefault("PJRT_NPROC", "32")  # Threads for the interpreter.
 
@@ -67,14 +67,14 @@ def _set_up(pool: Pool, arguments: argparse.Namespace) -> Stages:
     if isinstance(found["machine"], Failure):
         sys.exit(f"JAX does not start: {found['machine'].reason}")
     platform, kind, versions = found["machine"]
-    if platform != "gpu" and not arguments.smoke_test:
+    if platform != "gpu" and not arguments.rehearse:
         sys.exit("JAX finds no GPU; try --rehearse.")
     stamps = {kernel: found[kernel] for kernel in jobs}
     ids = {k: "" if isinstance(s, Failure) else f"{s.jax} {s.program}" for k, s in stamps.items()}
     path = arguments.folder / table.user_path(kind).with_suffix(".jsonl").name
-    heading = f"{'A smoke test in the interpreter' if arguments.smoke_test else kind}; {versions}"
+    heading = f"{'A smoke test in the interpreter' if arguments.rehearse else kind}; {versions}"
     results = ResultLog(path, heading, ids, retry=arguments.retry)
-    return Stages(pool, results, kind, stamps, arguments.smoke_test)
+    return Stages(pool, results, kind, stamps, arguments.rehearse)
 
 
 def _most_useful_first(stages: Stages) -> Iterator[tuple[str, Callable[[], None]]]:

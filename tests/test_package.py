@@ -4,13 +4,10 @@ import ast
 import doctest
 import graphlib
 import inspect
-import pickle
 import re
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -76,14 +73,6 @@ def test_every_operation_is_in_a_family():
     assert [path.name for path in ROOT.glob("jaxops/_ops/*.py")] == ["__init__.py"]
 
 
-def test_the_changelogs_step_opens_a_pickle_from_the_first_release():
-    stored = b"cjaxops._ops.lstm.weights\nLSTMCarry\n(I1\nI2\ntR."
-    (step,) = re.findall(r"```python\n(.*?)```", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.S)
-    with mock.patch.dict(sys.modules):
-        exec(textwrap.dedent(step), {})
-        assert type(pickle.loads(stored)) is jaxops.LSTMCarry
-
-
 def test_importing_jaxops_loads_no_flax_no_kernel_and_no_backend():
     program = (
         "import sys, jax, jaxops\n"
@@ -105,6 +94,7 @@ def test_public_functions_are_undecorated():
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "Activation"])
 @pytest.mark.optimize(False)
+@pytest.mark.version_independent
 def test_docstring_example(name):
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops}
     docstring = inspect.getdoc(getattr(jaxops, name))

@@ -2,8 +2,12 @@
 
 import doctest
 import inspect
+import pickle
 import re
+import sys
+import textwrap
 from pathlib import Path
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -33,6 +37,14 @@ def test_page_runs(page):
     blocks = python_blocks(page)
     assert blocks
     exec(compile("\n".join(blocks), page, "exec"), {})
+
+
+def test_the_changelogs_step_opens_a_pickle_from_the_first_release():
+    stored = b"cjaxops._ops.lstm.weights\nLSTMCarry\n(I1\nI2\ntR."
+    (step,) = python_blocks("CHANGELOG.md")
+    with mock.patch.dict(sys.modules):
+        exec(textwrap.dedent(step), {})
+        assert type(pickle.loads(stored)) is jaxops.LSTMCarry
 
 
 def docstring_examples(name):

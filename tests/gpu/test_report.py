@@ -118,6 +118,7 @@ def report_with_faults(folder):
 
 
 @pytest.mark.long
+@pytest.mark.oldest_jax
 def test_the_report_resumes_after_a_kill_and_keeps_each_failure_to_its_own_row(tmp_path):
     program = f"import {__name__} as test; test.report_with_faults({str(tmp_path)!r})"
     # A worker that outlived the report would hold the pipe open, and so block this call.

@@ -54,7 +54,7 @@ VALUE_ERRORS = [
     ("lstm_init", "hidden_features", -1, "at least 0, got -1"),
     ("lstm_zero_carry", "batch_shape", (2, -1), "at least 0, got -1"),
     ("lstm_block_cell", "w", zeros(6, 8), "(5, 8) ... (6, 8)"),
-    ("lstm_block_cell", "w", zeros(5, 7), "4H columns ... (5, 7)"),
+    ("lstm_block_cell", "w", zeros(5, 7), "[I + H, 4H] ... (5, 7)"),
     ("lstm_block_cell", "b", zeros(4), "(8,) ... (4,)"),
     ("lstm_block_cell", "y_prev", zeros(2), "(4, 2) ... (2,)"),
     ("lstm_block_cell", "peephole", (zeros(2), zeros(2)), "(wci, wcf, wco), got 2"),

@@ -56,7 +56,7 @@ def test_merge(limit, count, width, dtype):
     sums = np.zeros((size, width), np.float32)
     np.add.at(sums, places, np.float32(terms[real]))
     distinct = np.int32([*distinct, *(-1 - np.arange(distinct.size, size))])
-    check((distinct, sums), ids, terms, move="merge", limit=limit, size=size)
+    check((distinct, sums), ids, terms, operation="merge", limit=limit, size=size)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +68,11 @@ def test_take_put_and_add(count, width, dtype):
     table, new = small_integers((count, width), dtype), small_integers((count + 4, width), dtype)
     order = np.random.default_rng(0).permutation(count)
     ids = np.int32([*order, *WILD, count])
-    check(np.concatenate([table[order], np.zeros((4, width), dtype)]), ids, table, move="take")
-    check(new[np.argsort(order)], ids, table, new, move="put")
-    check(table + new[np.argsort(order)], ids, table, np.float32(new), move="add")
+    check(
+        np.concatenate([table[order], np.zeros((4, width), dtype)]), ids, table, operation="gather"
+    )
+    check(new[np.argsort(order)], ids, table, new, operation="scatter")
+    check(table + new[np.argsort(order)], ids, table, np.float32(new), operation="scatter_add")
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (None, 0)])
@@ -84,10 +86,12 @@ def test_under_vmap_an_id_stays_in_its_own_table(axes):
         return quick_jit(jax.vmap(both, (None, 0)))(ids, tables)
 
     kernel = functools.partial(rows, config=library.SimdConfig(library.widths()[0]))
-    actual = run(*(functools.partial(kernel, move=move) for move in ("take", "add")))
-    assert_same(actual, run(xla.take, xla.add), 0)
+    actual = run(*(functools.partial(kernel, operation=name) for name in ("gather", "scatter_add")))
+    assert_same(actual, run(xla.gather, xla.scatter_add), 0)
 
 
 def test_merge_refuses_a_result_that_is_too_small():
     with pytest.raises(jax.errors.JaxRuntimeError, match="distinct ids may not fit"):
-        check(None, np.int32([0, 1]), np.ones((2, 1), np.float32), move="merge", limit=2, size=1)
+        check(
+            None, np.int32([0, 1]), np.ones((2, 1), np.float32), operation="merge", limit=2, size=1
+        )
