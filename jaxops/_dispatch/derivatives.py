@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._dispatch.guard import Function, Guard, PyTree, guarded
+from jaxops._dispatch.guard import ClosedJaxpr, Function, Guard, PyTree, guarded
 
 
 def with_reference(fast: Function, reference: Function, guard: Guard | None = None) -> Function:
@@ -90,7 +90,7 @@ def linear(kernel: Function, plain: Function) -> Function:
             differentiate=lambda ids, xs: with_jvp(ids, *xs),
             transpose=transpose,
         )
-        return _linear_map(rules, ids, xs, like=like)
+        return _linear_map(rules, ids, xs, like=like, traced=traced)
 
     with_jvp = jax.custom_jvp(run)  # The kernel computes the value under a derivative too.
     with_jvp.defjvp(lambda args, tangents: (run(*args), jax.jvp(plain, args, tangents)[1]))
@@ -162,54 +162,57 @@ class _Rules(NamedTuple):
     transpose: Function  # (fixed, cotangents of the result) -> cotangents of `linear`
 
 
-def _linear_map(rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree) -> PyTree:
-    """Apply the primitive to pytrees. The result has the tree structure of `like`."""
+def _linear_map(
+    rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree, traced: ClosedJaxpr = None
+) -> PyTree:
+    """Apply the primitive to pytrees. The result is typed like `like`, or like `traced`'s results.
+
+    Tracing `rules.evaluate` for its types would slow down every gradient, which never runs it.
+    """
     fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
     linear_leaves, linear_tree = jax.tree.flatten(linear)
-    out_tree = jax.tree.structure(like)
+    like_leaves, out_tree = jax.tree.flatten(like)
+    types = _types_of(traced) if traced else (tuple(map(jax.typeof, like_leaves)), frozenset())
 
     def on_leaves(rule: Function, tree: Any) -> Function:
         return lambda a, b: jax.tree.leaves(rule(fixed_tree.unflatten(a), tree.unflatten(b)))
 
     flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
-    return out_tree.unflatten(
-        _linear_map_p.bind(
-            *fixed_leaves, *linear_leaves, rules=flat_rules, num_fixed=len(fixed_leaves)
-        )
-    )
+    params = {"rules": flat_rules, "start": len(fixed_leaves), "types": types}
+    return out_tree.unflatten(_linear_map_p.bind(*fixed_leaves, *linear_leaves, **params))
 
 
-def _evaluate(*operands: Array, rules: _Rules, num_fixed: int) -> list[Array]:
-    return rules.evaluate(operands[:num_fixed], operands[num_fixed:])
+def _types_of(traced: ClosedJaxpr) -> tuple[tuple[Any, ...], frozenset[Any]]:
+    return tuple(traced.out_avals), frozenset(traced.effects)
 
 
-def _abstract_eval(*types: Any, **params: Any) -> tuple[list[Any], Any]:
-    traced = jax.make_jaxpr(functools.partial(_evaluate, **params))(*types)
-    return traced.out_avals, traced.effects
+# The primitive's rules. Its operands are linear from the position `start` on.
+
+
+def _evaluate(*operands: Array, rules: _Rules, start: int, **_: Any) -> list[Array]:
+    return rules.evaluate(operands[:start], operands[start:])
 
 
 def _differentiate(
-    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, num_fixed: int
+    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, start: int, **_: Any
 ) -> tuple[list[Array], list[Array]]:
-    return jvp_of_nonzero(
-        rules.differentiate, (operands[:num_fixed], operands[num_fixed:]), tangents
-    )
+    return jvp_of_nonzero(rules.differentiate, (operands[:start], operands[start:]), tangents)
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, rules: _Rules, num_fixed: int
+    cotangents: Sequence[Any], *operands: Any, rules: _Rules, start: int, **_: Any
 ) -> Sequence[Array | None]:
-    grads = rules.transpose(operands[:num_fixed], [ad.instantiate_zeros(c) for c in cotangents])
-    return [None] * num_fixed + [
+    grads = rules.transpose(operands[:start], [ad.instantiate_zeros(c) for c in cotangents])
+    return [None] * start + [
         grad if ad.is_undefined_primal(operand) else None
-        for operand, grad in zip(operands[num_fixed:], grads, strict=True)
+        for operand, grad in zip(operands[start:], grads, strict=True)
     ]
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, num_fixed: int
+    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, start: int, **_: Any
 ) -> tuple[list[Array], list[int]]:
-    fixed_axes, linear_axes = tuple(axes[:num_fixed]), tuple(axes[num_fixed:])
+    fixed_axes, linear_axes = tuple(axes[:start]), tuple(axes[start:])
 
     def batched(rule: Function) -> Function:
         return lambda a, b: jax.vmap(rule, (fixed_axes, linear_axes))(tuple(a), tuple(b))
@@ -221,15 +224,16 @@ def _batch(
             for grad, axis in zip(grads, linear_axes, strict=True)
         ]
 
-    batched_rules = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
-    outputs = _linear_map_p.bind(*operands, rules=batched_rules, num_fixed=num_fixed)
+    new = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
+    types = _types_of(jax.make_jaxpr(new.evaluate)(operands[:start], operands[start:]))
+    outputs = _linear_map_p.bind(*operands, rules=new, start=start, types=types)
     return outputs, [0] * len(outputs)
 
 
 _linear_map_p = Primitive("jaxops_linear_map")
 _linear_map_p.multiple_results = True
 _linear_map_p.def_impl(_evaluate)
-_linear_map_p.def_effectful_abstract_eval(_abstract_eval)
+_linear_map_p.def_effectful_abstract_eval(lambda *_, types, **__: (list(types[0]), types[1]))
 mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_linear_map_p] = _differentiate
 ad.primitive_transposes[_linear_map_p] = _transpose

@@ -60,7 +60,7 @@ def lstm(
     return last, ys, cs
 
 
-def pad_steps(multiple: int, x: Array, live: Flags, clear: Flags) -> tuple[Array, Flags, Flags]:
+def pad_steps(multiple: int, x: Inputs, live: Flags, clear: Flags) -> tuple:
     """Add steps that are not live, until their number is a multiple of `multiple`."""
     padding = -x.shape[0] % multiple
     if padding == 0:
