@@ -19,22 +19,46 @@ if(NOT EXISTS "${jaxlib_dir}/include/xla/ffi/api/ffi.h")
 endif()
 find_package(Threads REQUIRED)
 
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
 set(src jaxops/_simd/src)
-set(sources
+include_directories(${src})
+include_directories(SYSTEM "${jaxlib_dir}/include")
+link_libraries(Threads::Threads)
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=fast)
+if(JAXOPS_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(JAXOPS_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+
+# These are compiled once and linked into every library. They must not depend on the vector width,
+# so vector.h refuses to compile under JAXOPS_ANY_WIDTH.
+add_library(common OBJECT
   ${src}/cpu.cc
+  ${src}/handler.cc
+  ${src}/memory.cc
+  ${src}/team.cc
+  ${src}/lstm/handlers.cc
+  ${src}/lstm/schedule.cc)
+target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
+
+set(vector_sources
   ${src}/extremum.cc
   ${src}/factor.cc
   ${src}/matmul.cc
-  ${src}/memory.cc
   ${src}/rows.cc
   ${src}/sequence_softmax.cc
-  ${src}/team.cc
   ${src}/lstm/backward.cc
   ${src}/lstm/forward.cc
-  ${src}/lstm/handlers.cc
-  ${src}/lstm/schedule.cc
   ${src}/top_k/candidates.cc
-  ${src}/top_k/handler.cc
   ${src}/top_k/top_k.cc
   ${src}/sparse/gather.cc
   ${src}/sparse/handlers.cc
@@ -45,22 +69,13 @@ set(sources
 # of an inline function to code that must run without AVX.
 function(add_width width)
   set(target jaxops_${width})
-  add_library(${target} MODULE ${sources})
-  set_target_properties(${target} PROPERTIES
-    PREFIX lib SUFFIX .so CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-  target_compile_features(${target} PRIVATE cxx_std_20)
-  target_include_directories(${target} PRIVATE ${src})
-  target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_dir}/include")
-  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -ffp-contract=fast ${ARGN})
-  target_link_libraries(${target} PRIVATE Threads::Threads)
-  if(JAXOPS_WERROR)
-    target_compile_options(${target} PRIVATE -Werror)
-  endif()
-  if(JAXOPS_SANITIZE)
-    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-    target_compile_options(${target} PRIVATE ${sanitizers} -O1 -g1 -fno-omit-frame-pointer)
-    target_link_options(${target} PRIVATE ${sanitizers})
-  endif()
+  add_library(${target} MODULE ${vector_sources})
+  set_target_properties(${target} PROPERTIES PREFIX lib SUFFIX .so)
+  target_compile_options(${target} PRIVATE ${ARGN})
+  target_link_libraries(${target} PRIVATE common)
+  # Parsing these headers takes longer than compiling most of the sources.
+  target_precompile_headers(${target} PRIVATE
+    <cmath> <deque> <numeric> <vector> ${src}/handler.h ${src}/vector.h)
   install(TARGETS ${target} LIBRARY DESTINATION jaxops/_simd/lib)
 endfunction()
 

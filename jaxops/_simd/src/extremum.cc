@@ -10,20 +10,13 @@
 #include "vector.h"
 
 namespace jaxops::extremum {
+namespace {
+
 struct Options {
   std::int64_t length, inner;
   std::int32_t mantissa_bits;
   bool largest;
 };
-}  // namespace jaxops::extremum
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::extremum::Options, StructMember<int64_t>("length"),
-                                      StructMember<int64_t>("inner"),
-                                      StructMember<int32_t>("mantissa_bits"),
-                                      StructMember<bool>("largest"));
-
-namespace jaxops::extremum {
-namespace {
 
 constexpr Index kNumbersPerThread = 1 << 17, kTasksPerThread = 4;
 constexpr Index kAhead = 2048;  // Bytes. The processor's own prefetching stops at every page.
@@ -172,8 +165,14 @@ void reduce(Team& team, const T* x, Index results, Options shape, T* out) {
   reduce(team, partial.data(), results, shape, out);
 }
 
-void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
-  const Array x = arrays.input(), out = arrays.output();
+}  // namespace
+}  // namespace jaxops::extremum
+
+void jaxops::handle_extremum(const ThreadPool& pool, Call& call) {
+  using namespace extremum;
+  const Options options = {call.int64_attribute("length"), call.int64_attribute("inner"),
+                           call.int32_attribute("mantissa_bits"), call.bool_attribute("largest")};
+  const Array x = call.input(), out = call.output();
   Team team(pool, pool.threads_for(x.rows * x.cols, kNumbersPerThread));
   const auto run = [&]<class T>(T) {
     reduce(team, static_cast<const T*>(x.data), out.rows * out.cols, options,
@@ -181,9 +180,3 @@ void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
   };
   x.type == kTypeOf<float> ? run(std::int32_t{}) : run(std::int16_t{});
 }
-
-}  // namespace
-
-JAXOPS_HANDLER(jaxops_extremum, Options, handle);
-
-}  // namespace jaxops::extremum

@@ -1,74 +1,31 @@
-// What every kernel needs to be called by XLA.
+// The kernels' entry points, and what each of them receives from XLA.
 #pragma once
 
-#include <algorithm>
-#include <new>
-#include <stdexcept>
-#include <utility>
+#include <cstdint>
 
 #include "array.h"
 #include "team.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
 
-namespace ffi = xla::ffi;
-
-// Hands out the arrays of a call in order. call.py is the other side.
-class Arrays {
+// The operands, results and attributes of one FFI call. call.py is the Python side. This is an
+// interface so that only handler.cc has to compile XLA's C++ header, which is slow.
+class Call {
  public:
-  Arrays(ffi::RemainingArgs args, ffi::RemainingRets results) : args_(args), results_(results) {}
+  // Each returns the next array, in the order in which Python passes them.
+  virtual Array input() = 0;
+  virtual Array output() = 0;
 
-  Array input() { return as_array(checked(args_.get<ffi::AnyBuffer>(arg_++))); }
-
-  Array output() {
-    const ffi::AnyBuffer buffer = *checked(results_.get<ffi::AnyBuffer>(result_++));
-    prefer_huge_pages(buffer.untyped_data(), buffer.size_bytes());
-    return as_array(buffer);
-  }
-
- private:
-  template <class T>
-  static T checked(ffi::ErrorOr<T> buffer) {
-    if (!buffer.has_value()) throw std::invalid_argument(buffer.error().message());
-    return *buffer;
-  }
-
-  static Array as_array(const ffi::AnyBuffer& buffer) {
-    const Index size = buffer.element_count();
-    if (size == 0) return {};
-    const Index cols = buffer.dimensions().size() ? buffer.dimensions().back() : 1;
-    return {buffer.untyped_data(), static_cast<Type>(buffer.element_type()), size / cols, cols};
-  }
-
-  ffi::RemainingArgs args_;
-  ffi::RemainingRets results_;
-  std::size_t arg_ = 0, result_ = 0;
+  virtual bool bool_attribute(const char* name) const = 0;
+  virtual std::int32_t int32_attribute(const char* name) const = 0;
+  virtual std::int64_t int64_attribute(const char* name) const = 0;
+  virtual float float_attribute(const char* name) const = 0;
 };
 
-// Calls a kernel, and turns what it throws into an error for Python to raise.
-template <class Options, void (*kernel)(const ThreadPool&, const Options&, Arrays&)>
-ffi::Error run_kernel(ffi::ThreadPool xla_pool, Options options, ffi::RemainingArgs args,
-                      ffi::RemainingRets results) {
-  try {
-    const ThreadPool pool = {
-        .size = std::max<Index>(xla_pool.num_threads(), 1),
-        .schedule = [&](std::function<void()> task) { xla_pool.Schedule(std::move(task)); }};
-    Arrays arrays(args, results);
-    kernel(pool, options, arrays);
-    return ffi::Error::Success();
-  } catch (const std::bad_alloc&) {
-    return {ffi::ErrorCode::kResourceExhausted, "Out of memory for a jaxops kernel's scratch."};
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(error.what());
-  }
-}
+// A kernel may throw std::bad_alloc or std::invalid_argument.
+using Kernel = void(const ThreadPool& pool, Call& call);
+
+Kernel handle_extremum, handle_lstm_backward, handle_lstm_forward, handle_rows,
+    handle_sequence_softmax, handle_sparse, handle_top_k;
 
 }  // namespace jaxops
-
-// Exports kernel(const ThreadPool&, const Options&, Arrays&) under a name that library.py looks up.
-#define JAXOPS_HANDLER(symbol, Options, kernel)                                        \
-  extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* symbol(XLA_FFI_CallFrame*); \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                       \
-      symbol, (run_kernel<Options, kernel>),                                           \
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attrs<Options>().RemainingArgs().RemainingRets())

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "halves.h"
@@ -10,27 +11,9 @@
 #include "sparse/sparse.h"
 
 namespace jaxops::rows {
+namespace {
 
 enum class Move : std::int32_t { kMerge, kTake, kPut, kAdd };
-
-struct Options {
-  Move move;
-  Index limit;      // The number of rows in the table.
-  Index width;      // How many numbers make a row, whatever an array's shape.
-  Index item_size;  // In bytes. Taking and putting only copy, so they serve every type.
-};
-
-}  // namespace jaxops::rows
-
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxops::rows::Move);
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::rows::Options,
-                                      StructMember<jaxops::rows::Move>("move"),
-                                      StructMember<jaxops::Index>("limit"),
-                                      StructMember<jaxops::Index>("width"),
-                                      StructMember<jaxops::Index>("item_size"));
-
-namespace jaxops::rows {
-namespace {
 
 using Ids = View<const std::int32_t>;  // One row of them.
 
@@ -105,6 +88,7 @@ void for_each_row(const ThreadPool& pool, Ids ids, View<T> table, const Visit& v
   });
 }
 
+// Taking and putting only copy bytes, so they serve every type.
 void take(const ThreadPool& pool, Ids ids, View<std::byte> table, View<std::byte> rows) {
   for_each_row(pool, ids, table, [&](Index i, const std::byte* row) {
     row ? std::copy_n(row, rows.cols, rows[i]) : std::fill_n(rows[i], rows.cols, std::byte{});
@@ -133,33 +117,34 @@ void add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
   });
 }
 
+}  // namespace
+}  // namespace jaxops::rows
+
 // It reads its arrays in the order of rows.py. A table that is written is already in the result.
-void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
+void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
+  using namespace rows;
+  const Index limit = call.int64_attribute("limit");  // The number of rows in the table.
+  const Index width = call.int64_attribute("width");  // The elements in a row, in any shape.
+  const Index item_size = call.int64_attribute("item_size");  // In bytes.
   const auto matrix = [&](Array array) {
-    return Array{array.data, array.type, array.rows * array.cols / options.width, options.width};
+    return Array{array.data, array.type, array.rows * array.cols / width, width};
   };
   const auto bytes = [&](Array array) {
     return View<std::byte>{static_cast<std::byte*>(array.data), matrix(array).rows,
-                           options.width * options.item_size};
+                           width * item_size};
   };
-  const Ids ids = arrays.input();
-  const Array first = arrays.input(), result = arrays.output();
-  switch (options.move) {
+  const Ids ids = call.input();
+  const Array first = call.input(), result = call.output();
+  switch (Move(call.int32_attribute("move"))) {
     case Move::kMerge:
-      return merge(pool, ids, options.limit, matrix(first), result, matrix(arrays.output()));
+      return merge(pool, ids, limit, matrix(first), result, matrix(call.output()));
     case Move::kTake:
       return take(pool, ids, bytes(first), bytes(result));
     case Move::kPut:
-      return put(pool, ids, bytes(result), bytes(arrays.input()));
+      return put(pool, ids, bytes(result), bytes(call.input()));
     case Move::kAdd:
       return with_float_type(result.type, [&]<class T>(T) {
-        add(pool, ids, matrix(result).as<T>(), matrix(arrays.input()));
+        add(pool, ids, matrix(result).as<T>(), matrix(call.input()));
       });
   }
 }
-
-}  // namespace
-
-JAXOPS_HANDLER(jaxops_rows, Options, handle);
-
-}  // namespace jaxops::rows

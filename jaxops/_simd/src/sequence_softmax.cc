@@ -1,19 +1,11 @@
 // The softmax of each sequence of a flat array, and its gradient.
+#include <algorithm>
 #include <limits>
 #include <utility>
 
 #include "activations.h"
 #include "handler.h"
 #include "offsets.h"
-
-namespace jaxops::sequence_softmax {
-struct Options {
-  bool backward;
-};
-}  // namespace jaxops::sequence_softmax
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jaxops::sequence_softmax::Options,
-                                      StructMember<bool>("backward"));
 
 namespace jaxops::sequence_softmax {
 namespace {
@@ -148,11 +140,16 @@ void for_each_sequence(const std::int32_t* at, const std::int32_t* stop, const P
   }
 }
 
+}  // namespace
+}  // namespace jaxops::sequence_softmax
+
 // Takes the offsets, then x, or else y and its gradient.
-void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
-  const View<const std::int32_t> given = arrays.input();
-  const ConstMatrix in = arrays.input(), dy = arrays.input();
-  const Matrix out = arrays.output();
+void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
+  using namespace sequence_softmax;
+  const bool is_backward = call.bool_attribute("backward");
+  const View<const std::int32_t> given = call.input();
+  const ConstMatrix in = call.input(), dy = call.input();
+  const Matrix out = call.output();
   const Offsets checked(given, in.cols);
   const std::int32_t *offsets = checked.data(), *last = offsets + given.cols - 1;
   std::fill(out.data, out.data + *offsets, 0.0f);
@@ -166,15 +163,9 @@ void handle(const ThreadPool& pool, const Options& options, Arrays& arrays) {
     const auto first_from = [&](Index start) { return std::lower_bound(offsets, last, start); };
     for_each_sequence(first_from(share.first), first_from(share.last),
                       [&](const auto& s, Index at) {
-                        if (options.backward)
+                        if (is_backward)
                           return backward(s, in.data + at, dy.data + at, out.data + at);
                         forward(s, in.data + at, out.data + at);
                       });
   });
 }
-
-}  // namespace
-
-JAXOPS_HANDLER(jaxops_sequence_softmax, Options, handle);
-
-}  // namespace jaxops::sequence_softmax

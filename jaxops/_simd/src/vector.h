@@ -4,6 +4,10 @@
 // kernels are written once for every width.
 #pragma once
 
+#if defined(JAXOPS_ANY_WIDTH)
+#error "This source is compiled once for all vector widths. See CMakeLists.txt."
+#endif
+
 #include <cstdint>
 #include <limits>
 

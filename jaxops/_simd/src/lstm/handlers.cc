@@ -2,48 +2,44 @@
 #include "handler.h"
 #include "lstm/lstm.h"
 
-XLA_FFI_REGISTER_ENUM_ATTR_DECODING(jaxops::Activation);
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    jaxops::lstm::Options, StructMember<jaxops::Activation>("gate_fn"),
-    StructMember<jaxops::Activation>("activation_fn"), StructMember<float>("cell_clip"),
-    StructMember<int32_t>("dropped_bits"), StructMember<bool>("reverse"),
-    StructMember<bool>("time_major"), StructMember<int64_t>("max_groups"),
-    StructMember<int64_t>("max_team"), StructMember<int64_t>("chunk_steps"));
+namespace jaxops {
 
-namespace jaxops::lstm {
-namespace {
+using namespace lstm;
 
-Inputs read_inputs(const Options& options, Arrays& arrays) {
+static Inputs read_inputs(Call& call) {
+  const Options options = {.gate_fn = Activation(call.int32_attribute("gate_fn")),
+                           .activation_fn = Activation(call.int32_attribute("activation_fn")),
+                           .cell_clip = call.float_attribute("cell_clip"),
+                           .dropped_bits = call.int32_attribute("dropped_bits"),
+                           .reverse = call.bool_attribute("reverse"),
+                           .time_major = call.bool_attribute("time_major"),
+                           .max_groups = call.int64_attribute("max_groups"),
+                           .max_team = call.int64_attribute("max_team"),
+                           .chunk_steps = call.int64_attribute("chunk_steps")};
   return {.options = options,
-          .weights = {arrays.input(), arrays.input(), arrays.input(), arrays.input()},
-          .carry = {arrays.input(), arrays.input()},
-          .x = arrays.input(),
-          .live = arrays.input().as<const bool>().data,
-          .clear = arrays.input().as<const bool>().data};
+          .weights = {call.input(), call.input(), call.input(), call.input()},
+          .carry = {call.input(), call.input()},
+          .x = call.input(),
+          .live = call.input().as<const bool>().data,
+          .clear = call.input().as<const bool>().data};
 }
 
-void handle_forward(const ThreadPool& pool, const Options& options, Arrays& arrays) {
-  const Inputs in = read_inputs(options, arrays);
+void handle_lstm_forward(const ThreadPool& pool, Call& call) {
+  const Inputs in = read_inputs(call);
   const Outputs<Matrix> out = {
-      .carry = {arrays.output(), arrays.output()}, .ys = arrays.output(), .cs = arrays.output()};
-  forward(pool, in, out, /*saved=*/arrays.output());
+      .carry = {call.output(), call.output()}, .ys = call.output(), .cs = call.output()};
+  forward(pool, in, out, /*saved=*/call.output());
 }
 
-void handle_backward(const ThreadPool& pool, const Options& options, Arrays& arrays) {
-  const Inputs in = read_inputs(options, arrays);
-  const ConstMatrix saved = arrays.input();
+void handle_lstm_backward(const ThreadPool& pool, Call& call) {
+  const Inputs in = read_inputs(call);
+  const ConstMatrix saved = call.input();
   const Outputs<ConstMatrix> d_out = {
-      .carry = {arrays.input(), arrays.input()}, .ys = arrays.input(), .cs = arrays.input()};
-  const Gradients d_in = {
-      .weights = {arrays.output(), arrays.output(), arrays.output(), arrays.output()},
-      .carry = {arrays.output(), arrays.output()},
-      .x = arrays.output()};
+      .carry = {call.input(), call.input()}, .ys = call.input(), .cs = call.input()};
+  const Gradients d_in = {.weights = {call.output(), call.output(), call.output(), call.output()},
+                          .carry = {call.output(), call.output()},
+                          .x = call.output()};
   backward(pool, in, saved, d_out, d_in);
 }
 
-}  // namespace
-
-JAXOPS_HANDLER(jaxops_lstm_forward, Options, handle_forward);
-JAXOPS_HANDLER(jaxops_lstm_backward, Options, handle_backward);
-
-}  // namespace jaxops::lstm
+}  // namespace jaxops

@@ -6,9 +6,12 @@
 
 #include <cstdint>
 
-#include "activations.h"
 #include "matrix.h"
 #include "team.h"
+
+namespace jaxops {
+enum class Activation : std::int32_t;  // activations.h depends on the vector width.
+}
 
 namespace jaxops::lstm {
 

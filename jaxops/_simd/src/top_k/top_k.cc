@@ -1,12 +1,13 @@
+// The k largest or smallest entries of each row.
+//
 // A row is cut into tiles of some vectors each, and a lane of a tile is a group. One pass finds the
 // maximum of each group. The k-th largest of those is a bar that k entries are sure to reach, so
 // the second pass opens only about k tiles, whatever the order of the row.
-#include "top_k/top_k.h"
-
 #include <atomic>
 #include <cmath>
 #include <deque>
 
+#include "handler.h"
 #include "memory.h"
 #include "top_k/candidates.h"
 #include "top_k/short_rows.h"
@@ -184,14 +185,19 @@ void select_as(const ThreadPool& pool, Order order, const Array& x, const Array&
 }
 
 }  // namespace
+}  // namespace jaxops::top_k
 
-void select(const ThreadPool& pool, const Array& x, bool largest, const Array& values,
-            View<std::int32_t> indices) {
+// x is [rows, width] with 16 or 32 bits an entry, and both results are [rows, k], 1 <= k <= width.
+// Floats are in IEEE 754's total order, and a tie goes to the lower index.
+void jaxops::handle_top_k(const ThreadPool& pool, Call& call) {
+  using namespace top_k;
+  const Array x = call.input(), values = call.output();
+  const View<std::int32_t> indices = call.output();
   if (values.type != x.type || values.rows != x.rows || indices.rows != x.rows ||
       indices.cols != values.cols || values.cols > x.cols || x.cols > kHighest) {
     throw std::invalid_argument("The arrays of top-k do not fit together.");
   }
-  const Key flip = largest ? 0 : ~0;
+  const Key flip = call.bool_attribute("largest") ? 0 : ~0;
   switch (x.type) {
     case XLA_FFI_DataType_F32:
       return select_as<std::int32_t>(pool, {kHighest, flip}, x, values, indices);
@@ -210,5 +216,3 @@ void select(const ThreadPool& pool, const Array& x, bool largest, const Array& v
       throw std::invalid_argument("An array has the wrong type.");
   }
 }
-
-}  // namespace jaxops::top_k
