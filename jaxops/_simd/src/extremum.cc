@@ -3,7 +3,6 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 #include "handler.h"
@@ -66,16 +65,6 @@ struct Keys {
     return whole(padded);
   }
 
-  template <int kStep = kCount / 2>
-  JAXOPS_INLINE static Signed largest_in_all_lanes(Signed x) {
-    const auto swapped = [=]<int... lane>(std::integer_sequence<int, lane...>) {
-      return Signed{x[lane ^ kStep]...};
-    };
-    x = larger(x, swapped(std::make_integer_sequence<int, kCount>()));
-    if constexpr (kStep > 1) x = largest_in_all_lanes<kStep / 2>(x);
-    return x;
-  }
-
   // The best float is one of three that the bits alone give, in half the instructions of a key.
   JAXOPS_INLINE Signed of_long_row(const T* x, Index size) const {
     Signed most_positive = bits(x + size - kCount);
@@ -93,14 +82,13 @@ struct Keys {
 
   JAXOPS_INLINE Signed of_short_row(const T* x, Index size) const {
     if (size >= kCount) return larger(whole(x), whole(x + size - kCount));
-    Signed lanes = {};
-    for (int lane = 0; lane < kCount; ++lane) lanes[lane] = lane;
-    return lanes < static_cast<T>(size) ? first(x, size) : Signed{} + std::numeric_limits<T>::min();
+    const Signed lowest = Signed{} + std::numeric_limits<T>::min();
+    return lane_numbers<Signed>() < static_cast<T>(size) ? first(x, size) : lowest;
   }
 
   JAXOPS_INLINE T of_row(const T* x, Index size) const {
     const Signed best = size > 2 * kCount ? of_long_row(x, size) : of_short_row(x, size);
-    return floats(largest_in_all_lanes(best))[0];
+    return floats(Signed{largest_lane(best)})[0];
   }
 
   void of_columns(View<const T> x, T* out) const {

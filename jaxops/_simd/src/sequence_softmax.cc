@@ -1,7 +1,6 @@
 // The softmax of each sequence of a flat array, and its gradient.
 #include <algorithm>
 #include <limits>
-#include <utility>
 
 #include "activations.h"
 #include "handler.h"
@@ -86,10 +85,8 @@ struct Bundle {
   }
 
   Vector load(const float* x, int i, float fill) const {
-    const auto column = [&]<int... lane>(std::integer_sequence<int, lane...>) {
-      return Vector{x[offsets[lane] + i]...};
-    };
-    return i < sizes ? column(std::make_integer_sequence<int, kLanes>()) : broadcast(fill);
+    const auto score = [&](int lane) { return x[offsets[lane] + i]; };
+    return i < sizes ? make_vector<Vector>(score) : broadcast(fill);
   }
 
   // Backwards, so that a sequence overwrites what the one before it wrote past its end.

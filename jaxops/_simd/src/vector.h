@@ -9,7 +9,10 @@
 #endif
 
 #include <cstdint>
+#include <cstring>
 #include <limits>
+#include <type_traits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -99,30 +102,49 @@ JAXOPS_INLINE void transpose_4x4(const float* from, Index from_stride, float* to
   *reinterpret_cast<Four*>(to + 3 * to_stride) = high(even_high, odd_high);
 }
 
-// 0, 1, 2 and so on.
-JAXOPS_INLINE auto lane_numbers() {
-  decltype(Vector{} < Vector{}) numbers = {};
-  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
-  return numbers;
+// The helpers from here to `clamp` take any vector type V.
+template <class V>
+using Element = std::remove_cvref_t<decltype(V{}[0])>;
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(Element<V>);
+
+// {f(0), f(1), ...}. Compilers turn this into a shuffle or a constant more reliably than a loop.
+template <class V, class F>
+JAXOPS_INLINE V make_vector(F f) {
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+    return V{f(lane)...};
+  }(std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
-// Of two vectors of any one type. They may drop a NaN.
+template <class V = decltype(Vector{} < Vector{})>
+JAXOPS_INLINE V lane_numbers() {
+  return make_vector<V>([](int lane) { return Element<V>(lane); });
+}
+
+// Lane by lane. Both may drop a NaN.
 inline constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 inline constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 
-template <class Combine>
-JAXOPS_INLINE float reduce_lanes(Vector x, Combine combine) {
-  using Four = float __attribute__((vector_size(16)));
-  Four y = {x[0], x[1], x[2], x[3]};
-  for (int i = 4; i < kLanes; i += 4) y = combine(y, Four{x[i], x[i + 1], x[i + 2], x[i + 3]});
-  y = combine(y, Four{y[2], y[3], y[2], y[3]});
-  return combine(y, Four{y[1], y[1], y[3], y[3]})[0];
+// A horizontal reduction: combines the 16-byte parts of x in order, then the lanes of the result.
+template <class V, class Combine>
+[[gnu::flatten]] JAXOPS_INLINE Element<V> reduce_lanes(V x, Combine combine) {
+  typedef Element<V> Part __attribute__((vector_size(16)));
+  Part parts[sizeof(V) / 16];
+  std::memcpy(parts, &x, sizeof(x));
+  Part y = parts[0];
+  for (std::size_t i = 1; i < sizeof(V) / 16; ++i) y = combine(y, parts[i]);
+#pragma GCC unroll 4
+  for (int step = 8 / sizeof(Element<V>); step > 0; step /= 2) {
+    y = combine(y, make_vector<Part>([&](int lane) { return y[lane ^ step]; }));
+  }
+  return y[0];
 }
 
-JAXOPS_INLINE float sum_lanes(Vector x) {
+JAXOPS_INLINE auto sum_lanes(auto x) {
   return reduce_lanes(x, [](auto a, auto b) { return a + b; });
 }
-JAXOPS_INLINE float largest_lane(Vector x) { return reduce_lanes(x, larger); }
+JAXOPS_INLINE auto largest_lane(auto x) { return reduce_lanes(x, larger); }
+JAXOPS_INLINE auto smallest_lane(auto x) { return reduce_lanes(x, smaller); }
 
 // NaN passes through.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {

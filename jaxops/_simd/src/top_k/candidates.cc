@@ -48,7 +48,7 @@ Key bar_by_bisection(const Key* keys, Index size, Index k) {
       most = larger(most, distance);
       below -= next < middle;
     }
-    const Index reached = round_up(size, kKeyLanes) - std::uint32_t(sum_of_lanes(below));
+    const Index reached = round_up(size, kKeyLanes) - std::uint32_t(sum_lanes(below));
     if (reached < k) {
       high = middle + largest_lane(most);
     } else {

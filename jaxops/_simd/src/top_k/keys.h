@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
-#include <utility>
 
 #include "vector.h"
 
@@ -47,9 +46,7 @@ JAXOPS_INLINE Keys load_lanes(const std::int32_t* from) {
 
 template <class T>
 JAXOPS_INLINE Keys load_strided(const T* from, Index stride) {
-  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
-    return Keys{from[lane * stride]...};
-  }(std::make_integer_sequence<int, kKeyLanes>());
+  return make_vector<Keys>([&](int lane) { return from[lane * stride]; });
 }
 
 JAXOPS_INLINE void store_lanes(std::int32_t* to, Keys keys) { std::memcpy(to, &keys, sizeof keys); }
@@ -63,14 +60,6 @@ JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
 }
 
 JAXOPS_INLINE bool any(Keys mask) { return _mm256_movemask_ps(__m256(mask)); }
-
-// Combines all the lanes.
-template <class V, class Combine>
-JAXOPS_INLINE auto fold(V x, Combine combine) {
-  x = combine(x, V(_mm256_permute4x64_epi64(__m256i(x), 0b01001110)));
-  x = combine(x, V(_mm256_shuffle_epi32(__m256i(x), 0b01001110)));
-  return combine(x, V(_mm256_shuffle_epi32(__m256i(x), 0b10110001)))[0];
-}
 
 // For each mask, the numbers of its set lanes, a byte each.
 inline constexpr auto kSetLanes = [] {
@@ -100,14 +89,8 @@ JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
   return __builtin_convertvector(narrow, Keys);
 }
 
-template <class V, class Combine>
-JAXOPS_INLINE auto fold(V x, Combine combine) {
-  x = combine(x, V{x[2], x[3], x[0], x[1]});
-  return combine(x, V{x[1], x[0], x[3], x[2]})[0];
-}
-
 JAXOPS_INLINE bool any(Keys mask) {
-  return fold(mask, [](Keys a, Keys b) { return a | b; });
+  return reduce_lanes(mask, [](Keys a, Keys b) { return a | b; });
 }
 
 JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
@@ -121,19 +104,5 @@ JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
 }
 
 #endif
-
-template <class V>
-JAXOPS_INLINE auto largest_lane(V x) {
-  return fold(x, larger);
-}
-
-template <class V>
-JAXOPS_INLINE auto smallest_lane(V x) {
-  return fold(x, smaller);
-}
-
-JAXOPS_INLINE Key sum_of_lanes(Keys x) {
-  return fold(x, [](Keys a, Keys b) { return a + b; });
-}
 
 }  // namespace jaxops::top_k
