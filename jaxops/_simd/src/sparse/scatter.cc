@@ -38,6 +38,15 @@ void find_terms(Structure structure, Values values, Range rows, const Take& take
   take(Terms(block, count));
 }
 
+// All the terms for these rows, in order of the row that each is added to.
+std::vector<Term> sorted_terms(Structure structure, Values values, Range rows) {
+  std::vector<Term> terms;
+  find_terms(structure, values, rows,
+             [&](Terms block) { terms.insert(terms.end(), block.begin(), block.end()); });
+  std::stable_sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.to < b.to; });
+  return terms;
+}
+
 template <class From, class To>
 JAXOPS_INLINE void prefetch_after(Terms terms, std::size_t i, View<From> outer, View<To> inner) {
   if (i + 8 >= terms.size()) return;
@@ -70,10 +79,7 @@ void scatter_part(Structure structure, Values values, View<const T> outer, Matri
 template <class T, class Half>
 void scatter_part(Structure structure, Values values, View<const T> outer, View<Half> inner,
                   Range rows) {
-  std::vector<Term> terms;
-  find_terms(structure, values, rows,
-             [&](Terms block) { terms.insert(terms.end(), block.begin(), block.end()); });
-  std::stable_sort(terms.begin(), terms.end(), [](Term a, Term b) { return a.to < b.to; });
+  const std::vector<Term> terms = sorted_terms(structure, values, rows);
   const Scratch scratch(1, inner.cols);
   float* const sum = scratch[0];
   for (std::size_t i = 0; i < terms.size();) {
