@@ -1,4 +1,4 @@
-// The activation table, on vectors. Each function is within a few ulps and propagates NaN.
+// The activation functions, on vectors. Each is within a few ulps and propagates NaN.
 #pragma once
 
 #include <type_traits>
@@ -31,13 +31,13 @@ struct Exponential {
   Vector scale, excess;
 };
 
-// exp(x) - 1. Unlike exp, it gives a tanh that is exact near 0.
+// exp(x) - 1. A tanh computed from this stays accurate near 0, unlike a tanh computed from exp.
 JAXOPS_INLINE Vector expm1(Vector x) {
   const Exponential e(x);
   return e.scale * e.excess + (e.scale - 1.0f);
 }
 
-// exp(x) for x <= 0. It is 0 where it would be under 2e-38.
+// exp(x) for x <= 0. Results under 2e-38 are flushed to 0.
 JAXOPS_INLINE Vector exp_of_negative(Vector x) {
   const Exponential e(x);
   return x < Exponential::kLowest ? Vector{} : e.scale * (1.0f + e.excess);
@@ -78,7 +78,7 @@ inline void activate_in_place(Activation activation, float* x, Index size) {
   const auto apply = [=](auto which) {
     for_each_vector(size, [=](Lanes at) { at.store(x, activate(which, at.load(x))); });
   };
-  // The two costly functions get a loop each, with no switch in it.
+  // Sigmoid and tanh are costly, so each gets its own loop with no switch inside.
   switch (activation) {
     case Activation::kSigmoid:
       return apply(std::integral_constant<Activation, Activation::kSigmoid>{});

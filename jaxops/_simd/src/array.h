@@ -12,7 +12,7 @@ namespace jaxops {
 
 using Type = XLA_FFI_DataType;
 
-// XLA's name for T.
+// XLA's enum value for T.
 template <class T>
 constexpr Type kTypeOf = XLA_FFI_DataType_INVALID;
 template <>
@@ -22,8 +22,8 @@ inline constexpr Type kTypeOf<std::int32_t> = XLA_FFI_DataType_S32;
 template <>
 inline constexpr Type kTypeOf<float> = XLA_FFI_DataType_F32;
 
-// The last axis gives the columns, and all the others the rows. An empty array has no data, and
-// stands for an absent one.
+// An array seen as a matrix: the last axis is the columns, and the other axes are flattened into
+// rows. Python passes an absent array as an empty one, which has null data here.
 struct Array {
   void* data = nullptr;
   Type type = XLA_FFI_DataType_INVALID;

@@ -1,6 +1,6 @@
-// What the loader asks before it registers any kernel.
+// Queries that library.py makes before it registers any kernel.
 
-// Raise this, and `_INTERFACE` in library.py, whenever a kernel's arrays or options change.
+// Raise this, and `_INTERFACE` in library.py, whenever a kernel's arrays or attributes change.
 extern "C" [[gnu::visibility("default")]] int jaxops_interface() { return 1; }
 
 // The vector widths that this processor can run, widest first, as CMakeLists.txt names them. The

@@ -17,82 +17,84 @@ struct Options {
   bool largest;
 };
 
-constexpr Index kNumbersPerThread = 1 << 17, kTasksPerThread = 4;
-constexpr Index kAhead = 2048;  // Bytes. The processor's own prefetching stops at every page.
-constexpr Index kBlockColumns = 2048;  // Whose running maxima stay in the first cache.
+constexpr Index kElementsPerThread = 1 << 17, kTasksPerThread = 4;
+constexpr Index kPrefetchBytes = 2048;  // The hardware prefetcher stops at page boundaries.
+constexpr Index kBlockColumns = 2048;   // So that a block's running maxima stay in the L1 cache.
 
-// Floats, read as the signed integers T, and their keys: integers of which the larger always wins.
-// To meet a key twice does no harm, so the loops end by overlapping what they have seen.
+// Reads floats as the signed integers T and maps them to keys, so that every reduction is an
+// integer maximum. Reading an element twice is harmless, so a loop's last vector overlaps the one
+// before.
 template <class T>
-struct Keys {
+struct Reducer {
   static constexpr int kCount = std::min(sizeof(Vector), std::size_t{32}) / sizeof(T);
   typedef T Signed __attribute__((vector_size(kCount * sizeof(T))));
   typedef std::make_unsigned_t<T> Unsigned __attribute__((vector_size(kCount * sizeof(T))));
 
-  const T* end;  // Of the array.
+  const T* end;  // The end of the input array.
   T flip;        // All ones for a minimum.
   T nans;        // How many bit patterns of each sign are NaN.
 
-  // This puts floats in order, and undoes itself.
+  // Makes the bits of floats compare like the floats. This function is its own inverse.
   JAXOPS_INLINE static Signed mirror_negatives(Signed x) {
     return x ^ Signed(Unsigned(x >> (8 * sizeof(T) - 1)) >> 1);
   }
 
-  JAXOPS_INLINE static Signed bits(const T* from) {
-    prefetch(from, kAhead / sizeof(T));
+  JAXOPS_INLINE static Signed load_bits(const T* from) {
+    prefetch(from, kPrefetchBytes / sizeof(T));
     Signed x;
     std::memcpy(&x, from, sizeof(x));
     return x;
   }
 
-  // The NaNs are at both ends of that order. Those at the bottom wrap round to the top.
-  JAXOPS_INLINE Signed keys(Signed x) const {
+  // NaNs sort at both ends. The subtraction wraps the lowest ones round to the top, so NaN wins.
+  JAXOPS_INLINE Signed to_keys(Signed x) const {
     return Signed(Unsigned(mirror_negatives(x) ^ flip) - Unsigned(Signed{} + nans));
   }
 
-  JAXOPS_INLINE Signed whole(const T* from) const { return keys(bits(from)); }
+  JAXOPS_INLINE Signed load_keys(const T* from) const { return to_keys(load_bits(from)); }
 
-  JAXOPS_INLINE Signed floats(Signed x) const {
+  JAXOPS_INLINE Signed from_keys(Signed x) const {
     return mirror_negatives(Signed(Unsigned(x) + Unsigned(Signed{} + nans)) ^ flip);
   }
 
-  // The lanes from `count` on hold anything.
-  JAXOPS_INLINE Signed first(const T* from, Index count) const {
+  // The lanes from `count` on are unspecified.
+  JAXOPS_INLINE Signed load_first_keys(const T* from, Index count) const {
     if (end - from >= kCount) [[likely]]
-      return whole(from);
+      return load_keys(from);
     T padded[kCount] = {};
     std::copy_n(from, count, padded);
-    return whole(padded);
+    return load_keys(padded);
   }
 
-  // The best float is one of three that the bits alone give, in half the instructions of a key.
+  // The result is the signed maximum, the unsigned maximum or the unsigned minimum of the raw bits.
+  // Tracking all three takes half the instructions of computing keys.
   JAXOPS_INLINE Signed of_long_row(const T* x, Index size) const {
-    Signed most_positive = bits(x + size - kCount);
+    Signed most_positive = load_bits(x + size - kCount);
     Unsigned most_negative = Unsigned(most_positive), nearest_zero = most_negative;
 #pragma GCC unroll 4
     for (Index i = 0; i + kCount < size; i += kCount) {
-      const Unsigned next = Unsigned(bits(x + i));
+      const Unsigned next = Unsigned(load_bits(x + i));
       most_positive = larger(most_positive, Signed(next));
       most_negative = larger(most_negative, next);
       nearest_zero = smaller(next, nearest_zero);
     }
-    return larger(keys(most_positive),
-                  larger(keys(Signed(most_negative)), keys(Signed(nearest_zero))));
+    return larger(to_keys(most_positive),
+                  larger(to_keys(Signed(most_negative)), to_keys(Signed(nearest_zero))));
   }
 
   JAXOPS_INLINE Signed of_short_row(const T* x, Index size) const {
-    if (size >= kCount) return larger(whole(x), whole(x + size - kCount));
+    if (size >= kCount) return larger(load_keys(x), load_keys(x + size - kCount));
     const Signed lowest = Signed{} + std::numeric_limits<T>::min();
-    return lane_numbers<Signed>() < static_cast<T>(size) ? first(x, size) : lowest;
+    return lane_numbers<Signed>() < static_cast<T>(size) ? load_first_keys(x, size) : lowest;
   }
 
   JAXOPS_INLINE T of_row(const T* x, Index size) const {
     const Signed best = size > 2 * kCount ? of_long_row(x, size) : of_short_row(x, size);
-    return floats(Signed{largest_lane(best)})[0];
+    return from_keys(Signed{largest_lane(best)})[0];
   }
 
   void of_columns(View<const T> x, T* out) const {
-    const Keys copy = *this;  // Which the stores cannot be changing.
+    const Reducer copy = *this;  // A local copy cannot alias the stores below.
     const Index last = ceil_div(x.cols, kCount) - 1;
     Signed best[kBlockColumns / kCount];
     std::fill_n(best, last + 1, Signed{} + std::numeric_limits<T>::min());
@@ -104,20 +106,22 @@ struct Keys {
         best[v] = larger(
             best[v], larger(larger(read(a + i), read(b + i)), larger(read(c + i), read(d + i))));
       };
-      for (Index v = 0; v < last; ++v) update(v, [&](const T* from) { return copy.whole(from); });
-      update(last, [&](const T* from) { return copy.first(from, x.cols - last * kCount); });
+      for (Index v = 0; v < last; ++v)
+        update(v, [&](const T* from) { return copy.load_keys(from); });
+      update(last,
+             [&](const T* from) { return copy.load_first_keys(from, x.cols - last * kCount); });
     }
-    for (Index v = 0; v <= last; ++v) best[v] = floats(best[v]);
+    for (Index v = 0; v <= last; ++v) best[v] = from_keys(best[v]);
     std::memcpy(out, best, x.cols * sizeof(T));
   }
 };
 
 // Reduces `rows` of each matrix in x. A unit is one block of columns of one matrix.
 template <class T>
-void reduce_units(Keys<T> keys, const T* x, Options shape, Range rows, Range units, T* out) {
+void reduce_units(Reducer<T> reducer, const T* x, Options shape, Range rows, Range units, T* out) {
   if (shape.inner == 1) {
     for (Index unit = units.first; unit < units.last; ++unit) {
-      out[unit] = keys.of_row(x + unit * shape.length + rows.first, rows.size());
+      out[unit] = reducer.of_row(x + unit * shape.length + rows.first, rows.size());
     }
     return;
   }
@@ -127,7 +131,7 @@ void reduce_units(Keys<T> keys, const T* x, Options shape, Range rows, Range uni
     const View<const T> matrix = {x + outer * shape.length * shape.inner, shape.length,
                                   shape.inner};
     const Range columns = {first, std::min(first + kBlockColumns, shape.inner)};
-    keys.of_columns(matrix.slice(rows).columns(columns), out + outer * shape.inner + first);
+    reducer.of_columns(matrix.slice(rows).columns(columns), out + outer * shape.inner + first);
   }
 }
 
@@ -135,18 +139,18 @@ template <class T>
 void reduce(Team& team, const T* x, Index results, Options shape, T* out) {
   const Index units = results / shape.inner * ceil_div(shape.inner, kBlockColumns);
   const Index tasks = team.size() * kTasksPerThread;
-  const Keys<T> keys = {x + results * shape.length, T(shape.largest ? 0 : -1),
-                        T((1 << shape.mantissa_bits) - 1)};
+  const Reducer<T> reducer = {x + results * shape.length, T(shape.largest ? 0 : -1),
+                              T((1 << shape.mantissa_bits) - 1)};
   if (units >= tasks || team.size() == 1 || shape.length <= tasks) {
     return team.run(tasks, [&](Index task) {
-      reduce_units(keys, x, shape, {0, shape.length}, even_part(units, tasks, task), out);
+      reduce_units(reducer, x, shape, {0, shape.length}, even_part(units, tasks, task), out);
     });
   }
-  // With too few units to go round, each task takes some rows of them all.
+  // There are fewer units than tasks, so each task reduces some rows of every unit.
   std::vector<T> partial(tasks * results);
   team.run(tasks, [&](Index task) {
     const Range rows = even_part(shape.length, tasks, task);
-    reduce_units(keys, x, shape, rows, {0, units}, &partial[task * results]);
+    reduce_units(reducer, x, shape, rows, {0, units}, &partial[task * results]);
   });
   shape.length = tasks;
   shape.inner = results;
@@ -161,7 +165,7 @@ void jaxops::handle_extremum(const ThreadPool& pool, Call& call) {
   const Options options = {call.int64_attribute("length"), call.int64_attribute("inner"),
                            call.int32_attribute("mantissa_bits"), call.bool_attribute("largest")};
   const Array x = call.input(), out = call.output();
-  Team team(pool, pool.threads_for(x.rows * x.cols, kNumbersPerThread));
+  Team team(pool, pool.threads_for(x.rows * x.cols, kElementsPerThread));
   const auto run = [&]<class T>(T) {
     reduce(team, static_cast<const T*>(x.data), out.rows * out.cols, options,
            static_cast<T*>(out.data));

@@ -34,7 +34,7 @@ Index packed_offset(const Factor& b, Range depth, Range cols) {
 
 Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
   const bool by_rows = b.col_stride == 1;
-  // Go along memory: a few rows across all panels, or all the way down a few columns.
+  // Read in memory order: a few rows across all panels, or a few columns from top to bottom.
   const Index band = by_rows ? 8 : depth.size();
   for (Index first = depth.first; first < depth.last; first += band) {
     const Index rows = std::min(band, depth.last - first);

@@ -1,6 +1,7 @@
-// The factors of a matrix product, and the layout in which the right-hand one is read.
+// The operands of a matrix product, and the packed layout of the right-hand operand.
 //
-// It is cut into blocks that fit the L2 cache, and each block into panels two vectors wide.
+// The right-hand operand is cut into blocks that fit the L2 cache, and each block into panels two
+// vectors wide.
 #pragma once
 
 #include <utility>
@@ -15,7 +16,7 @@ namespace jaxops {
 constexpr int kPanel = 2 * kLanes;
 constexpr Index kBlockDepth = 256, kBlockCols = 128;
 
-// One side of a product: a matrix or its transpose.
+// One operand of a product: a matrix or its transpose.
 struct Factor {
   Factor(ConstMatrix m) : data(m.data), rows(m.rows), cols(m.cols), row_stride(m.stride) {}
   Factor(Matrix m) : Factor(ConstMatrix(m)) {}
@@ -62,11 +63,11 @@ struct ColumnParts {
   Index cols, count;
 };
 
-// Copies a block of b into consecutive panels, with zeros to fill the last.
+// Copies a block of b into consecutive panels, and pads the last panel with zeros.
 Panels pack_block(const Factor& b, Range depth, Range cols, float* to);
 
-// Packs all of b ahead of its products, which pays if there are several. It is then valid for as
-// long as the memory returned.
+// Packs all of b in advance, which is worthwhile if several products read b. Afterwards, b is valid
+// only as long as the returned memory.
 [[nodiscard]] Floats pack(Team& team, Factor& b);
 
 // Where `pack` put a block.

@@ -1,4 +1,4 @@
-// The two 16-bit floats, which are stored narrow and computed with as vectors of floats.
+// bfloat16 and float16. Both are stored in 16 bits, and converted to floats for arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -20,7 +20,7 @@ inline constexpr Type kTypeOf<BFloat16> = XLA_FFI_DataType_BF16;
 template <>
 inline constexpr Type kTypeOf<Float16> = XLA_FFI_DataType_F16;
 
-// Calls body(T{}) with the float type of this name.
+// Calls body(T{}), where T is the C++ type for one of XLA's float types.
 template <class Body>
 void with_float_type(Type type, const Body& body) {
   if (type == kTypeOf<float>) return body(float{});
@@ -32,8 +32,8 @@ void with_float_type(Type type, const Body& body) {
 JAXOPS_INLINE Vector widen(BFloat16, Bits x) { return Vector(x << 16); }
 JAXOPS_INLINE Bits narrow(BFloat16, Vector x) { return Bits(round_mantissa(x, 16)) >> 16; }
 
-// A float16 has 13 fewer bits of mantissa, and an exponent whose bias is 112 less. No step may
-// pass through a denormal float, since XLA has the processor flush those.
+// float16 has 13 fewer mantissa bits than float, and an exponent bias that is 112 less. No
+// intermediate value may be a denormal float, because XLA sets the processor to flush denormals.
 constexpr std::uint32_t kFloat16Rebias = 112 << 23;
 
 JAXOPS_INLINE Vector widen(Float16, Bits x) {
@@ -81,7 +81,7 @@ JAXOPS_INLINE void store_first(Half* to, Vector x, int count) {
   std::memcpy(to, &halves, count * sizeof(Half));
 }
 
-// This is slow, and is for the few loads that could not read a whole vector.
+// A slow path, for the few loads where a whole vector would overrun the array.
 template <class Half>
 [[gnu::noinline]] Vector load_first(const Half* from, int count) {
   Half padded[kLanes] = {};
@@ -96,7 +96,7 @@ JAXOPS_INLINE float to_float(Half x) {
   return widen(Half{}, Bits{} + static_cast<std::uint16_t>(x))[0];
 }
 
-// sum += value * row. A masked store would stall the next load of the same sum.
+// sum += value * row. The tail is scalar because a masked store would stall the next load of sum.
 template <class T>
 JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
   Index i = 0;

@@ -1,5 +1,6 @@
-// A product goes block by block of its right-hand factor (see factor.h), and within a block strip
-// by strip of a few rows. A tile, one or more panels of a strip, is summed in registers.
+// A blocked matrix product (GEMM). The outer loop is over blocks of the right-hand factor (see
+// factor.h), and the next is over strips of a few output rows. The microkernel sums one tile, which
+// is one or more panels of a strip, in registers.
 #include "matmul.h"
 
 #include <algorithm>
@@ -10,7 +11,7 @@ namespace jaxops {
 namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-constexpr Index kPrefetchRows = 16;           // How far ahead of a tile its panel is fetched.
+constexpr Index kPrefetchRows = 16;           // The prefetch distance within a panel.
 constexpr Index kStreamDepth = 16;            // The depth of a block that is read only once.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
 
@@ -42,7 +43,7 @@ void multiply_tile(const Block& block, Index row, Index col) {
   Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 4
   for (Index k = block.a.cols; k > 0; --k, a += a_step, b += b_step) {
-    // The sums leave room for only the shorter side of the tile in registers, so that is inside.
+    // Beside the sums, only the tile's shorter side fits in registers, so that side varies fastest.
 #pragma GCC unroll 16
     for (int n = 0; n < kRows * kVectors; ++n) {
       const int r = kRows < kVectors ? n % kRows : n / kVectors;
@@ -78,7 +79,7 @@ void multiply_tile(const Block& block, Index row, Index col) {
   }
 }
 
-// Covers kRows rows from `col` on, with narrower tiles for what is left at the end.
+// Computes kRows rows from column `col` on, with narrower tiles for the last columns.
 template <int kRows, int kPanels = panels_in_tile(kRows)>
 [[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
@@ -87,7 +88,7 @@ template <int kRows, int kPanels = panels_in_tile(kRows)>
   if constexpr (kPanels > 1) multiply_strip<kRows, kPanels / 2>(block, row, col);
 }
 
-// Picks the strip that is compiled for this many rows.
+// Dispatches to the `multiply_strip` that is compiled for this many rows.
 template <int kRows = kTileRows>
 void multiply_rows(const Block& block, Range rows) {
   if (rows.size() == kRows) return multiply_strip<kRows>(block, rows.first);
@@ -95,7 +96,7 @@ void multiply_rows(const Block& block, Range rows) {
 }
 
 void multiply_block(const Block& block) {
-  // Strips of even height: 16 rows run faster as 5 + 5 + 6 than as 6 + 6 + 4.
+  // Balance the strips' heights: 16 rows run faster as 5 + 5 + 6 than as 6 + 6 + 4.
   const Index rows = block.out.rows, strips = ceil_div(rows, kTileRows);
   for (Index strip = 0; strip < strips; ++strip) {
     multiply_rows(block, even_part(rows, strips, strip));
@@ -121,7 +122,7 @@ struct Product {
 }
 
 void multiply_in_place(const Product& p, Range depth, Range cols) {
-  // A last panel that is not whole would be read past its end.
+  // Pack a partial last panel, because reading it in place would overrun the row.
   const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
   multiply_block(p.block(depth, whole, {p.b.at(depth.first, cols.first), p.b.row_stride, kPanel}));
   if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
@@ -134,7 +135,7 @@ void multiply(Team& team, Matrix out, const Factor& a, const Factor& b, ConstMat
   const bool row_major = !b.packed && b.col_stride == 1;
   const bool read_once = row_major && out.rows <= kTileRows;
   const bool in_place = read_once || (row_major && b.row_stride <= kLongestStrideInPlace);
-  // Reading once is fastest along whole rows, a few at a time.
+  // If b is read only once, streaming a few whole rows at a time is fastest.
   const Index block_depth = read_once ? kStreamDepth : kBlockDepth;
   const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
 

@@ -1,4 +1,4 @@
-// Matrices: views of any type, and scratch of floats that owns its memory.
+// Matrices: views of any element type, and scratch matrices of floats.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 namespace jaxops {
 
-// A row-major matrix in memory that belongs to someone else. With no data, it stands for "absent".
+// A row-major matrix that does not own its memory. Null data means that the matrix is absent.
 template <class T>
 struct View {
   T* data = nullptr;
@@ -33,8 +33,8 @@ inline void copy_row(Matrix to, Index to_row, ConstMatrix from, Index from_row) 
 
 inline void zero_row(Matrix matrix, Index row) { std::fill_n(matrix[row], matrix.cols, 0.0f); }
 
-// An uninitialised matrix. Its rows are an odd number of cache lines apart, so that those of a
-// power-of-two width do not all compete for the same cache sets.
+// An uninitialised matrix that owns its memory. The row stride is an odd number of cache lines, so
+// that rows of a power-of-two width do not all map to the same cache sets.
 class Scratch : public Matrix {
  public:
   Scratch(Index row_count, Index col_count) {

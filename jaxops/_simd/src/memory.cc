@@ -1,5 +1,5 @@
-// Faulting in fresh memory can take longer than computing what goes into it. So large allocations
-// are kept for the next call, which in a loop wants the same sizes again.
+// The page faults of fresh memory can cost more than the computation that fills it. So large
+// allocations are cached for the next call, which in a loop needs the same sizes again.
 #include "memory.h"
 
 #include <algorithm>
@@ -17,8 +17,8 @@ namespace jaxops {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr Index kSmallestKept = (32 << 10) / sizeof(float);
-constexpr Index kMostKept = (64 << 20) / sizeof(float);  // In all.
+constexpr Index kSmallestCached = (32 << 10) / sizeof(float);
+constexpr Index kCacheCapacity = (64 << 20) / sizeof(float);
 
 struct Allocation {
   float* data = nullptr;
@@ -26,37 +26,37 @@ struct Allocation {
 };
 
 std::mutex mutex;
-std::array<Allocation, 64> kept;  // Newest first.
+std::array<Allocation, 64> cache;  // Newest first.
 
 void discard(Allocation& allocation) {
   operator delete(std::exchange(allocation, {}).data, kAlignment);
 }
 
-bool is_worth_keeping(Index size) { return kSmallestKept <= size && size <= kMostKept; }
+bool is_cacheable(Index size) { return kSmallestCached <= size && size <= kCacheCapacity; }
 
 float* reuse(Index size) {
-  if (!is_worth_keeping(size)) return nullptr;
+  if (!is_cacheable(size)) return nullptr;
   const std::lock_guard lock(mutex);
   const auto allocation =
-      std::find_if(kept.begin(), kept.end(), [=](Allocation b) { return b.size == size; });
-  if (allocation == kept.end()) return nullptr;
-  std::rotate(allocation, allocation + 1, kept.end());
-  return std::exchange(kept.back(), {}).data;
+      std::find_if(cache.begin(), cache.end(), [=](Allocation b) { return b.size == size; });
+  if (allocation == cache.end()) return nullptr;
+  std::rotate(allocation, allocation + 1, cache.end());
+  return std::exchange(cache.back(), {}).data;
 }
 
 }  // namespace
 
 void ReleaseFloats::operator()(float* data) const {
   Allocation released = {data, size};
-  if (!is_worth_keeping(size)) return discard(released);
+  if (!is_cacheable(size)) return discard(released);
   const std::lock_guard lock(mutex);
-  discard(kept.back());
-  kept.back() = released;
-  std::rotate(kept.begin(), kept.end() - 1, kept.end());
+  discard(cache.back());
+  cache.back() = released;
+  std::rotate(cache.begin(), cache.end() - 1, cache.end());
   Index total = 0;
-  for (Allocation& allocation : kept) {
+  for (Allocation& allocation : cache) {
     total += allocation.size;
-    if (total > kMostKept) discard(allocation);
+    if (total > kCacheCapacity) discard(allocation);
   }
 }
 

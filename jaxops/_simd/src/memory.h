@@ -20,7 +20,7 @@ using Floats = std::unique_ptr<float[], ReleaseFloats>;
 // Uninitialised, and aligned to a cache line. Throws std::bad_alloc.
 Floats allocate_floats(Index size);
 
-// Asks for huge pages under an array that is about to be written for the first time.
+// Asks the OS to back an array with huge pages. Call it before the array is first written.
 void prefer_huge_pages(void* data, std::size_t bytes);
 
 }  // namespace jaxops

@@ -9,8 +9,8 @@
 
 namespace jaxops {
 
-// A caller's offsets, made safe: each clamps to [0, total], and one that falls counts as the
-// highest before it.
+// A caller's offsets, made safe: each is clamped to [0, total], and a decreasing offset is raised
+// to the running maximum.
 class Offsets {
  public:
   Offsets(View<const std::int32_t> given, Index total) : data_(given.data) {

@@ -27,7 +27,8 @@ inline Range even_part(Range range, Index parts, Index part) {
   return {range.first + within.first, range.first + within.last};
 }
 
-// The first i in [0, count) that meets a condition which all later ones meet too, or else `count`.
+// A binary search for the first i in [0, count) where the condition holds, or `count` if none. The
+// condition must also hold for every later i.
 template <class Condition>
 Index first_where(Index count, const Condition& condition) {
   Range left = {0, count};

@@ -1,4 +1,4 @@
-// The four moves of a row-sparse step, which jaxops/_ops/tables/xla.py defines.
+// The four row operations of a row-sparse step. jaxops/_ops/tables/xla.py defines them.
 #include <bit>
 #include <cstddef>
 #include <numeric>
@@ -13,17 +13,17 @@
 namespace jaxops::rows {
 namespace {
 
-enum class Move : std::int32_t { kMerge, kTake, kPut, kAdd };
+enum class Operation : std::int32_t { kMerge, kGather, kScatter, kScatterAdd };
 
-using Ids = View<const std::int32_t>;  // One row of them.
+using Ids = View<const std::int32_t>;  // Has one row.
 
-struct Entry {
+struct IndexedId {
   std::int32_t id, position;
 };
 
-// The ids in [0, limit) in order, and equal ones by position. A radix sort, lowest digit first.
-std::vector<Entry> sorted_entries(Ids ids, Index limit) {
-  std::vector<Entry> entries(ids.cols);
+// Drops ids outside [0, limit), and sorts the rest with a stable LSD radix sort.
+std::vector<IndexedId> sorted_entries(Ids ids, Index limit) {
+  std::vector<IndexedId> entries(ids.cols);
   std::size_t count = 0;
   for (std::int32_t position = 0; position < ids.cols; ++position) {
     const std::int32_t id = ids.data[position];
@@ -32,17 +32,17 @@ std::vector<Entry> sorted_entries(Ids ids, Index limit) {
   }
   entries.resize(count);
 
-  constexpr int kMostDigitBits = 12;  // So that the counters stay in the first cache.
+  constexpr int kMaxDigitBits = 12;  // So that the counters stay in the L1 cache.
   const int bits = std::bit_width(static_cast<std::uint64_t>(limit - 1) | 1);
-  const int digit_bits = ceil_div(bits, ceil_div(bits, kMostDigitBits));
-  std::vector<Entry> spare(count);
+  const int digit_bits = ceil_div(bits, ceil_div(bits, kMaxDigitBits));
+  std::vector<IndexedId> scratch(count);
   for (int shift = 0; shift < bits; shift += digit_bits) {
-    const auto digit = [=](Entry entry) { return entry.id >> shift & ((1 << digit_bits) - 1); };
-    std::vector<std::uint32_t> places(1 << digit_bits);
-    for (const Entry entry : entries) ++places[digit(entry)];
-    std::exclusive_scan(places.begin(), places.end(), places.begin(), 0u);
-    for (const Entry entry : entries) spare[places[digit(entry)]++] = entry;
-    entries.swap(spare);
+    const auto digit = [=](IndexedId entry) { return entry.id >> shift & ((1 << digit_bits) - 1); };
+    std::vector<std::uint32_t> starts(1 << digit_bits);
+    for (const IndexedId entry : entries) ++starts[digit(entry)];
+    std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0u);
+    for (const IndexedId entry : entries) scratch[starts[digit(entry)]++] = entry;
+    entries.swap(scratch);
   }
   return entries;
 }
@@ -53,10 +53,10 @@ void merge(const ThreadPool& pool, Ids ids, Index limit, Array rows, View<std::i
   if (distinct.cols < std::min(ids.cols, limit)) {
     throw std::invalid_argument("The distinct ids may not fit.");
   }
-  const std::vector<Entry> entries = sorted_entries(ids, limit);
+  const std::vector<IndexedId> entries = sorted_entries(ids, limit);
   std::vector<std::int32_t> positions(entries.size()), offsets(distinct.cols + 1);
   std::int32_t count = 0, last = -1, end = 0;
-  for (const Entry entry : entries) {
+  for (const IndexedId entry : entries) {
     count += entry.id != std::exchange(last, entry.id);
     distinct.data[count - 1] = entry.id;
     positions[end] = entry.position;
@@ -69,44 +69,45 @@ void merge(const ThreadPool& pool, Ids ids, Index limit, Array rows, View<std::i
   sparse::gather(pool, {positions.data(), end, distinct.cols, offsets.data()}, {}, rows, sums);
 }
 
-// Calls visit(i, row) for each id, with the table's row or else null, and loads the rows ahead.
+// Calls visit(i, row) for each id, and prefetches rows. `row` is null if the id is out of range.
 template <class T, class Visit>
 void for_each_row(const ThreadPool& pool, Ids ids, View<T> table, const Visit& visit) {
-  constexpr Index kAhead = 32;
-  const auto is_real = [&](Index i) { return 0 <= ids.data[i] && ids.data[i] < table.rows; };
+  constexpr Index kPrefetchDistance = 32;
+  const auto in_range = [&](Index i) { return 0 <= ids.data[i] && ids.data[i] < table.rows; };
   const Index floats = table.cols * sizeof(T) / sizeof(float);
   Team team(pool, sparse::count_threads(pool, ids.cols, floats));
   const Index tasks = team.size() * sparse::kTasksPerThread;
   team.run(tasks, [&](Index task) {
     const Range part = even_part(ids.cols, tasks, task);
     for (Index i = part.first; i < part.last; ++i) {
-      if (i + kAhead < part.last && is_real(i + kAhead)) {
-        sparse::prefetch_row(table.data, ids.data[i + kAhead] * table.stride, table.cols);
+      if (i + kPrefetchDistance < part.last && in_range(i + kPrefetchDistance)) {
+        sparse::prefetch_row(table.data, ids.data[i + kPrefetchDistance] * table.stride,
+                             table.cols);
       }
-      visit(i, is_real(i) ? table[ids.data[i]] : nullptr);
+      visit(i, in_range(i) ? table[ids.data[i]] : nullptr);
     }
   });
 }
 
-// Taking and putting only copy bytes, so they serve every type.
-void take(const ThreadPool& pool, Ids ids, View<std::byte> table, View<std::byte> rows) {
+// Gather and scatter only copy bytes, so they serve every type.
+void gather(const ThreadPool& pool, Ids ids, View<std::byte> table, View<std::byte> rows) {
   for_each_row(pool, ids, table, [&](Index i, const std::byte* row) {
     row ? std::copy_n(row, rows.cols, rows[i]) : std::fill_n(rows[i], rows.cols, std::byte{});
   });
 }
 
-void put(const ThreadPool& pool, Ids ids, View<std::byte> table, View<std::byte> rows) {
+void scatter(const ThreadPool& pool, Ids ids, View<std::byte> table, View<std::byte> rows) {
   for_each_row(pool, ids, table, [&](Index i, std::byte* row) {
     if (row) std::copy_n(rows[i], rows.cols, row);
   });
 }
 
 template <class T>
-void add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
+void scatter_add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
   for_each_row(pool, ids, table, [&](Index i, T* row) {
     if (!row) return;
     if constexpr (std::is_same_v<T, float>) {
-      add_row(row, 1, rows[i], rows.cols);  // With no masked store, which is slow on AMD's cores.
+      add_row(row, 1, rows[i], rows.cols);  // Avoids masked stores, which are slow on AMD.
     } else {
       for_each_vector(rows.cols, [&](Lanes at) {
         const bool whole = at.count == kLanes;
@@ -120,7 +121,7 @@ void add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix rows) {
 }  // namespace
 }  // namespace jaxops::rows
 
-// It reads its arrays in the order of rows.py. A table that is written is already in the result.
+// Reads the arrays in the order of rows.py. A scatter's result aliases the input table.
 void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
   using namespace rows;
   const Index limit = call.int64_attribute("limit");  // The number of rows in the table.
@@ -135,16 +136,16 @@ void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
   };
   const Ids ids = call.input();
   const Array first = call.input(), result = call.output();
-  switch (Move(call.int32_attribute("move"))) {
-    case Move::kMerge:
+  switch (Operation(call.int32_attribute("move"))) {
+    case Operation::kMerge:
       return merge(pool, ids, limit, matrix(first), result, matrix(call.output()));
-    case Move::kTake:
-      return take(pool, ids, bytes(first), bytes(result));
-    case Move::kPut:
-      return put(pool, ids, bytes(result), bytes(call.input()));
-    case Move::kAdd:
+    case Operation::kGather:
+      return gather(pool, ids, bytes(first), bytes(result));
+    case Operation::kScatter:
+      return scatter(pool, ids, bytes(result), bytes(call.input()));
+    case Operation::kScatterAdd:
       return with_float_type(result.type, [&]<class T>(T) {
-        add(pool, ids, matrix(result).as<T>(), matrix(call.input()));
+        scatter_add(pool, ids, matrix(result).as<T>(), matrix(call.input()));
       });
   }
 }

@@ -12,72 +12,74 @@ namespace {
 constexpr float kLowest = -std::numeric_limits<float>::infinity();
 constexpr Index kScoresPerThread = 1 << 14, kTasksPerThread = 4;
 
-// A sequence is whole vectors, and then an end of up to kLanes scores. The end stays in a register
-// from pass to pass, so a short sequence is read once, written once, and takes no branch.
+// A sequence is a body of whole vectors and a tail of up to kLanes scores. The tail stays in a
+// register between passes, so a short sequence is read once, written once, and takes no branch.
 struct Sequence {
-  // Masked loads and stores are slow. With `room` for it, the end runs on into later sequences.
-  Sequence(Index size, Index room)
-      : whole(std::max<Index>(round_up(size, kLanes) - kLanes, 0)),
-        count(size - whole),
-        has_room(room - whole >= kLanes) {}
+  // Masked loads and stores are slow, so the tail overruns into later sequences if the scores
+  // `available` from the sequence's start allow it.
+  Sequence(Index size, Index available)
+      : body(std::max<Index>(round_up(size, kLanes) - kLanes, 0)),
+        count(size - body),
+        can_overrun(available - body >= kLanes) {}
 
-  Vector load_end(const float* x, float fill) const {
-    const Vector end = has_room ? load(x + whole) : load_first(x + whole, count);
-    return lane_numbers() < count ? end : broadcast(fill);
+  Vector load_tail(const float* x, float fill) const {
+    const Vector tail = can_overrun ? load(x + body) : load_first(x + body, count);
+    return lane_numbers() < count ? tail : broadcast(fill);
   }
-  void store_end(float* x, Vector end) const {
-    has_room ? store(x + whole, end) : store_first(x + whole, end, count);
+  void store_tail(float* x, Vector tail) const {
+    can_overrun ? store(x + body, tail) : store_first(x + body, tail, count);
   }
 
-  // `end` plus term(i) for each whole vector. A float alone would stop growing in a long sequence.
+  // Sums `tail` and term(i) for each vector of the body. The total is a double because a float
+  // would stop growing in a long sequence.
   template <class Term>
-  float sum(Vector end, const Term& term) const {
+  float sum(Vector tail, const Term& term) const {
     constexpr Index kBlock = 256 * kLanes;
-    double total = sum_lanes(end);
-    for (Index first = 0; first < whole; first += kBlock) {
+    double total = sum_lanes(tail);
+    for (Index first = 0; first < body; first += kBlock) {
       Vector block = {};
-      for (Index i = first; i < std::min(first + kBlock, whole); i += kLanes) block += term(i);
+      for (Index i = first; i < std::min(first + kBlock, body); i += kLanes) block += term(i);
       total += sum_lanes(block);
     }
     return total;
   }
 
-  Index whole;
+  Index body;
   int count;
-  bool has_room;
+  bool can_overrun;
 };
 
-// The maximum may miss a NaN, but the sum does not.
+// The maximum may drop a NaN, but the sum propagates it.
 [[gnu::flatten]] void forward(Sequence s, const float* x, float* y) {
-  Vector end = s.load_end(x, kLowest), highest = end;
-  for (Index i = 0; i < s.whole; i += kLanes) highest = larger(highest, load(x + i));
+  Vector tail = s.load_tail(x, kLowest), highest = tail;
+  for (Index i = 0; i < s.body; i += kLanes) highest = larger(highest, load(x + i));
   const float shift = largest_lane(highest);
 
-  end = exp_of_negative(end - shift);
-  const float total = s.sum(end, [=](Index i) {
+  tail = exp_of_negative(tail - shift);
+  const float total = s.sum(tail, [=](Index i) {
     const Vector weights = exp_of_negative(load(x + i) - shift);
     store(y + i, weights);
     return weights;
   });
   const float scale = 1 / total;
-  for (Index i = 0; i < s.whole; i += kLanes) store(y + i, load(y + i) * scale);
-  s.store_end(y, end * scale);
+  for (Index i = 0; i < s.body; i += kLanes) store(y + i, load(y + i) * scale);
+  s.store_tail(y, tail * scale);
 }
 
 [[gnu::flatten]] void backward(Sequence s, const float* y, const float* dy, float* dx) {
-  const Vector y_end = s.load_end(y, 0), dy_end = s.load_end(dy, 0);
-  const float mean = s.sum(y_end * dy_end, [=](Index i) { return load(y + i) * load(dy + i); });
-  for (Index i = 0; i < s.whole; i += kLanes) store(dx + i, load(y + i) * (load(dy + i) - mean));
-  s.store_end(dx, y_end * (dy_end - mean));
+  const Vector y_tail = s.load_tail(y, 0), dy_tail = s.load_tail(dy, 0);
+  const float mean = s.sum(y_tail * dy_tail, [=](Index i) { return load(y + i) * load(dy + i); });
+  for (Index i = 0; i < s.body; i += kLanes) store(dx + i, load(y + i) * (load(dy + i) - mean));
+  s.store_tail(dx, y_tail * (dy_tail - mean));
 }
 
-// kLanes very short sequences, one to a lane. Alone, each would leave most of its lanes idle. They
-// read and write up to kLongest scores past their ends.
-struct Bundle {
+// kLanes very short sequences, one per lane, since one alone would leave most lanes idle. Loads and
+// stores overrun each sequence by up to kLongest scores.
+struct ShortSequences {
   static constexpr int kLongest = 8;
   using Columns = Vector[kLongest];
 
-  explicit Bundle(const std::int32_t* first) : offsets(first) {
+  explicit ShortSequences(const std::int32_t* first) : offsets(first) {
     for (int lane = 0; lane < kLanes; ++lane) {
       sizes[lane] = offsets[lane + 1] - offsets[lane];
       longest = std::max<int>(longest, sizes[lane]);
@@ -89,7 +91,7 @@ struct Bundle {
     return i < sizes ? make_vector<Vector>(score) : broadcast(fill);
   }
 
-  // Backwards, so that a sequence overwrites what the one before it wrote past its end.
+  // Stores in reverse, so that each sequence overwrites the overrun of the previous sequences.
   void store(float* x, const Columns& columns) const {
     for (int i = longest - 1; i >= 0; --i) {
       for (int lane = 0; lane < kLanes; ++lane) x[offsets[lane] + i] = columns[i][lane];
@@ -101,8 +103,8 @@ struct Bundle {
   int longest = 0;
 };
 
-void forward(const Bundle& b, const float* x, float* y) {
-  Bundle::Columns columns;
+void forward(const ShortSequences& b, const float* x, float* y) {
+  ShortSequences::Columns columns;
   Vector shift = broadcast(kLowest), total = {};
   for (int i = 0; i < b.longest; ++i) shift = larger(shift, columns[i] = b.load(x, i, kLowest));
   for (int i = 0; i < b.longest; ++i) total += columns[i] = exp_of_negative(columns[i] - shift);
@@ -110,8 +112,8 @@ void forward(const Bundle& b, const float* x, float* y) {
   b.store(y, columns);
 }
 
-void backward(const Bundle& b, const float* y, const float* dy, float* dx) {
-  Bundle::Columns weights, columns;
+void backward(const ShortSequences& b, const float* y, const float* dy, float* dx) {
+  ShortSequences::Columns weights, columns;
   Vector mean = {};
   for (int i = 0; i < b.longest; ++i) {
     weights[i] = b.load(y, i, 0);
@@ -127,9 +129,9 @@ template <class Pass>
 void for_each_sequence(const std::int32_t* at, const std::int32_t* stop, const Pass& pass) {
   while (at < stop) {
     const std::int32_t* next = at + std::min<Index>(kLanes, stop - at);
-    if (next - at == kLanes && *stop - *next >= Bundle::kLongest) {
-      if (const Bundle bundle(at); bundle.longest <= Bundle::kLongest) {
-        pass(bundle, 0);
+    if (next - at == kLanes && *stop - *next >= ShortSequences::kLongest) {
+      if (const ShortSequences batch(at); batch.longest <= ShortSequences::kLongest) {
+        pass(batch, 0);
         at = next;
       }
     }
@@ -140,7 +142,7 @@ void for_each_sequence(const std::int32_t* at, const std::int32_t* stop, const P
 }  // namespace
 }  // namespace jaxops::sequence_softmax
 
-// Takes the offsets, then x, or else y and its gradient.
+// The inputs are (offsets, x, absent) in the forward pass, and (offsets, y, dy) in the backward.
 void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
   using namespace sequence_softmax;
   const bool is_backward = call.bool_attribute("backward");
@@ -155,14 +157,12 @@ void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
   Team team(pool, pool.threads_for(in.cols, kScoresPerThread));
   const Index tasks = team.size() * kTasksPerThread;
   team.run(tasks, [&](Index task) {
-    // A task takes the sequences that start in its share of the scores.
-    const Range share = even_part(Range{*offsets, *last}, tasks, task);
+    // A task takes the sequences that start in its part of the scores.
+    const Range part = even_part(Range{*offsets, *last}, tasks, task);
     const auto first_from = [&](Index start) { return std::lower_bound(offsets, last, start); };
-    for_each_sequence(first_from(share.first), first_from(share.last),
-                      [&](const auto& s, Index at) {
-                        if (is_backward)
-                          return backward(s, in.data + at, dy.data + at, out.data + at);
-                        forward(s, in.data + at, out.data + at);
-                      });
+    for_each_sequence(first_from(part.first), first_from(part.last), [&](const auto& s, Index at) {
+      if (is_backward) return backward(s, in.data + at, dy.data + at, out.data + at);
+      forward(s, in.data + at, out.data + at);
+    });
   });
 }

@@ -11,7 +11,7 @@
 namespace jaxops {
 namespace {
 
-// Spins for some microseconds, then lets other threads have the core between tries.
+// Spins for some microseconds, then yields the core between tries.
 template <class Condition>
 void wait_until(Condition condition) {
   constexpr int kSpins = 1024;
@@ -28,94 +28,94 @@ void wait_until(Condition condition) {
 
 }  // namespace
 
-// Where the caller posts a loop and members claim its tasks.
-struct Team::Board {
-  struct alignas(kCacheLine) Share {
+// What the team's threads share: the current loop, and each member's queue of unclaimed tasks.
+struct Team::State {
+  struct alignas(kCacheLine) Queue {
     std::atomic<Index> unclaimed = 0;
   };
 
-  explicit Board(Index size) : shares(size) { std::fegetenv(&float_mode); }
+  explicit State(Index size) : queues(size) { std::fegetenv(&caller_env); }
 
-  // Runs the member's own share, then whatever is left of the others.
+  // Runs the tasks in the member's own queue, then steals from the other queues.
   void work(Index member) {
-    const Index size = shares.size();
+    const Index size = queues.size();
     for (Index i = 0; i < size; ++i) {
       const Index owner = (member + i) % size;
-      std::atomic<Index>& unclaimed = shares[owner].unclaimed;
+      std::atomic<Index>& unclaimed = queues[owner].unclaimed;
       for (Index left = unclaimed.load(); left > 0; left = unclaimed.load()) {
         if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-        // The loop is read only now: it cannot end or be replaced while this claim is unfinished.
-        call(task, even_part(count, size, owner).last - left);
+        // Read the loop only now: the caller cannot replace it while a claimed task is unfinished.
+        invoke(task, even_part(count, size, owner).last - left);
         --unfinished;
       }
     }
   }
 
   void help(Index member) {
-    // Treat denormals as the caller does, or the result would depend on who ran a task.
-    std::fenv_t own_mode;
-    std::fegetenv(&own_mode);
-    std::fesetenv(&float_mode);
-    while (!dismissed) {
+    // Flush denormals exactly when the caller does, or results would depend on the thread.
+    std::fenv_t own_env;
+    std::fegetenv(&own_env);
+    std::fesetenv(&caller_env);
+    while (!released) {
       work(member);
-      wait_until([&] { return shares[member].unclaimed > 0 || dismissed; });
+      wait_until([&] { return queues[member].unclaimed > 0 || released; });
     }
-    std::fesetenv(&own_mode);
+    std::fesetenv(&own_env);
   }
 
-  std::vector<Share> shares;
-  std::fenv_t float_mode;
-  std::atomic<bool> dismissed = false;
+  std::vector<Queue> queues;
+  std::fenv_t caller_env;
+  std::atomic<bool> released = false;
 
   alignas(kCacheLine) std::atomic<Index> unfinished = 0;
   Index count = 0;
   const void* task = nullptr;
-  Call call = nullptr;
+  Invoke invoke = nullptr;
 };
 
-Team::Team(const ThreadPool& pool, Index size, Index max_guests)
-    : members_(size), max_guests_(max_guests) {
-  if (size + max_guests == 1) return;
-  board_ = std::make_shared<Board>(size);
+Team::Team(const ThreadPool& pool, Index size, Index max_joiners)
+    : members_(size), max_joiners_(max_joiners) {
+  if (size + max_joiners == 1) return;
+  state_ = std::make_shared<State>(size);
   try {
     for (Index member = 1; member < size; ++member) {
-      pool.schedule([board = board_, member, caller = std::this_thread::get_id()] {
-        // A full pool runs its tasks on the spot, where a helper would wait for ever.
-        if (std::this_thread::get_id() != caller) board->help(member);
+      pool.schedule([state = state_, member, caller = std::this_thread::get_id()] {
+        // A full pool runs this inline on the caller's thread, where helping would never end.
+        if (std::this_thread::get_id() != caller) state->help(member);
       });
     }
   } catch (const std::bad_alloc&) {
-    dismiss();
+    release_helpers();
     throw;
   }
 }
 
-Team::~Team() { dismiss(); }
+Team::~Team() { release_helpers(); }
 
-void Team::dismiss() {
-  if (board_) board_->dismissed = true;
+void Team::release_helpers() {
+  if (state_) state_->released = true;
 }
 
-void Team::visit() {
-  Index guests = guests_;
+void Team::join_late() {
+  Index joiners = joiners_;
   do {
-    if (!has_leader_ || guests == max_guests_) return;
-  } while (!guests_.compare_exchange_weak(guests, guests + 1));
-  board_->help(guests % members_);  // A guest has no share of its own, so it splits a member's.
+    if (!joinable_ || joiners == max_joiners_) return;
+  } while (!joiners_.compare_exchange_weak(joiners, joiners + 1));
+  state_->help(joiners % members_);  // A joiner has no queue, so it starts on a member's.
 }
 
-void Team::share(Index count, const void* task, Call call) {
-  Board& board = *board_;
-  board.count = count;
-  board.task = task;
-  board.call = call;
-  board.unfinished.store(count, std::memory_order_relaxed);
+void Team::run_parallel(Index count, const void* task, Invoke invoke) {
+  State& state = *state_;
+  state.count = count;
+  state.task = task;
+  state.invoke = invoke;
+  state.unfinished.store(count, std::memory_order_relaxed);
   for (Index member = members_ - 1; member >= 0; --member) {
     const Index tasks = even_part(count, members_, member).size();
-    board.shares[member].unclaimed.store(tasks, std::memory_order_release);
+    state.queues[member].unclaimed.store(tasks, std::memory_order_release);
   }
-  board.work(0);
-  wait_until([&] { return board.unfinished == 0; });
+  state.work(0);
+  wait_until([&] { return state.unfinished == 0; });
 }
 
 }  // namespace jaxops

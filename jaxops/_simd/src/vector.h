@@ -37,7 +37,7 @@ constexpr int kLanes = 4, kRegisters = 16;
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
 using Vector = float __attribute__((vector_size(4 * kLanes)));
-using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // Casts reinterpret.
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));  // Casts keep the bits.
 
 // These must be typedefs: Clang ignores `aligned` on the type in a `using`, and then emits loads
 // that crash on unaligned rows.
@@ -146,7 +146,7 @@ JAXOPS_INLINE auto sum_lanes(auto x) {
 JAXOPS_INLINE auto largest_lane(auto x) { return reduce_lanes(x, larger); }
 JAXOPS_INLINE auto smallest_lane(auto x) { return reduce_lanes(x, smaller); }
 
-// NaN passes through.
+// Propagates NaN.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   // GCC turns the portable form into blends, which make a sigmoid a third slower.
@@ -157,15 +157,15 @@ JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {
 #endif
 }
 
-// Rounds to nearest even at a mantissa that is `dropped_bits` >= 1 shorter than float's.
-// The range stays that of float.
+// Drops the lowest `dropped_bits` >= 1 bits of the mantissa, rounding to nearest even. The exponent
+// keeps float's range.
 JAXOPS_INLINE Vector round_mantissa(Vector x, int dropped_bits) {
   const Bits odd = (Bits(x) >> dropped_bits) & 1;
   const Bits rounded = (Bits(x) + ((1u << (dropped_bits - 1)) - 1) + odd) & (~0u << dropped_bits);
   return x == x ? Vector(rounded) : x;
 }
 
-// A place in a loop over arrays of one length: the `count` floats from `offset` on.
+// One iteration of a vector loop over equally long arrays: the `count` floats from `offset` on.
 struct Lanes {
   Index offset;
   int count;
@@ -178,7 +178,7 @@ struct Lanes {
   }
 };
 
-// Calls body(Lanes) over [0, size). Inlining leaves the main loop with whole vectors only.
+// Calls body(Lanes) over [0, size). Once inlined, the main loop has no masked loads or stores.
 template <class Body>
 [[gnu::flatten]] inline void for_each_vector(Index size, const Body& body) {
   Index offset = 0;

@@ -18,16 +18,16 @@ void add_row(float* to, const float* from, Index size) {
 // The backward pass of one group. The constructor allocates all that `run` needs.
 class Backward {
  public:
-  Backward(const ThreadPool& pool, const Plan& plan, const Inputs& in, const Kernels& transposes,
-           const Schedule& schedule, ConstMatrix saved, const Outputs<ConstMatrix>& d_out,
-           const Gradients& d_in)
+  Backward(const ThreadPool& pool, const Plan& plan, const Inputs& in,
+           const WeightFactors& transposes, const Schedule& schedule, ConstMatrix saved,
+           const Outputs<ConstMatrix>& d_out, const Gradients& d_in)
       : in_(in),
         transposes_(transposes),
         schedule_(schedule),
         saved_(saved),
         d_out_(d_out),
         d_in_(d_in),
-        team_(pool, plan.team_size, plan.max_guests),
+        team_(pool, plan.team_size, plan.max_joiners),
         d_carry_(schedule, d_out.carry),
         zeros_(in.hidden()),
         x_(schedule.largest_chunk, in.x.cols),
@@ -60,22 +60,22 @@ class Backward {
 
   void run_step(Index round, Index rank, Index row) {
     const Index position = schedule_.position(round, rank), hidden = in_.hidden();
-    if (round >= 2) {  // This step already reads from the round before.
+    if (round >= 2) {  // Two rounds ahead, because this step already reads round - 1.
       prefetch_row(saved_, schedule_.position(round - 2, rank));
       prefetch_row(d_out_.ys, schedule_.position(round - 2, rank));
     }
     if (d_out_.ys) add_row(d_carry_.h[rank], d_out_.ys[position], hidden);
     if (d_out_.cs) add_row(d_carry_.c[rank], d_out_.cs[position], hidden);
     step_backward(in_, {.saved = saved_[position],
-                        .c_before = recall_carry(round, rank, row),
+                        .c_before = load_previous_carry(round, rank, row),
                         .d_h = d_carry_.h[rank],
                         .d_c = d_carry_.c[rank],
                         .d_gates = d_gates_[row],
                         .d_peephole = d_peephole_[row]});
   }
 
-  // Finds the carry that a step started from: returns its c, and puts its h in h_before_[row].
-  const float* recall_carry(Index round, Index rank, Index row) {
+  // Finds the carry that a step started from. Returns c, and writes h to h_before_[row].
+  const float* load_previous_carry(Index round, Index rank, Index row) {
     if (in_.is_cleared(schedule_.position(round, rank))) {
       zero_row(h_before_, row);
       return zeros_.data();
@@ -111,7 +111,7 @@ class Backward {
   }
 
   void write_x_gradient(Range slots) {
-    const Matrix d_x = x_.top(slots.size());  // The chunk has no more use for x.
+    const Matrix d_x = x_.top(slots.size());  // This chunk no longer needs x.
     multiply(team_, d_x, d_gates_.top(slots.size()), transposes_.input);
     team_.for_each(slots.size(), [&](Index row) {
       copy_row(d_in_.x, schedule_.positions[slots.first + row], d_x, row);
@@ -119,7 +119,7 @@ class Backward {
   }
 
   const Inputs& in_;
-  const Kernels& transposes_;
+  const WeightFactors& transposes_;
   const Schedule& schedule_;
   const ConstMatrix saved_;
   const Outputs<ConstMatrix>& d_out_;
@@ -130,7 +130,7 @@ class Backward {
   Scratch x_, h_before_, d_gates_, d_peephole_;  // A row for each slot of a chunk.
 };
 
-// Where a group other than the first sums its weight gradients.
+// Each group after the first sums its weight gradients into one of these.
 struct PartialSums {
   explicit PartialSums(const Weights<Matrix>& like) : weights(like) {
     for (auto field : kWeightFields) {
@@ -148,8 +148,8 @@ struct PartialSums {
 void backward(const ThreadPool& pool, const Inputs& in, ConstMatrix saved,
               const Outputs<ConstMatrix>& d_out, const Gradients& d_in) {
   const Plan plan = make_plan(in, pool.size);
-  const Kernels transposes(pool, in, plan, transposed(in.weights.kernel),
-                           transposed(in.weights.recurrent_kernel));
+  const WeightFactors transposes(pool, in, plan, transposed(in.weights.kernel),
+                                 transposed(in.weights.recurrent_kernel));
   Team leaders(pool, plan.groups.size());
   std::deque<Backward> groups;
   std::deque<PartialSums> partials;

@@ -15,7 +15,7 @@ struct Gates {
   T *i, *f, *g, *o, *c;
 };
 
-// h = o * activation(c), rounded to the type that the caller holds it in.
+// h = o * activation(c), rounded to the precision of the caller's type.
 inline void compute_h(const Inputs& in, const float* o, const float* c, float* h) {
   const Options& options = in.options;
   for_each_vector(in.hidden(), [&](Lanes at) {
@@ -24,41 +24,41 @@ inline void compute_h(const Inputs& in, const float* o, const float* c, float* h
   });
 }
 
-// Activates a row of gates in place, and advances c and h. Several short loops are faster than one
+// Activates a row of gates in place, and updates c and h. Several short loops are faster than one
 // long one, because the processor overlaps more of their iterations.
 inline void step_forward(const Inputs& in, float* gate_row, float* c, float* h) {
   const Options& options = in.options;
   const Index hidden = in.hidden();
   const ConstMatrix& peephole = in.weights.peephole;
   const Gates gates(gate_row, hidden);
-  const auto peek = [&](float* gate, const float* weight) {
+  const auto add_peephole = [&](float* gate, const float* weight) {
     for_each_vector(
         hidden, [&](Lanes at) { at.store(gate, at.load(gate) + at.load(weight) * at.load(c)); });
   };
 
   if (peephole) {
-    peek(gates.i, peephole[0]);
-    peek(gates.f, peephole[1]);
+    add_peephole(gates.i, peephole[0]);
+    add_peephole(gates.f, peephole[1]);
   }
-  activate_in_place(options.gate_fn, gates.i, 2 * hidden);  // And f.
+  activate_in_place(options.gate_fn, gates.i, 2 * hidden);  // Covers i and f.
   activate_in_place(options.activation_fn, gates.g, hidden);
   for_each_vector(hidden, [&](Lanes at) {
     const Vector sum = at.load(gates.f) * at.load(c) + at.load(gates.i) * at.load(gates.g);
     at.store(c, options.cell_clip > 0 ? clamp(sum, -options.cell_clip, options.cell_clip) : sum);
   });
-  if (peephole) peek(gates.o, peephole[2]);
+  if (peephole) add_peephole(gates.o, peephole[2]);
   activate_in_place(options.gate_fn, gates.o, hidden);
   compute_h(in, gates.o, c, h);
 }
 
-// The rows that the backward pass of one step reads and writes.
+// The rows that the backward pass of one step reads and writes. d_x is the gradient of x.
 struct BackwardRows {
   const float* saved;
   const float* c_before;
   const float* d_h;
-  float* d_c;         // In: at the new c. Out: at the one before.
-  float* d_gates;     // Out: at the gates before their activation.
-  float* d_peephole;  // Out, with peepholes: this step's term of their gradient.
+  float* d_c;         // In: for this step's c. Out: for the previous c.
+  float* d_gates;     // Out: for the gates before their activation.
+  float* d_peephole;  // Out, with peepholes: this step's term of the peephole gradient.
 };
 
 inline void step_backward(const Inputs& in, const BackwardRows& rows) {

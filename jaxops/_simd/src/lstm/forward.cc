@@ -9,14 +9,14 @@ namespace {
 // The forward pass of one group. The constructor allocates all that `run` needs.
 class Forward {
  public:
-  Forward(const ThreadPool& pool, const Plan& plan, const Inputs& in, const Kernels& kernels,
+  Forward(const ThreadPool& pool, const Plan& plan, const Inputs& in, const WeightFactors& factors,
           const Schedule& schedule, const Outputs<Matrix>& out, Matrix saved)
       : in_(in),
-        kernels_(kernels),
+        factors_(factors),
         schedule_(schedule),
         out_(out),
         saved_(saved),
-        team_(pool, plan.team_size, plan.max_guests),
+        team_(pool, plan.team_size, plan.max_joiners),
         carry_(schedule, in.carry),
         x_(schedule.largest_chunk, in.x.cols),
         gates_(schedule.largest_chunk, 4 * in.hidden()) {}
@@ -28,7 +28,7 @@ class Forward {
       const Matrix x = gather_x(team_, in_, schedule_, schedule_.slots(chunk), x_);
       ConstMatrix bias = in_.weights.bias;
       bias.stride = 0;
-      multiply(team_, gates_.top(x.rows), x, kernels_.input, bias);
+      multiply(team_, gates_.top(x.rows), x, factors_.input, bias);
       for (Index round = chunk.first; round < chunk.last; ++round) {
         run_round(round, gates_.slice(schedule_.rows_in(chunk, round)));
       }
@@ -38,10 +38,10 @@ class Forward {
   }
 
  private:
-  // `gates` arrives holding x @ kernel + bias.
+  // On entry, `gates` holds x @ kernel + bias.
   void run_round(Index round, Matrix gates) {
     carry_.clear(in_, schedule_, round);
-    multiply(team_, gates, carry_.h.top(gates.rows), kernels_.recurrent, gates);
+    multiply(team_, gates, carry_.h.top(gates.rows), factors_.recurrent, gates);
     team_.for_each(gates.rows, [&](Index rank) { run_step(round, rank, gates[rank]); });
   }
 
@@ -60,7 +60,7 @@ class Forward {
   }
 
   const Inputs& in_;
-  const Kernels& kernels_;
+  const WeightFactors& factors_;
   const Schedule& schedule_;
   const Outputs<Matrix>& out_;
   const Matrix saved_;
@@ -73,11 +73,11 @@ class Forward {
 
 void forward(const ThreadPool& pool, const Inputs& in, const Outputs<Matrix>& out, Matrix saved) {
   const Plan plan = make_plan(in, pool.size);
-  const Kernels kernels(pool, in, plan, in.weights.kernel, in.weights.recurrent_kernel);
+  const WeightFactors factors(pool, in, plan, in.weights.kernel, in.weights.recurrent_kernel);
   Team leaders(pool, plan.groups.size());
   std::deque<Forward> groups;
   for (const Schedule& schedule : plan.groups) {
-    groups.emplace_back(pool, plan, in, kernels, schedule, out, saved);
+    groups.emplace_back(pool, plan, in, factors, schedule, out, saved);
   }
   run_groups(leaders, groups);
 }

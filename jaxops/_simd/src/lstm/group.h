@@ -1,4 +1,4 @@
-// What the forward and the backward pass do alike with a group of sequences.
+// What the forward and backward passes share in running a group of sequences.
 #pragma once
 
 #include <deque>
@@ -11,9 +11,9 @@
 namespace jaxops::lstm {
 
 // The two weight matrices as right-hand factors, packed if more than one round will read them.
-struct Kernels {
-  Kernels(const ThreadPool& pool, const Inputs& in, const Plan& plan, Factor input_kernel,
-          Factor recurrent_kernel)
+struct WeightFactors {
+  WeightFactors(const ThreadPool& pool, const Inputs& in, const Plan& plan, Factor input_kernel,
+                Factor recurrent_kernel)
       : input(input_kernel), recurrent(recurrent_kernel) {
     if (in.steps() == 1) return;
     Team team(pool, plan.threads());
@@ -25,14 +25,14 @@ struct Kernels {
   Floats input_memory, recurrent_memory;
 };
 
-// Groups rarely finish together, because of uneven lengths or cores. So whoever finishes one goes
-// on to help with the others.
+// Groups rarely finish together, because lengths and cores are uneven. So a thread that finishes
+// its group joins the teams of the other groups.
 template <class Group>
 void run_groups(Team& leaders, std::deque<Group>& groups) {
   leaders.run(groups.size(), [&](Index index) {
     Group& own = groups[index];
-    own.team().lead([&] { own.run(); });
-    for (Group& other : groups) other.team().visit();
+    own.team().run_joinable([&] { own.run(); });
+    for (Group& other : groups) other.team().join_late();
   });
 }
 
@@ -65,16 +65,15 @@ struct RankedCarry {
   Scratch c, h;
 };
 
-// Starts loading a row that a later round will need. Once the first few lines of a long row are
-// read, the processor fetches the rest by itself.
+// Prefetches a row for a later round. After a few cache lines, the hardware prefetcher takes over.
 inline void prefetch_row(const ConstMatrix& matrix, Index row) {
-  constexpr Index kMostCols = 16 * kFloatsPerLine;
-  for (Index col = 0; col < std::min(matrix.cols, kMostCols); col += kFloatsPerLine) {
+  constexpr Index kMaxCols = 16 * kFloatsPerLine;
+  for (Index col = 0; col < std::min(matrix.cols, kMaxCols); col += kFloatsPerLine) {
     prefetch(matrix[row], col);
   }
 }
 
-// Copies the rows of x that belong to a range of slots to the top of `to`, and returns that part.
+// Copies the rows of x for a range of slots to the top of `to`, and returns those rows of `to`.
 inline Matrix gather_x(Team& team, const Inputs& in, const Schedule& schedule, Range slots,
                        Matrix to) {
   team.for_each(slots.size(),

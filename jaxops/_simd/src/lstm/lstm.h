@@ -1,7 +1,7 @@
 // The LSTM over whole sequences.
 //
-// An array over batch and time is a matrix with one row for each step of each sequence. That row's
-// index is the step's "position".
+// An array over batch and time is a matrix with one row for each step of each sequence. A step's
+// "position" is the index of its row.
 #pragma once
 
 #include <cstdint>
@@ -50,7 +50,7 @@ struct Inputs {
   Index hidden() const { return carry.c.cols; }
   Index steps() const { return x.rows / batch(); }
 
-  // The position of the n-th step of a sequence, counting in the direction of travel.
+  // The position of a sequence's n-th step. With `reverse`, steps count from the end.
   Index position(Index sequence, Index n) const {
     const Index t = options.reverse ? steps() - 1 - n : n;
     return options.time_major ? t * batch() + sequence : sequence * steps() + t;
@@ -59,7 +59,7 @@ struct Inputs {
   bool is_cleared(Index position) const { return clear && clear[position]; }
 };
 
-// The results of the forward pass, or the gradients that arrive at them.
+// The results of the forward pass, or the gradients with respect to them.
 template <class M>
 struct Outputs {
   Carry<M> carry;

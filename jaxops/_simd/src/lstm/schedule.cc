@@ -76,7 +76,7 @@ Plan make_plan(const Inputs& in, Index threads) {
     plan.groups.push_back(make_schedule(in, lengths, group));
   }
   plan.team_size = std::min(threads / std::ssize(plan.groups), in.options.max_team);
-  plan.max_guests = plan.groups.size() == 1 ? 0 : in.options.max_team - plan.team_size;
+  plan.max_joiners = plan.groups.size() == 1 ? 0 : in.options.max_team - plan.team_size;
   return plan;
 }
 

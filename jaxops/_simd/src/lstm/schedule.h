@@ -1,10 +1,11 @@
 // The order in which steps are computed, and by which threads.
 //
-// The batch is cut into groups of sequences that never wait for each other. A group advances in
-// rounds: round n computes the n-th live step of every sequence that has one. With sequences ranked
-// longest first, those in a round are always the first few, so each round is one dense product
-// whatever the padding. Consecutive rounds form a chunk, which shares the products that do not
-// depend on the previous step.
+// The batch is cut into groups of sequences, and groups never wait for each other. A group runs in
+// rounds: round n computes the n-th live (unpadded) step of every sequence that has one. A
+// sequence's rank is its place when the group is sorted longest first. The sequences in a round
+// always have the lowest ranks, so each round is one dense product whatever the padding.
+// Consecutive rounds form a chunk. Products that do not depend on the previous step run once per
+// chunk.
 #pragma once
 
 #include <vector>
@@ -13,12 +14,12 @@
 
 namespace jaxops::lstm {
 
-// The live steps of a group are numbered round by round, and by rank within a round: their "slots".
+// One group's schedule. "Slots" number the live steps round by round, and by rank within a round.
 struct Schedule {
   std::vector<Index> sequences;     // By rank.
   std::vector<Index> positions;     // By slot.
   std::vector<Index> round_starts;  // The first slot of each round, and then the number of slots.
-  std::vector<Range> chunks;        // Of rounds.
+  std::vector<Range> chunks;        // Ranges of rounds.
   std::vector<Index> padding;       // The positions that are not live.
   Index largest_chunk = 0;          // In slots.
 
@@ -34,7 +35,7 @@ struct Schedule {
     return round + 2 < std::ssize(round_starts) && rank < slots(round + 1).size();
   }
 
-  // A round's rows in a matrix that has one for each slot of the chunk.
+  // A round's rows in a matrix that has a row for each slot of the chunk.
   Range rows_in(Range chunk, Index round) const {
     const Index base = round_starts[chunk.first];
     return {round_starts[round] - base, round_starts[round + 1] - base};
@@ -43,8 +44,8 @@ struct Schedule {
 
 struct Plan {
   std::vector<Schedule> groups;
-  Index team_size;   // The threads that share the work of each group.
-  Index max_guests;  // And how many more may join them, once their own group is done.
+  Index team_size;    // The threads that share the work of each group.
+  Index max_joiners;  // How many more threads may join a group after finishing their own.
 
   Index threads() const { return groups.size() * team_size; }
 };

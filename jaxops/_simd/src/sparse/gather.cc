@@ -1,16 +1,16 @@
-// The weighted sum of the rows that each row's entries point to.
+// Sparse times dense: each output row is a weighted sum of the rows that its entries index.
 #include "halves.h"
 #include "sparse/sparse.h"
 
 namespace jaxops::sparse {
 namespace {
 
-constexpr int kTileVectors = 8;  // Of sums that stay in registers.
+constexpr int kTileVectors = 8;  // How many vectors of sums stay in registers.
 constexpr Index kTileColumns = kTileVectors * kLanes, kBlockRows = 16;
 
 // The loops below take their arguments by value, so that the compiler keeps them in registers.
 
-// Sums the columns from `first` on, as many as `out` has.
+// Computes the `out.cols` columns that start at column `first`.
 template <int kVectors, class T>
 void sum_tile(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
   if constexpr (kVectors > 1) {
@@ -20,7 +20,7 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
   const auto lanes = [=](int v) {
     return Lanes{v * kLanes, v < kVectors - 1 ? kLanes : static_cast<int>(out.cols - v * kLanes)};
   };
-  const std::size_t roomy_rows = count_roomy_rows(inner);
+  const std::size_t overreadable_rows = count_overreadable_rows(inner);
   const T* const tile = inner.data + first;
 
   for (Index row = 0; row < structure.rows; ++row) {
@@ -30,7 +30,7 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
       prefetch_row(tile, structure.upcoming_index(entry) * inner.stride, kVectors * kLanes);
       const Index index = structure.indices[entry];
       const Vector value = broadcast(values[entry]);
-      if (static_cast<std::size_t>(index) < roomy_rows) [[likely]] {
+      if (static_cast<std::size_t>(index) < overreadable_rows) [[likely]] {
         const T* from = tile + index * inner.stride;
 #pragma GCC unroll kTileVectors
         for (int v = 0; v < kVectors; ++v) sums[v] += value * load(from + v * kLanes);
@@ -50,7 +50,7 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
   }
 }
 
-// A matrix times a vector has no use for lanes.
+// A matrix-vector product has one column, so it is scalar code.
 template <class T>
 void sum_column(Structure structure, Values values, View<const T> inner, Matrix out) {
   for (Index row = 0; row < structure.rows; ++row) {
@@ -89,7 +89,7 @@ struct Gather {
 
   template <class To>
   void sum(Structure part, View<To> out) const {
-    // Wide rows go a few at a time, while the pages that they read are still at hand.
+    // Do wide rows a few at a time, so that each column tile reads pages that were just read.
     const bool at_once = std::is_same_v<To, float> && out.cols <= kTileColumns;
     const Index block = at_once ? part.rows : kBlockRows;
     for (Index row = 0; row < part.rows; row += block) {
@@ -101,47 +101,47 @@ struct Gather {
     }
   }
 
-  // The same, for a row so long that the whole team should work on it.
+  // Splits one long row's entries among the whole team.
   template <class To>
-  void sum_in_pieces(Team& team, Range entries, To* out) const {
+  void sum_long_row(Team& team, Range entries, To* out) const {
     const Scratch sums(team.size(), inner.cols);
-    team.run(sums.rows, [&](Index piece) {
-      const Structure part = structure.as_one_row(even_part(entries, sums.rows, piece));
-      sum(part, sums.slice({piece, piece + 1}));
+    team.run(sums.rows, [&](Index part) {
+      const Structure row = structure.as_one_row(even_part(entries, sums.rows, part));
+      sum(row, sums.slice({part, part + 1}));
     });
-    for (Index piece = 1; piece < sums.rows; ++piece) add_row(sums[0], 1, sums[piece], sums.cols);
+    for (Index part = 1; part < sums.rows; ++part) add_row(sums[0], 1, sums[part], sums.cols);
     store_row(out, sums[0], sums.cols);
   }
 
   template <class To>
   void run(const ThreadPool& pool, View<To> outer) const {
-    // A task takes the rows that start in its share of the work, which counts rows and entries.
+    // Each row and each entry is one unit of work. A task takes the rows that start in its part.
     const auto work_before = [&](Index row) {
       return structure.start(row) - structure.start(0) + row;
     };
     const Index work = work_before(structure.rows);
     Team team(pool, count_threads(pool, work, inner.cols));
     const Index tasks = team.size() == 1 ? 1 : team.size() * kTasksPerThread;
-    const Index share = ceil_div(work, tasks);
+    const Index work_per_task = ceil_div(work, tasks);
     const auto first_row = [&](Index task) {
       return first_where(structure.rows,
-                         [&](Index row) { return work_before(row) >= task * share; });
+                         [&](Index row) { return work_before(row) >= task * work_per_task; });
     };
     const auto rows_of = [&](Index task) { return Range{first_row(task), first_row(task + 1)}; };
-    // A row longer than a share can only be its task's last.
-    const auto ends_long = [&](Range rows) {
-      return rows.size() && structure.entries(rows.last - 1).size() > share;
+    // Only a task's last row can be longer than work_per_task.
+    const auto last_row_is_long = [&](Range rows) {
+      return rows.size() && structure.entries(rows.last - 1).size() > work_per_task;
     };
 
     team.run(tasks, [&](Index task) {
       Range rows = rows_of(task);
-      rows.last -= ends_long(rows);
+      rows.last -= last_row_is_long(rows);
       sum(structure.slice(rows), outer.slice(rows));
     });
     for (Index task = 0; task < tasks; ++task) {
       const Range rows = rows_of(task);
       const Index row = rows.last - 1;
-      if (ends_long(rows)) sum_in_pieces(team, structure.entries(row), outer[row]);
+      if (last_row_is_long(rows)) sum_long_row(team, structure.entries(row), outer[row]);
     }
   }
 };

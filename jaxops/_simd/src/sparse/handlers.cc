@@ -12,9 +12,9 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   const Structure structure =
       offsets ? Structure{indices.data, capacity, offsets.cols - 1, checked.data()}
               : Structure{indices.data, capacity, indices.rows, nullptr, 0, indices.cols};
-  // The two parts that are not wanted, in the order of `Part`.
+  // `first` and `second` are the two parts other than "want", in the order of `Part`.
   const Array first = call.input(), second = call.input(), initial = call.input();
-  const Array result = call.output();  // Where there is an initial value, this holds it.
+  const Array result = call.output();  // Aliases `initial`, if that is present.
   switch (Part(call.int32_attribute("want"))) {
     case Part::kValues:
       return sample(pool, structure, first, second, result.as<float>().data);

@@ -1,16 +1,16 @@
-// A dense product, at the entries only.
+// A sampled dense-dense product: computes only the elements in the sparsity pattern.
 #include "halves.h"
 #include "sparse/sparse.h"
 
 namespace jaxops::sparse {
 namespace {
 
-// The dot product of two rows. `y` is read up to a whole vector, so there must be room after it.
-// `x_end` is the last vector of x, padded with zeros, and `is_end` marks its real lanes.
+// The dot product of two rows. It overreads `y` up to a whole vector. `x_tail` is the last vector
+// of x, padded with zeros, and `tail_mask` selects the lanes that are not padding.
 template <class T>
-JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_end, Bits is_end) {
+JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_tail, Bits tail_mask) {
   const Index last = round_up(size, kLanes) - kLanes;
-  Vector even = x_end * Vector(Bits(load(y + last)) & is_end), odd = {};  // Two, to hide latency.
+  Vector even = x_tail * Vector(Bits(load(y + last)) & tail_mask), odd = {};  // Hides FMA latency.
   Index i = 0;
   for (; i + kLanes < last; i += 2 * kLanes) {
     odd += load(x + i) * load(y + i);
@@ -21,7 +21,7 @@ JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_end, Bi
 }
 
 template <class T>
-[[gnu::noinline]] float careful_dot(const float* x, const T* y, Index size) {
+[[gnu::noinline]] float masked_dot(const float* x, const T* y, Index size) {
   Vector sum = {};
   for_each_vector(size, [&](Lanes at) { sum += at.load(x) * load_first(y + at.offset, at.count); });
   return sum_lanes(sum);
@@ -32,25 +32,25 @@ template <bool kOneColumn, class T>
 void sample_part(Structure structure, Range part, ConstMatrix outer, View<const T> inner,
                  float* values) {
   const Index last_vector = round_up(inner.cols, kLanes) - kLanes;
-  const Lanes end = {last_vector, static_cast<int>(inner.cols - last_vector)};
-  const Bits is_end = Bits(lane_numbers() < end.count);
-  const std::size_t roomy_rows = count_roomy_rows(inner);
+  const Lanes tail = {last_vector, static_cast<int>(inner.cols - last_vector)};
+  const Bits tail_mask = Bits(lane_numbers() < tail.count);
+  const std::size_t overreadable_rows = count_overreadable_rows(inner);
 
   Index entry = part.first;
   for (Index row = structure.row_of(entry); entry < part.last; ++row) {
     const float* x = outer[row];
-    const Vector x_end = kOneColumn ? broadcast(*x) : end.load(x);
+    const Vector x_tail = kOneColumn ? broadcast(*x) : tail.load(x);
     for (const Index last = std::min(structure.start(row + 1), part.last); entry < last; ++entry) {
       if (!kOneColumn)
         prefetch_row(inner.data, structure.upcoming_index(entry) * inner.stride, inner.cols);
       const Index index = structure.indices[entry];
-      if (static_cast<std::size_t>(index) < roomy_rows) [[likely]] {
-        values[entry] = kOneColumn ? x_end[0] * to_float(inner.data[index])
-                                   : dot(x, inner[index], inner.cols, x_end, is_end);
+      if (static_cast<std::size_t>(index) < overreadable_rows) [[likely]] {
+        values[entry] = kOneColumn ? x_tail[0] * to_float(inner.data[index])
+                                   : dot(x, inner[index], inner.cols, x_tail, tail_mask);
       } else {
         values[entry] = index < 0             ? 0.0f
                         : index >= inner.rows ? kNaN
-                                              : careful_dot(x, inner[index], inner.cols);
+                                              : masked_dot(x, inner[index], inner.cols);
       }
     }
   }

@@ -1,7 +1,8 @@
-// Adds each row to the rows that its entries point to.
+// A scatter-add: adds each row, weighted, to the rows that its entries index.
 //
-// Every thread reads all the entries, and keeps those that point into its own range of rows. So no
-// two write to one row, and a row's terms add up in the order of the entries.
+// Every thread reads all the entries, and keeps those that index its own range of output rows. So
+// no two threads write to the same row, and a row's terms are summed in the order of the entries.
+#include <algorithm>
 #include <atomic>
 #include <new>
 #include <span>
@@ -75,7 +76,7 @@ void scatter_part(Structure structure, Values values, View<const T> outer, Matri
   find_terms(structure, values, rows, [&](Terms terms) { add_terms(terms, outer, inner); });
 }
 
-// A 16-bit row may be rounded only once, so its terms are brought together first.
+// A 16-bit row must be rounded only once, so its terms are grouped and summed in floats first.
 template <class T, class Half>
 void scatter_part(Structure structure, Values values, View<const T> outer, View<Half> inner,
                   Range rows) {
@@ -99,7 +100,7 @@ void scatter_part(Structure structure, Values values, View<const T> outer, View<
 void scatter(const ThreadPool& pool, const Structure& structure, Values values, Array outer,
              Array inner, bool from_zero) {
   const Index visits = structure.entries().size() + (from_zero ? inner.rows : 0);
-  // With narrow rows, the time goes on reading the entries, which more threads would only repeat.
+  // With narrow rows, reading the entries dominates, and every extra thread would repeat that.
   Team team(pool, std::min(count_threads(pool, visits, inner.cols), ceil_div(inner.cols, 8)));
   std::atomic<bool> out_of_memory = false;
   with_float_type(outer.type, [&]<class From>(From) {

@@ -11,12 +11,13 @@
 
 namespace jaxops::sparse {
 
-// Where the entries are. The indices are unchecked, but the offsets are in range and in order.
+// The sparsity pattern, in CSR form or with rows of equal length. The indices are unchecked, but
+// the offsets are in range and sorted.
 struct Structure {
   const std::int32_t* indices;
   Index capacity, rows;
   const std::int32_t* offsets;
-  Index first = 0, length = 0;  // With no offsets, rows of this length follow from this entry on.
+  Index first = 0, length = 0;  // With no offsets, row r starts at entry first + r * length.
 
   Index start(Index row) const { return offsets ? offsets[row] : first + row * length; }
   Range entries(Index row) const { return {start(row), start(row + 1)}; }
@@ -34,54 +35,54 @@ struct Structure {
     return {indices, capacity, 1, nullptr, range.first, range.size()};
   }
 
-  // The row of one of `entries()`.
+  // The row that holds an entry, which must be in `entries()`.
   Index row_of(Index entry) const {
     return first_where(rows, [&](Index row) { return start(row + 1) > entry; });
   }
 
-  // The index of an entry that will soon be wanted.
+  // The index of an entry some way ahead, for prefetching.
   Index upcoming_index(Index entry) const { return indices[std::min(entry + 24, capacity - 1)]; }
 };
 
-// The entries' values. If there are none, they are all 1.
+// The entries' values. Null data means that every value is 1.
 struct Values {
   const float* data;
 
   float operator[](Index entry) const { return data ? data[entry] : 1.0f; }
 };
 
-constexpr Index kTasksPerThread = 8;  // So that a thread that starts late holds nobody up.
+constexpr Index kTasksPerThread = 8;  // Lets other threads steal from one that starts late.
 
-// How many threads repay their waking, for so many visits to rows of this width.
+// How many threads are worth waking for `visits` accesses to rows of this width.
 inline Index count_threads(const ThreadPool& pool, Index visits, Index width) {
   constexpr Index kWorkPerThread = 1 << 17, kWorkPerVisit = 16;
   return pool.threads_for(visits * (width + kWorkPerVisit), kWorkPerThread);
 }
 
-// Masked loads are slow, so a row's last vector reads on into the next row, and the lanes past the
-// end are dropped. This is the number of rows that have room for that, which is all but a few.
+// Masked loads are slow, so a row's last vector overreads into the next row and the extra lanes are
+// dropped. Returns how many rows can be read that way inside the matrix: all but the last few.
 template <class T>
-std::size_t count_roomy_rows(View<T> matrix) {
+std::size_t count_overreadable_rows(View<T> matrix) {
   const Index overrun = round_up(matrix.cols, kLanes) - matrix.cols;
   return std::max<Index>(matrix.rows - ceil_div(overrun, matrix.cols), 0);
 }
 
-// Starts to load `count` numbers from `array[first]` on, which need not exist.
+// Prefetches `count` elements from `array[first]` on. They may lie outside the array.
 template <class T>
 JAXOPS_INLINE void prefetch_row(const T* array, Index first, Index count) {
-  // After a few lines, the processor sees the pattern and fetches the rest by itself.
+  // After a few cache lines, the hardware prefetcher takes over.
   count = std::min<Index>(count, 8 * kCacheLine / sizeof(T));
   for (Index i = 0; i < count; i += kCacheLine / sizeof(T)) prefetch(array, first + i);
   prefetch(array, first + count - 1);
 }
 
-// outer[row] = the sum over the row's entries of value * inner[index].
+// outer[row] = the sum over the row's entries of value * inner[index]. This is SpMM.
 void gather(const ThreadPool&, const Structure&, Values, Array inner, Array outer);
 
 // inner[index] += value * outer[row] for every entry, after zeroing `inner` if asked to.
 void scatter(const ThreadPool&, const Structure&, Values, Array outer, Array inner, bool from_zero);
 
-// value = dot(outer[row], inner[index]) for every entry.
+// value = dot(outer[row], inner[index]) for every entry. This is SDDMM.
 void sample(const ThreadPool&, const Structure&, ConstMatrix outer, Array inner, float* values);
 
 }  // namespace jaxops::sparse

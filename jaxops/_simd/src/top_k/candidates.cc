@@ -1,4 +1,4 @@
-// Nothing here picks a pivot from the data, so no input is slow.
+// Unlike quickselect, nothing here picks a pivot from the data, so there is no slow worst case.
 #include "top_k/candidates.h"
 
 #include <functional>
@@ -8,27 +8,27 @@
 namespace jaxops::top_k {
 namespace {
 
-// Comparing every pair takes no branches, which makes it the fastest way for this many keys.
-constexpr Index kPairwiseBar = 5 * kKeyLanes, kPairwiseSelect = 7 * kKeyLanes;
+// Comparing all pairs is branch-free, which makes it the fastest method up to these sizes.
+constexpr Index kPairwiseThreshold = 5 * kKeyLanes, kPairwiseSelect = 7 * kKeyLanes;
 constexpr Index kPairwiseSort = 24 * kKeyLanes;
 
-// The k-th largest key: the smallest that fewer than k exceed.
-Key bar_by_pairs(const Key* keys, Index size, Index k) {
-  Keys bar = splat(kHighest);
+// Returns the k-th largest key, which is the smallest key that fewer than k keys exceed.
+Key threshold_by_pairs(const Key* keys, Index size, Index k) {
+  Keys threshold = splat(kHighest);
   for (Index i = 0; i < size; i += kKeyLanes) {
     const Keys own = load_lanes(keys + i);
     Keys above = {};
     for (Index j = 0; j < size; j += kKeyLanes) {
       for (int lane = 0; lane < kKeyLanes; ++lane) above -= keys[j + lane] > own;
     }
-    bar = smaller(bar, above < Key(k) ? own : bar);
+    threshold = smaller(threshold, above < Key(k) ? own : threshold);
   }
-  return smallest_lane(bar);
+  return smallest_lane(threshold);
 }
 
-// Halves the range of values in which the k-th largest key lies, at most 32 times. Each end then
-// moves in to the nearest key, so that a few distinct values take a few rounds.
-Key bar_by_bisection(const Key* keys, Index size, Index k) {
+// Bisects the range of values that holds the k-th largest key, at most 32 times. Each new bound
+// snaps to the nearest key, so keys with few distinct values need few iterations.
+Key threshold_by_bisection(const Key* keys, Index size, Index k) {
   Keys lowest = splat(keys[0]), highest = lowest;
   for (Index i = 0; i < size; i += kKeyLanes) {
     lowest = smaller(lowest, load_lanes(keys + i));
@@ -37,8 +37,7 @@ Key bar_by_bisection(const Key* keys, Index size, Index k) {
   Key low = smallest_lane(lowest), high = largest_lane(highest);
   while (low < high) {
     const Key middle = std::midpoint(high, low);  // Rounds up.
-    // Modulo 2^32, the nearest key above is the least distance away, and the nearest below the
-    // most.
+    // Modulo 2^32, `distance` is least for the nearest key above, and most for the nearest below.
     UnsignedKeys least = ~UnsignedKeys{}, most = {};
     Keys below = {};
     for (Index i = 0; i < size; i += kKeyLanes) {
@@ -53,47 +52,47 @@ Key bar_by_bisection(const Key* keys, Index size, Index k) {
       high = middle + largest_lane(most);
     } else {
       low = middle + smallest_lane(least);
-      if (reached <= most_above_bar(k)) break;
+      if (reached <= max_above_threshold(k)) break;
     }
   }
   return low;
 }
 
-void narrow(Candidates& candidates, Index k) {
-  const Key bar = find_bar(candidates.keys, candidates.size, k);
+void prune(Candidates& candidates, Index k) {
+  const Key threshold = find_threshold(candidates.keys, candidates.size, k);
   Candidates kept = {candidates.keys, candidates.indices};
   for (Index i = 0; i < candidates.size; i += kKeyLanes) {
-    const Keys next = load_lanes(kept.keys + i), real = kLane < Key(candidates.size - i);
-    kept.append(kept.could_win(next, bar, k) & real, next, load_lanes(kept.indices + i));
+    const Keys next = load_lanes(kept.keys + i), valid = kLane < Key(candidates.size - i);
+    kept.append(kept.could_win(next, threshold, k) & valid, next, load_lanes(kept.indices + i));
   }
   candidates = kept;
 }
 
-// A candidate's place is the number of those that go before it.
-void sort_by_pairs(const Candidates& candidates, Entry* sorted) {
+// A rank sort: a candidate's rank is the number of candidates that precede it.
+void rank_sort(const Candidates& candidates, Entry* sorted) {
   const auto [keys, indices, size] = candidates;
   const Index last = (size - 1) / kKeyLanes * kKeyLanes;
   store_lanes(keys + size, splat(kLowest));
   for (Index i = 0; i < size; i += kKeyLanes) {
     const Keys own = load_lanes(keys + i);
-    Keys place = splat(i);
+    Keys rank = splat(i);
     for (Index j = 0; j < i; j += kKeyLanes) {
-      for (int lane = 0; lane < kKeyLanes; ++lane) place += keys[j + lane] < own;
+      for (int lane = 0; lane < kKeyLanes; ++lane) rank += keys[j + lane] < own;
     }
     for (int lane = 0; lane < kKeyLanes; ++lane) {
-      place -= (keys[i + lane] > own) | ((keys[i + lane] == own) & (lane < kLane));
+      rank -= (keys[i + lane] > own) | ((keys[i + lane] == own) & (lane < kLane));
     }
     for (Index j = i + kKeyLanes; j <= last; j += kKeyLanes) {
-      for (int lane = 0; lane < kKeyLanes; ++lane) place -= keys[j + lane] > own;
+      for (int lane = 0; lane < kKeyLanes; ++lane) rank -= keys[j + lane] > own;
     }
     for (int lane = 0; lane < kKeyLanes; ++lane) {
-      sorted[place[lane]] = {keys[i + lane], indices[i + lane]};
+      sorted[rank[lane]] = {keys[i + lane], indices[i + lane]};
     }
   }
 }
 
-// A stable radix sort of the keys' distances from the largest, on the bits in which those differ.
-const Entry* sort_by_digits(const Candidates& candidates, Entry* from) {
+// A stable radix sort by distance from the largest key. It skips bits that are 0 in every distance.
+const Entry* radix_sort(const Candidates& candidates, Entry* from) {
   constexpr int kSmallDigit = 8, kLargeDigit = 11;
   const auto [keys, indices, size] = candidates;
   Key highest = kLowest;
@@ -124,7 +123,7 @@ const Entry* sort_by_digits(const Candidates& candidates, Entry* from) {
   return from;
 }
 
-// Whether the candidates were in order already, or in strictly the opposite one.
+// If the candidates are already sorted, or strictly reversed, copies the top k and returns true.
 bool copy_if_sorted(const Candidates& candidates, Index k, Entry* sorted) {
   const auto [keys, indices, size] = candidates;
   if (std::is_sorted(keys, keys + size, std::greater())) {
@@ -139,19 +138,20 @@ bool copy_if_sorted(const Candidates& candidates, Index k, Entry* sorted) {
 
 }  // namespace
 
-Key find_bar(Key* keys, Index size, Index k) {
+Key find_threshold(Key* keys, Index size, Index k) {
   store_lanes(keys + size, splat(kLowest));
-  return size <= kPairwiseBar ? bar_by_pairs(keys, size, k) : bar_by_bisection(keys, size, k);
+  return size <= kPairwiseThreshold ? threshold_by_pairs(keys, size, k)
+                                    : threshold_by_bisection(keys, size, k);
 }
 
-const Entry* best_first(Candidates candidates, Index k, Entry* spare) {
+const Entry* sort_top_k(Candidates candidates, Index k, Entry* scratch) {
   if (candidates.size > kPairwiseSelect) {
-    if (copy_if_sorted(candidates, k, spare)) return spare;
-    if (candidates.size > k + k / 2) narrow(candidates, k);
-    if (candidates.size > kPairwiseSort) return sort_by_digits(candidates, spare);
+    if (copy_if_sorted(candidates, k, scratch)) return scratch;
+    if (candidates.size > k + k / 2) prune(candidates, k);
+    if (candidates.size > kPairwiseSort) return radix_sort(candidates, scratch);
   }
-  sort_by_pairs(candidates, spare);
-  return spare;
+  rank_sort(candidates, scratch);
+  return scratch;
 }
 
 }  // namespace jaxops::top_k

@@ -1,4 +1,4 @@
-// The entries of a row that may still be among its best k, and how to finish with them.
+// Candidates are the entries of a row that may still be in its top k.
 #pragma once
 
 #include "top_k/keys.h"
@@ -10,33 +10,33 @@ struct Entry {
   std::int32_t index;
 };
 
-// In the order of their indices. Both arrays have a vector to spare, and are one allocation.
+// Sorted by index. The two arrays are one allocation, and each has one vector of padding.
 struct Candidates {
   Key* keys;
   std::int32_t* indices;
   Index size = 0;
 
-  // Which of these keys could still win, if k of the row's keys reach `bar`. Once there are k
-  // candidates, a key that only ties with the bar comes too late.
-  JAXOPS_INLINE Keys could_win(Keys next, Key bar, Index k) const {
-    return size < k ? next >= bar : next > bar;
+  // Masks the keys that could be in the top k, given that k of the row's keys are >= `threshold`.
+  // Ties go to the lower index, so once there are k candidates, a key equal to the threshold loses.
+  JAXOPS_INLINE Keys could_win(Keys next, Key threshold, Index k) const {
+    return size < k ? next >= threshold : next > threshold;
   }
 
-  // Takes the lanes that the mask has.
+  // Appends the masked lanes.
   JAXOPS_INLINE void append(Keys mask, Keys new_keys, Keys new_indices) {
     size += compress(mask, new_keys, new_indices, keys + size, indices + size);
   }
 };
 
-// How many keys may lie above the result of `find_bar`.
-constexpr Index most_above_bar(Index k) { return k + k / 8; }
+// How many keys may lie above the result of `find_threshold`.
+constexpr Index max_above_threshold(Index k) { return k + k / 8; }
 
-// A key that at least k of these keys reach, and that few more exceed. The array must have a vector
-// to spare, which is overwritten.
-Key find_bar(Key* keys, Index size, Index k);
+// Returns a threshold such that at least k keys are >= it, and at most max_above_threshold(k) are >
+// it. Overwrites one vector of padding after the keys.
+Key find_threshold(Key* keys, Index size, Index k);
 
-// The best k candidates, best first. The result lies in `spare`, which has room for all the
-// candidates and a vector more, or over the candidates themselves.
-const Entry* best_first(Candidates candidates, Index k, Entry* spare);
+// Returns the top k candidates, largest first. The result is in `scratch`, or overwrites the
+// candidates. `scratch` must have room for all the candidates plus one vector.
+const Entry* sort_top_k(Candidates candidates, Index k, Entry* scratch);
 
 }  // namespace jaxops::top_k

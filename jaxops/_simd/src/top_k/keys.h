@@ -1,4 +1,4 @@
-// Keys: entries of any type as int32, of which the larger always wins. And vectors of them.
+// Keys map entries of any type to int32, such that top-k always wants the largest keys.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@
 
 namespace jaxops::top_k {
 
-// Long rows wait for memory and short ones fill no more lanes, so AVX-512 uses AVX2's code.
+// AVX-512 uses AVX2's code: long rows are memory-bound, and short rows cannot fill more lanes.
 constexpr int kKeyLanes = std::min(kLanes, 8);
 
 using Key = std::int32_t;
@@ -23,8 +23,8 @@ constexpr Key kLowest = std::numeric_limits<Key>::min(), kHighest = std::numeric
 
 // Maps the sign-extended bits of an entry, or a vector of them, to keys and back.
 struct Order {
-  Key magnitude;  // The bits of a float that count downwards once it is negative.
-  Key flip;       // The top bit for unsigned types, and the complement of that for the smallest k.
+  Key magnitude;  // The bits to invert in a negative float. 0 for integers.
+  Key flip;       // The top bit for unsigned types, else 0. Inverted to select the smallest k.
 
   template <class T>
   JAXOPS_INLINE T key(T bits) const {
@@ -61,7 +61,7 @@ JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
 
 JAXOPS_INLINE bool any(Keys mask) { return _mm256_movemask_ps(__m256(mask)); }
 
-// For each mask, the numbers of its set lanes, a byte each.
+// For each mask, the indices of its set lanes, one per byte.
 inline constexpr auto kSetLanes = [] {
   std::array<std::uint64_t, 256> table = {};
   for (unsigned mask = 1; mask < 256; ++mask) {
@@ -70,7 +70,7 @@ inline constexpr auto kSetLanes = [] {
   return table;
 }();
 
-// Stores the lanes of a and b that the mask has, and returns how many. May write a whole vector.
+// A compress-store of the masked lanes of a and b. Returns their count. May write a whole vector.
 JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
   const unsigned set = _mm256_movemask_ps(__m256(mask));
   const __m256i lanes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes[set]));

@@ -1,4 +1,4 @@
-// Rows too short to fill vectors: each lane takes a row of its own through an insertion sort.
+// Top-k for rows too short to fill vectors: each lane runs an insertion sort on its own row.
 #pragma once
 
 #include "matrix.h"
@@ -6,14 +6,14 @@
 
 namespace jaxops::top_k {
 
-constexpr Index kMostSlots = 2 * kKeyLanes;
+constexpr Index kMaxSlots = 2 * kKeyLanes;
 
-// The cost is width * k, which soon exceeds that of taking a row at a time.
+// The insertion sort costs width * k, so it beats the general path only for small sizes.
 constexpr bool is_short(Index width, Index k) {
-  return k <= kMostSlots && width * (k + 3) <= 72 * kKeyLanes;
+  return k <= kMaxSlots && width * (k + 3) <= 72 * kKeyLanes;
 }
 
-// Does the kKeyLanes rows from `first` on.
+// Processes the kKeyLanes rows from `first` on.
 template <class T>
 void select_short_rows(View<const T> x, Index first, Order order, View<T> values,
                        View<std::int32_t> indices) {
@@ -24,7 +24,7 @@ void select_short_rows(View<const T> x, Index first, Order order, View<T> values
     return Slot{mask ? a.key : b.key, mask ? a.index : b.index};
   };
   const Index k = values.cols;
-  Slot best[kMostSlots];
+  Slot best[kMaxSlots];
   for (Index column = 0; column < x.cols; ++column) {
     const Slot next = {order.key(load_strided(x[first] + column, x.stride)), splat(column)};
     Index slot = std::min(column, k - 1);
