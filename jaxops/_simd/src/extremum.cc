@@ -90,7 +90,7 @@ struct Reducer {
 
   JAXOPS_INLINE T of_row(const T* x, Index size) const {
     const Signed best = size > 2 * kCount ? of_long_row(x, size) : of_short_row(x, size);
-    return from_keys(Signed{largest_lane(best)})[0];
+    return from_keys(reduce_lanes(best, larger))[0];
   }
 
   void of_columns(View<const T> x, T* out) const {

@@ -9,7 +9,6 @@
 #endif
 
 #include <cstdint>
-#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -108,7 +107,7 @@ using Element = std::remove_cvref_t<decltype(V{}[0])>;
 template <class V>
 constexpr int kLanesOf = sizeof(V) / sizeof(Element<V>);
 
-// {f(0), f(1), ...}. Compilers turn this into a shuffle or a constant more reliably than a loop.
+// {f(0), f(1), ...}. Compilers turn this into a shuffle more reliably than a loop.
 template <class V, class F>
 JAXOPS_INLINE V make_vector(F f) {
   return [&]<int... lane>(std::integer_sequence<int, lane...>) {
@@ -116,35 +115,39 @@ JAXOPS_INLINE V make_vector(F f) {
   }(std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
+// 0, 1, 2 and so on.
 template <class V = decltype(Vector{} < Vector{})>
 JAXOPS_INLINE V lane_numbers() {
-  return make_vector<V>([](int lane) { return Element<V>(lane); });
+  V numbers = {};
+  for (int lane = 0; lane < kLanesOf<V>; ++lane) numbers[lane] = lane;
+  return numbers;
 }
 
 // Lane by lane. Both may drop a NaN.
 inline constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };
 inline constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 
-// A horizontal reduction: combines the 16-byte parts of x in order, then the lanes of the result.
+// A horizontal reduction, with the result in lane 0. It combines the 16-byte parts of x in order,
+// and then the lanes within a part.
 template <class V, class Combine>
-[[gnu::flatten]] JAXOPS_INLINE Element<V> reduce_lanes(V x, Combine combine) {
-  typedef Element<V> Part __attribute__((vector_size(16)));
-  Part parts[sizeof(V) / 16];
-  std::memcpy(parts, &x, sizeof(x));
-  Part y = parts[0];
-  for (std::size_t i = 1; i < sizeof(V) / 16; ++i) y = combine(y, parts[i]);
+[[gnu::flatten]] JAXOPS_INLINE V reduce_lanes(V x, Combine combine) {
+  constexpr int kPartLanes = 16 / sizeof(Element<V>);
+  const auto swap_lanes = [](V v, int distance) {
+    return make_vector<V>([=](int lane) { return v[lane ^ distance]; });
+  };
+  V y = x;
 #pragma GCC unroll 4
-  for (int step = 8 / sizeof(Element<V>); step > 0; step /= 2) {
-    y = combine(y, make_vector<Part>([&](int lane) { return y[lane ^ step]; }));
-  }
-  return y[0];
+  for (int i = kPartLanes; i < kLanesOf<V>; i += kPartLanes) y = combine(y, swap_lanes(x, i));
+#pragma GCC unroll 4
+  for (int i = kPartLanes / 2; i > 0; i /= 2) y = combine(y, swap_lanes(y, i));
+  return y;
 }
 
 JAXOPS_INLINE auto sum_lanes(auto x) {
-  return reduce_lanes(x, [](auto a, auto b) { return a + b; });
+  return reduce_lanes(x, [](auto a, auto b) { return a + b; })[0];
 }
-JAXOPS_INLINE auto largest_lane(auto x) { return reduce_lanes(x, larger); }
-JAXOPS_INLINE auto smallest_lane(auto x) { return reduce_lanes(x, smaller); }
+JAXOPS_INLINE auto largest_lane(auto x) { return reduce_lanes(x, larger)[0]; }
+JAXOPS_INLINE auto smallest_lane(auto x) { return reduce_lanes(x, smaller)[0]; }
 
 // Propagates NaN.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {

@@ -90,7 +90,7 @@ JAXOPS_INLINE Keys load_lanes(const std::int16_t* from) {
 }
 
 JAXOPS_INLINE bool any(Keys mask) {
-  return reduce_lanes(mask, [](Keys a, Keys b) { return a | b; });
+  return reduce_lanes(mask, [](Keys a, Keys b) { return a | b; })[0];
 }
 
 JAXOPS_INLINE int compress(Keys mask, Keys a, Keys b, Key* to_a, Key* to_b) {
