@@ -1,0 +1,203 @@
+// Every kernel, at sizes that take several threads. .ci/thread-sanitize builds and runs this.
+//
+// A kernel must give the same bits however its helpers are scheduled as when one thread runs all
+// its tasks. The Python tests check that those bits are right.
+#include <map>
+#include <string>
+
+#include "fake_pool.h"
+#include "handler.h"
+
+using namespace jaxops;
+
+namespace {
+
+constexpr Index kThreads = 6;
+
+// Owns an array's memory.
+struct Buffer {
+  Type type = XLA_FFI_DataType_INVALID;
+  Index rows = 0, cols = 0;
+  std::string bytes = {};
+
+  Array view() { return {bytes.empty() ? nullptr : bytes.data(), type, rows, cols}; }
+  bool operator==(const Buffer&) const = default;
+};
+const Buffer kAbsent;
+
+template <class T>
+Buffer filled(Index rows, Index cols, const std::function<T(Index)>& element) {
+  Buffer buffer = {kTypeOf<T>, rows, cols, std::string(rows * cols * sizeof(T), 0)};
+  T* const data = reinterpret_cast<T*>(buffer.bytes.data());
+  for (Index i = 0; i < rows * cols; ++i) data[i] = element(i);
+  return buffer;
+}
+
+Buffer floats(Index rows, Index cols) {
+  return filled<float>(rows, cols, [](Index i) { return i * i % 65521 / 131072.0f - 0.25f; });
+}
+
+Buffer bfloat16s(Index rows, Index cols) {
+  return {XLA_FFI_DataType_BF16, rows, cols, std::string(rows * cols * 2, 0x3e)};
+}
+
+Buffer ints(Index count, const std::function<std::int32_t(Index)>& element) {
+  return filled<std::int32_t>(1, count, element);
+}
+
+using Attributes = std::map<std::string, Index>;
+
+struct Case {
+  const char* name;
+  Kernel* kernel;
+  Attributes attributes;
+  std::vector<Buffer> inputs, outputs;
+};
+
+class FakeCall final : public Call {
+ public:
+  explicit FakeCall(Case& c) : outputs(c.outputs), case_(c) {}
+
+  Array input() override { return case_.inputs.at(input_++).view(); }
+  Array output() override { return outputs.at(output_++).view(); }
+  bool bool_attribute(const char* name) const override { return int64_attribute(name); }
+  std::int32_t int32_attribute(const char* name) const override { return int64_attribute(name); }
+  std::int64_t int64_attribute(const char* name) const override {
+    return case_.attributes.at(name);
+  }
+  float float_attribute(const char* name) const override { return int64_attribute(name); }
+
+  std::vector<Buffer> outputs;
+
+ private:
+  Case& case_;
+  int input_ = 0, output_ = 0;
+};
+
+std::vector<Buffer> run(const ThreadPool& pool, Case& c) {
+  FakeCall call(c);
+  c.kernel(pool, call);
+  return std::move(call.outputs);
+}
+
+// Returns the outputs.
+std::vector<Buffer> check(Case c) {
+  std::fprintf(stderr, "%s\n", c.name);
+  const FakePool one_thread(kThreads, Start::kInline);
+  const std::vector<Buffer> expected = run(one_thread, c);
+  CHECK(one_thread.scheduled > 0);  // Otherwise the case is too small to test anything.
+  CHECK(expected != c.outputs);
+  CHECK(run(FakePool(kThreads, Start::kSoon), c) == expected);
+  const FakePool shared(kThreads, Start::kLate);
+  run_concurrently(2, [&](int) { CHECK(run(shared, c) == expected); });
+  return expected;
+}
+
+// Sequence 0 is far longer than the others. So with several groups, the threads of the other groups
+// finish early and join its group.
+void check_lstm(const char* name, Index max_groups, Index max_team) {
+  constexpr Index kSteps = 24, kBatch = 6, kFeatures = 5, kHidden = 11, kRows = kSteps * kBatch;
+  const Attributes attributes = {
+      {"gate_fn", 0},    {"activation_fn", 2}, {"cell_clip", 0},           {"dropped_bits", 0},
+      {"reverse", 0},    {"time_major", 1},    {"max_groups", max_groups}, {"max_team", max_team},
+      {"chunk_steps", 8}};
+  const Buffer kernel = floats(kFeatures, 4 * kHidden), recurrent = floats(kHidden, 4 * kHidden);
+  const Buffer bias = floats(1, 4 * kHidden), peephole = floats(3, kHidden);
+  const Buffer carry = floats(kBatch, kHidden), x = floats(kRows, kFeatures);
+  const Buffer ys = floats(kRows, kHidden);
+  const Buffer live =
+      filled<bool>(kSteps, kBatch, [](Index i) { return i % kBatch == 0 || i < 4 * kBatch; });
+  const Buffer clear = filled<bool>(kSteps, kBatch, [](Index i) { return i % 17 == 0; });
+
+  std::vector<Buffer> inputs = {kernel, recurrent, bias, peephole, carry, carry, x, live, clear};
+  const Buffer saved = check({name,
+                              handle_lstm_forward,
+                              attributes,
+                              inputs,
+                              {carry, carry, ys, ys, floats(kRows, 5 * kHidden)}})
+                           .back();
+  inputs.insert(inputs.end(), {saved, carry, carry, ys, ys});
+  check({"  and its backward pass",
+         handle_lstm_backward,
+         attributes,
+         inputs,
+         {kernel, recurrent, bias, peephole, carry, carry, x}});
+}
+
+void check_reductions() {
+  const Buffer x = floats(1, 1 << 18);
+  const auto top_k = [&](const char* name, Index rows) {
+    const Buffer indices = filled<std::int32_t>(rows, 4, [](Index) { return -1; });
+    check({name,
+           handle_top_k,
+           {{"largest", 1}},
+           {{x.type, rows, x.cols / rows, x.bytes}},
+           {floats(rows, 4), indices}});
+  };
+  top_k("top-k, rows shared among threads", 64);
+  top_k("top-k, a team for each row", 2);
+
+  const auto extremum = [&](const char* name, Index length, Index inner) {
+    const Attributes attributes = {
+        {"length", length}, {"inner", inner}, {"mantissa_bits", 23}, {"largest", 1}};
+    check({name, handle_extremum, attributes, {x}, {floats(1, x.cols / length)}});
+  };
+  extremum("maximum of many rows", 1024, 1);
+  extremum("maximum of long columns", x.cols / 64, 64);
+
+  // Vector stores overrun these short sequences, but must stay out of another task's sequences.
+  const Buffer offsets = ints(10000, [](Index i) { return i * 5 + i % 3 + i / 50 * 11; });
+  const Buffer scores = floats(1, 53000);
+  check({"sequence softmax",
+         handle_sequence_softmax,
+         {{"backward", 0}},
+         {offsets, scores, kAbsent},
+         {scores}});
+  check({"  and its backward pass",
+         handle_sequence_softmax,
+         {{"backward", 1}},
+         {offsets, scores, scores},
+         {scores}});
+}
+
+void check_sparse() {
+  constexpr Index kRows = 500, kEntries = 8000, kWidth = 19;
+  const Buffer indices = ints(kEntries, [](Index i) { return i * i % kRows; });
+  // The last row is long enough to be split among the team.
+  const Buffer offsets = ints(kRows + 1, [](Index i) { return i < kRows ? 8 * i : kEntries; });
+  const Buffer values = floats(1, kEntries), dense = floats(kRows, kWidth);
+  const auto product = [&](const char* name, Index want, const Buffer& first,
+                           const Buffer& result) {
+    check({name,
+           handle_sparse,
+           {{"want", want}},
+           {indices, offsets, first, dense, kAbsent},
+           {result}});
+  };
+  product("sparse sample", 0, dense, values);
+  product("sparse gather", 1, values, dense);
+  product("sparse scatter", 2, values, dense);
+  product("sparse scatter in bfloat16", 2, values, bfloat16s(kRows, kWidth));
+
+  const Buffer distinct = ints(kEntries, [](Index i) { return i * 7 % kEntries; });
+  const Buffer table = floats(kEntries, kWidth);
+  const auto operation = [&](Index which) {
+    return Attributes{{"move", which}, {"limit", kEntries}, {"width", kWidth}, {"item_size", 4}};
+  };
+  check({"rows: merge", handle_rows, operation(0), {indices, table}, {distinct, table}});
+  check({"rows: gather", handle_rows, operation(1), {distinct, table}, {table}});
+  check({"rows: scatter", handle_rows, operation(2), {distinct, table, table}, {table}});
+  check({"rows: scatter-add", handle_rows, operation(3), {distinct, table, table}, {table}});
+}
+
+}  // namespace
+
+int main() {
+  check_lstm("LSTM, one group with a team", 1, kThreads);
+  check_lstm("LSTM, a thread for each group", kThreads, 1);
+  check_lstm("LSTM, groups that threads join late", kThreads, 3);
+  check_lstm("LSTM, groups with teams that threads join late", 2, kThreads);
+  check_reductions();
+  check_sparse();
+  std::puts("The kernels passed.");
+}
