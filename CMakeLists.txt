@@ -3,6 +3,7 @@ project(jaxops LANGUAGES CXX)
 
 option(JAXOPS_WERROR "Treat warnings as errors" OFF)
 option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(JAXOPS_WIDTHS "baseline;avx2;avx512" CACHE STRING "The vector widths to build, where they apply")
 
 if(MSVC)
   message(FATAL_ERROR "The CPU kernels need the vector extensions of GCC or Clang.")
@@ -68,6 +69,9 @@ set(vector_sources
 # Each vector width is a library of its own. Within one library, the linker could hand an AVX copy
 # of an inline function to code that must run without AVX.
 function(add_width width)
+  if(NOT width IN_LIST JAXOPS_WIDTHS)
+    return()
+  endif()
   set(target jaxops_${width})
   add_library(${target} MODULE ${vector_sources})
   set_target_properties(${target} PROPERTIES PREFIX lib SUFFIX .so)
