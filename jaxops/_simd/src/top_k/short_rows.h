@@ -20,7 +20,7 @@ void select_short_rows(View<const T> x, Index first, Order order, View<T> values
   struct Slot {
     Keys key, index;
   };
-  const auto choose = [](Keys mask, Slot a, Slot b) {
+  const auto choose = [](Keys mask, const Slot& a, const Slot& b) {
     return Slot{mask ? a.key : b.key, mask ? a.index : b.index};
   };
   const Index k = values.cols;
