@@ -26,7 +26,7 @@ _KERNELS = (
     "top_k",
 )
 _FLOATS = ("float32", "bfloat16", "float16")
-_INTERFACE = 1  # Must equal `jaxops_interface` in src/cpu.cc.
+_INTERFACE = 2  # Must equal `jaxops_interface` in src/cpu.cc.
 _BASELINE = "baseline"  # The width that every processor of the architecture can run.
 _lock = threading.Lock()
 

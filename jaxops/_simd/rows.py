@@ -36,7 +36,7 @@ def rows(
     row_shape = arrays[0].shape[1:]
     width = math.prod(row_shape)
     options = {
-        "move": np.int32(_OPERATIONS.index(operation)),
+        "operation": np.int32(_OPERATIONS.index(operation)),
         "limit": np.int64(limit),
         "width": np.int64(width),
         "item_size": np.int64(arrays[0].dtype.itemsize),

@@ -182,7 +182,8 @@ void check_sparse() {
   const Buffer distinct = ints(kEntries, [](Index i) { return i * 7 % kEntries; });
   const Buffer table = floats(kEntries, kWidth);
   const auto operation = [&](Index which) {
-    return Attributes{{"move", which}, {"limit", kEntries}, {"width", kWidth}, {"item_size", 4}};
+    return Attributes{
+        {"operation", which}, {"limit", kEntries}, {"width", kWidth}, {"item_size", 4}};
   };
   check({"rows: merge", handle_rows, operation(0), {indices, table}, {distinct, table}});
   check({"rows: gather", handle_rows, operation(1), {distinct, table}, {table}});

@@ -1,7 +1,7 @@
 // Queries that library.py makes before it registers any kernel.
 
 // Raise this, and `_INTERFACE` in library.py, whenever a kernel's arrays or attributes change.
-extern "C" [[gnu::visibility("default")]] int jaxops_interface() { return 1; }
+extern "C" [[gnu::visibility("default")]] int jaxops_interface() { return 2; }
 
 // The vector widths that this processor can run, widest first, as CMakeLists.txt names them. The
 // loader asks the baseline library, which runs anywhere.

@@ -136,7 +136,7 @@ void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
   };
   const Ids ids = call.input();
   const Array first = call.input(), result = call.output();
-  switch (Operation(call.int32_attribute("move"))) {
+  switch (Operation(call.int32_attribute("operation"))) {
     case Operation::kMerge:
       return merge(pool, ids, limit, matrix(first), result, matrix(call.output()));
     case Operation::kGather:
