@@ -232,3 +232,26 @@ def huge(*shape, dtype=np.float32):
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((3, 2), np.float32))
+
+
+@pytest.mark.parametrize("row", [(), (8,), (2, 4)])
+@pytest.mark.usefixtures("simd")
+def test_a_16_bit_table_of_any_rank_is_updated_in_place(row):
+    table = jnp.arange(4096 * np.prod(row, dtype=int)).reshape(4096, *row) % 16
+    ids, rows = jnp.array([[7, -1], [4096, 7]]), jnp.ones((2, 2, *row), jnp.bfloat16)
+    step = jax.jit(jaxops.embedding_scatter_add, donate_argnums=0)
+    compiled = step.lower(table.astype(rows.dtype), ids, rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < len(table)
+    np.testing.assert_array_equal(compiled(table.astype(rows.dtype), ids, rows), table.at[7].add(2))
+
+    def transformed(implementation):
+        def add(table, rows):
+            return jaxops.embedding_scatter_add(table, ids, rows, implementation=implementation)
+
+        args = table.astype(rows.dtype), rows
+        result, pullback = jax.vjp(add, *args)
+        mapped = jax.vmap(add, (None, 0))(args[0], jnp.stack([rows, 2 * rows]))
+        return mapped, pullback(result), jax.linear_transpose(add, *args)(result)
+
+    ours, plain = (jax.jit(transformed, static_argnums=0)(name) for name in (None, "xla"))
+    jax.tree.map(np.testing.assert_array_equal, ours, plain)

@@ -12,6 +12,9 @@ from jaxops._checks import check, dtypes
 from jaxops._checks import ids as id_rules
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.derivatives import linear
+from jaxops._dispatch.guard import Function, guarded
+from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import contraction
 from jaxops._ops.sparse.structure import of_bags
@@ -119,11 +122,25 @@ def _scatter_add(
     table = table.astype(dtype)
     how = as_sparse.choose_scatter(requested, target, ids, table, rows)
 
-    def add(table: Array, ids: Array, rows: Array) -> Array:
-        flat = as_sparse.as_matrix(table)
-        structure = as_sparse.one_hot(ids, table)
-        rows = rows.reshape(*structure.indices.shape[:-1], flat.shape[1])
-        return contraction.scatter_into(how, structure, rows, flat).reshape(table.shape)
+    def add(ids: Array, table: Array, rows: Array) -> Array:
+        matrix, one_hot = as_sparse.as_matrix(table), as_sparse.one_hot(ids, table)
+        rows = rows.reshape(*one_hot.indices.shape[:-1], matrix.shape[1])
+        return contraction.scatter_into(how, one_hot, rows, matrix).reshape(table.shape)
 
-    add = sharding.auto_sharded(add, jax.typeof(table).sharding.spec)
-    return add(table, ids, how.plan.recorded(rows))
+    args = ids, table, how.plan.recorded(rows)
+    is_few = how.plan.implementation == "simd" and ids.size < table.shape[0]
+    if is_few and table.ndim != 2 and sharding.is_local(target.mesh):
+        return _without_reshaping(how.plan, add)(*sharding.vary_alike(args))
+    return sharding.auto_sharded(add, jax.typeof(table).sharding.spec)(*args)
+
+
+def _without_reshaping(plan: Plan, add: Function) -> Function:
+    """`add`, with the table passed to the CPU kernel as it is. XLA would copy a reshaped one."""
+
+    def kernel(ids: Array, table: Array, rows: Array) -> Array:
+        assert plan.kernel
+        one_hot, no_values = of_bags(ids.reshape(-1, 1)), jnp.zeros(0, jnp.float32)
+        rows = rows.reshape(ids.size, -1)
+        return plan.kernel(*one_hot, no_values, rows, table, want="inner", like=table)
+
+    return linear(functools.partial(guarded, kernel, plan.guard(add)), add)

@@ -14,7 +14,11 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
               : Structure{indices.data, capacity, indices.rows, nullptr, 0, indices.cols};
   // `first` and `second` are the two parts other than "want", in the order of `Part`.
   const Array first = call.input(), second = call.input(), initial = call.input();
-  const Array result = call.output();  // Aliases `initial`, if that is present.
+  Array result = call.output();  // Aliases `initial`, if that is present.
+  if (initial.data) {  // A table may have any rank. Read it as a matrix with the rows' width.
+    result.rows = result.rows * result.cols / second.cols;
+    result.cols = second.cols;
+  }
   switch (Part(call.int32_attribute("want"))) {
     case Part::kValues:
       return sample(pool, structure, first, second, result.as<float>().data);
