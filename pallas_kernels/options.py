@@ -25,7 +25,7 @@ class KernelConfig(NamedTuple):
     interpret: bool = False
 
 
-class Activation(Protocol):
+class ActivationProtocol(Protocol):
     """An activation, and its VJP in terms of its output. A user's own activation has no name."""
 
     @property
@@ -41,7 +41,7 @@ def reason_against_dtype(dtype: DTypeLike) -> str | None:
 
 
 def reason_against_layer(
-    dtype: DTypeLike, precision: lax.Precision | None, *activations: Activation
+    dtype: DTypeLike, precision: lax.Precision | None, *activations: ActivationProtocol
 ) -> str | None:
     """Why a tensor-core kernel cannot run a layer with these options, or None if it can."""
     if any(activation.name is None for activation in activations):

@@ -16,7 +16,7 @@ from benchmarks.cpu.lstm import set_up
 DROPOUT = 0.2
 
 
-class Model(NamedTuple):
+class StackShape(NamedTuple):
     layers: int
     steps: int
     batch: int
@@ -25,17 +25,17 @@ class Model(NamedTuple):
 
 
 MODELS = [
-    Model(2, 30, 64, 12, 32),
-    Model(2, 50, 32, 100, 128),
-    Model(3, 200, 8, 80, 128),
-    Model(4, 100, 16, 80, 256),
-    Model(2, 20, 256, 100, 200),
-    Model(2, 30, 64, 512, 512),
-    Model(2, 8, 256, 512, 512),
+    StackShape(2, 30, 64, 12, 32),
+    StackShape(2, 50, 32, 100, 128),
+    StackShape(3, 200, 8, 80, 128),
+    StackShape(4, 100, 16, 80, 256),
+    StackShape(2, 20, 256, 100, 200),
+    StackShape(2, 30, 64, 512, 512),
+    StackShape(2, 8, 256, 512, 512),
 ]
 
 
-def make_inputs(model: Model) -> tuple[torch.nn.LSTM, LSTMInputs, np.ndarray]:
+def make_inputs(model: StackShape) -> tuple[torch.nn.LSTM, LSTMInputs, np.ndarray]:
     """PyTorch's module, inputs with the same weights, and lengths spread evenly over 1..T."""
     torch.manual_seed(0)
     module = torch.nn.LSTM(model.features, model.hidden, model.layers, bidirectional=True)
@@ -91,7 +91,7 @@ def from_pytorch_result(module: torch.nn.LSTM, result: Any) -> Any:
     return ys.detach().numpy(), d_x.numpy(), d_layers
 
 
-def print_model(model: Model, timer: Timer) -> None:
+def print_model(model: StackShape, timer: Timer) -> None:
     module, inputs, lengths = make_inputs(model)
     for rows in lengths, None:
         theirs = from_pytorch_result(module, pytorch(module, inputs, rows)())
@@ -121,7 +121,7 @@ def main() -> None:
         "Forward and backward: PyTorch's time over ours",
         ["L, T, B, I, H", "Ours, ms", "Packed", "Packed, both with dropout", "Padded"],
     )
-    for model in [Model(*sizes) for sizes in args.model] if args.model else MODELS:
+    for model in [StackShape(*sizes) for sizes in args.model] if args.model else MODELS:
         print_model(model, args.timer)
 
 

@@ -1,5 +1,6 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
+import contextlib
 import math
 import numbers
 import operator
@@ -19,6 +20,7 @@ Shape = tuple[int, ...]
 PrecisionLike = lax.Precision | str | None
 
 INT32_MAX = 2**31 - 1
+_REAL_KINDS = jnp.floating, jnp.integer, np.bool_
 _X64_ADVICE = "; for 64-bit integers, call jax.config.update('jax_enable_x64', True)"
 
 
@@ -32,7 +34,7 @@ def array(name: str, value: Any) -> Array:
             raise TypeError(
                 f"{name} must be an array of numbers, got {type(value).__name__}"
             ) from error
-    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in _REAL_KINDS):
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
     return value
 
@@ -174,6 +176,11 @@ def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
     return value
 
 
+def size(name: str, value: Any) -> Any:
+    """The static size of an axis, which may be symbolic."""
+    return value if jax.export.is_symbolic_dim(value) else integer(name, value, at_least=0)
+
+
 def axis(name: str, value: Any, x: Array) -> int:
     """One of the axes of `x`, counted from the first."""
     if not -x.ndim <= integer(name, value) < x.ndim:
@@ -220,14 +227,19 @@ def one_of(name: str, value: Any, options: Sequence[Any]) -> None:
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
-    """A floating-point dtype, narrowed to 32 bits unless JAX is in 64-bit mode."""
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        dtype = None
-    if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"{name} must be a floating-point dtype, got {value!r}")
-    return jax.dtypes.canonicalize_dtype(dtype)
+    return _dtype(name, value, [jnp.floating], "floating-point")
+
+
+def real_dtype(name: str, value: Any) -> np.dtype:
+    return _dtype(name, value, _REAL_KINDS, "boolean, integer or real float")
+
+
+def _dtype(name: str, value: Any, kinds: Sequence[Any], described: str) -> np.dtype:
+    """The dtype, narrowed to 32 bits unless JAX is in 64-bit mode."""
+    with contextlib.suppress(TypeError):
+        if any(jnp.issubdtype(jnp.dtype(value), kind) for kind in kinds):
+            return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    raise TypeError(f"{name} must be a {described} dtype, got {value!r}")
 
 
 def precision(value: Any) -> lax.Precision | None:

@@ -10,10 +10,7 @@ from jax import Array
 from jaxops._simd import library
 from jaxops._simd.call import call
 
-
-def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
-    """Return a configuration, or the reason why the kernel cannot run."""
-    return library.widest(floats=[dtype])
+plan = library.widest  # The kernel takes any size.
 
 
 def extremum(x: Array, *, axes: range, largest: bool, config: library.SimdConfig) -> Array:

@@ -96,43 +96,29 @@ def lstm(
     rounded at every step to the type's precision but not to its range: a float16 `h` that
     overflows or underflows in the output still reaches the next step with float32's range.
     """
-    options = _Attributes(
-        gate_fn=np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),
-        activation_fn=np.int32(_ACTIVATIONS.index(cell.activation_fn.name)),
-        cell_clip=np.float32(cell.cell_clip or 0),
-        dropped_bits=np.int32(jnp.finfo(jnp.float32).nmant - jnp.finfo(x.dtype).nmant),
-        reverse=bool(reverse),
-        time_major=bool(config.time_major),
-        max_groups=np.int64(config.max_groups),
-        max_team=np.int64(config.max_team),
-        chunk_steps=np.int64(config.chunk_steps),
-    )
+    attributes = {  # `Options` in src/lstm/lstm.h.
+        "gate_fn": np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),
+        "activation_fn": np.int32(_ACTIVATIONS.index(cell.activation_fn.name)),
+        "cell_clip": np.float32(cell.cell_clip or 0),  # 0 is off.
+        "dropped_bits": np.int32(jnp.finfo(jnp.float32).nmant - jnp.finfo(x.dtype).nmant),
+        "reverse": bool(reverse),
+        "time_major": bool(config.time_major),
+        "max_groups": np.int64(config.max_groups),
+        "max_team": np.int64(config.max_team),
+        "chunk_steps": np.int64(config.chunk_steps),
+    }
     kernel, recurrent_kernel, bias, peephole = weights
     if cell.forget_bias:
         offsets = np.array([0, cell.forget_bias, 0, 0], np.float32)
         bias = bias + np.repeat(offsets, len(recurrent_kernel))
     inputs = _Inputs((kernel, recurrent_kernel, bias, peephole), carry, x, live, clear)
-    return _lstm(_Static(config.width, return_cells, options), inputs)
-
-
-class _Attributes(NamedTuple):
-    """`Options` in src/lstm/lstm.h."""
-
-    gate_fn: np.int32
-    activation_fn: np.int32
-    cell_clip: np.float32  # 0 is off.
-    dropped_bits: np.int32  # How much shorter the mantissa of h is than float32's.
-    reverse: bool
-    time_major: bool
-    max_groups: np.int64
-    max_team: np.int64
-    chunk_steps: np.int64
+    return _lstm(_Static(config, return_cells, tuple(attributes.items())), inputs)
 
 
 class _Static(NamedTuple):
-    width: str
+    config: SimdLSTMConfig
     return_cells: bool
-    options: _Attributes
+    attributes: tuple[tuple[str, Any], ...]
 
 
 class _Inputs(NamedTuple):
@@ -157,7 +143,7 @@ def _run_pass(name: str, static: _Static, like: Any, inputs: _Inputs, *more: Any
 
     def swap_layout(tree: Any) -> Any:
         # This undoes the transpose that made batch-major arrays time-major, and XLA drops both.
-        if static.options.time_major:
+        if static.config.time_major:
             return tree
         return jax.tree.map(lambda a: a.swapaxes(0, 1) if a.ndim == 3 else a, tree)
 
@@ -165,7 +151,8 @@ def _run_pass(name: str, static: _Static, like: Any, inputs: _Inputs, *more: Any
     live, clear = jax.tree.map(lambda flags: flags[..., None], (inputs.live, inputs.clear))
     args = swap_layout((inputs._replace(live=live, clear=clear), more))
     like = jax.eval_shape(swap_layout, like)
-    return swap_layout(call_in_float32(name, static.width, like, args, static.options._asdict()))
+    results = call_in_float32(name, static.config.width, like, args, dict(static.attributes))
+    return swap_layout(results)
 
 
 def _forward(static: _Static, inputs: _Inputs, *, save: bool) -> tuple[Outputs, Array | None]:

@@ -15,10 +15,7 @@ from jaxops._simd.call import call
 
 _OPERATIONS = ("merge", "gather", "scatter", "scatter_add")  # In the order of src/rows.cc.
 
-
-def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
-    """Return a configuration for a table of this type, or the reason why there is none."""
-    return library.widest(floats=[dtype])
+plan = library.widest  # The kernel takes any size.
 
 
 def rows(

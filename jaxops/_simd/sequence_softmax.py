@@ -3,16 +3,12 @@
 import functools
 
 import jax
-import numpy as np
 from jax import Array
 
 from jaxops._simd import library
 from jaxops._simd.call import call
 
-
-def plan(*, dtype: np.dtype) -> library.SimdConfig | str:
-    """Return a configuration, or the reason why the kernel cannot run."""
-    return library.widest(floats=[dtype])
+plan = library.widest  # The kernel takes any size.
 
 
 def sequence_softmax(x: Array, offsets: Array, *, config: library.SimdConfig) -> Array:

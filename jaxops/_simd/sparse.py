@@ -1,7 +1,5 @@
 """The sparse products for CPUs, which `jaxops/_ops/sparse/contraction.py` defines."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +10,7 @@ from jaxops._simd.call import call
 
 _PARTS = ("values", "outer", "inner")  # In the order of src/sparse/handlers.cc.
 
-
-def plan(*, dtypes: Sequence[np.dtype]) -> library.SimdConfig | str:
-    """Return a configuration for operands of these types, or the reason why there is none."""
-    return library.widest(floats=dtypes)
+plan = library.widest  # The kernel takes any size.
 
 
 def sparse(

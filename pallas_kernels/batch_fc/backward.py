@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.batch_fc import matmul, pipeline, tiles
 from pallas_kernels.batch_fc.matmul import Operand
-from pallas_kernels.batch_fc.pipeline import Band, BlockCoords, FCTiling, LayerOptions
+from pallas_kernels.batch_fc.pipeline import Band, BlockCoords, FCKernelOptions, FCTiling
 from pallas_kernels.launch import Ref, launch
 
 _STRIP = 8  # Rows of `dz` that lie in different threads. `db` sums across them only at the end.
@@ -27,7 +27,7 @@ def run(
     w: Array,
     y: Array | None,
     dy: Array,
-    options: LayerOptions,
+    options: FCKernelOptions,
     tiling: FCTiling,
     *,
     has_bias: bool,
@@ -66,7 +66,7 @@ def _kernel(
     weights: Ref,
     ready: Ref,
     *transposes: Ref,
-    options: LayerOptions,
+    options: FCKernelOptions,
     tiling: FCTiling,
 ) -> None:
     slots, in_features, out_features = w.shape

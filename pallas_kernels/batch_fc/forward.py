@@ -11,12 +11,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import ptx
 from pallas_kernels.batch_fc import matmul, pipeline, tiles
 from pallas_kernels.batch_fc.matmul import Operand
-from pallas_kernels.batch_fc.pipeline import Band, FCTiling, LayerOptions
+from pallas_kernels.batch_fc.pipeline import Band, FCKernelOptions, FCTiling
 from pallas_kernels.launch import Ref, interpreted, launch
-from pallas_kernels.options import Activation
+from pallas_kernels.options import ActivationProtocol
 
 
-def run(x: Array, w: Array, b: Array | None, options: LayerOptions, tiling: FCTiling) -> Array:
+def run(x: Array, w: Array, b: Array | None, options: FCKernelOptions, tiling: FCTiling) -> Array:
     slots, in_features, out_features = w.shape
     depth, columns, dtype = tiles.padded(in_features, x.dtype), tiling.columns, x.dtype
     direct = matmul.is_16_bit(dtype)
@@ -45,7 +45,7 @@ def _kernel(
     bias: Ref,
     ready: Ref,
     *,
-    options: LayerOptions,
+    options: FCKernelOptions,
     tiling: FCTiling,
 ) -> None:
     slots, in_features, out_features = w.shape
@@ -91,7 +91,7 @@ def _for_each_row(vector: Ref, shape: tuple[int, ...]) -> Array:
     return plgpu.layout_cast(plgpu.layout_cast(rows, plgpu.Layout.WGMMA), matmul.LAYOUT)
 
 
-def _activate(activation: Activation, sums: Array) -> Array:
+def _activate(activation: ActivationProtocol, sums: Array) -> Array:
     if activation.name != "sigmoid" or interpreted():
         return activation.forward(sums)
     # Exact division is slow, and a sigmoid computed from tanh would lose small probabilities.

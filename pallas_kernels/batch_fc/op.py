@@ -8,10 +8,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.batch_fc import backward, forward, tiling
-from pallas_kernels.batch_fc.pipeline import LayerOptions
+from pallas_kernels.batch_fc.pipeline import FCKernelOptions
 from pallas_kernels.batching import with_vmap_size
 from pallas_kernels.launch import PyTree
-from pallas_kernels.options import Activation, KernelConfig, reason_against_layer
+from pallas_kernels.options import ActivationProtocol, KernelConfig, reason_against_layer
 
 MAX_FEATURES = 256  # The most rows of one TMA copy, and the most columns of one `wgmma`.
 
@@ -26,7 +26,7 @@ def plan(
     in_features: int,
     out_features: int,
     aligned: bool,
-    activation: Activation,
+    activation: ActivationProtocol,
     precision: lax.Precision | None,
     interpret: bool = False,
 ) -> KernelConfig | str:
@@ -47,15 +47,17 @@ def batch_fc(
     w: Array,
     b: Array | None,
     *,
-    activation: Activation,
+    activation: ActivationProtocol,
     slot_axis: int,
     config: KernelConfig,
 ) -> Array:
     """`activation(x[s] @ w[s] + b[s])`, for arrays of one type with no empty axis."""
-    return _batch_fc(LayerOptions(activation, slot_axis, config.interpret), x, w, b)
+    return _batch_fc(FCKernelOptions(activation, slot_axis, config.interpret), x, w, b)
 
 
-def _forward(options: LayerOptions, x: Array, w: Array, b: Array | None) -> tuple[Array, Residuals]:
+def _forward(
+    options: FCKernelOptions, x: Array, w: Array, b: Array | None
+) -> tuple[Array, Residuals]:
     def run(examples: int, x: Array, w: Array, b: Array | None) -> Array:
         chosen = tiling.for_forward(_sizes(examples, x, w, options.slot_axis))
         return forward.run(_aligned(x), _aligned(w, axes=2), _aligned(b), options, chosen)
@@ -64,7 +66,7 @@ def _forward(options: LayerOptions, x: Array, w: Array, b: Array | None) -> tupl
     return y, (x, w, b, None if options.activation.name == "linear" else y)
 
 
-def _backward(options: LayerOptions, residuals: Residuals, dy: Array) -> PyTree:
+def _backward(options: FCKernelOptions, residuals: Residuals, dy: Array) -> PyTree:
     x, w, b, y = residuals
     has_bias = b is not None
 
@@ -93,7 +95,7 @@ def _aligned(array: PyTree, axes: int = 1) -> PyTree:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _batch_fc(options: LayerOptions, x: Array, w: Array, b: Array | None) -> Array:
+def _batch_fc(options: FCKernelOptions, x: Array, w: Array, b: Array | None) -> Array:
     return _forward(options, x, w, b)[0]
 
 

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.batch_fc import matmul, tiles
 from pallas_kernels.launch import Ref
-from pallas_kernels.options import Activation
+from pallas_kernels.options import ActivationProtocol
 
 State = TypeVar("State")
 
@@ -25,10 +25,10 @@ class FCTiling(NamedTuple):
     out_stages: int = 2  # Buffers for the result in shared memory.
 
 
-class LayerOptions(NamedTuple):
+class FCKernelOptions(NamedTuple):
     """The static arguments of both kernels."""
 
-    activation: Activation
+    activation: ActivationProtocol
     slot_axis: int
     interpret: bool
 

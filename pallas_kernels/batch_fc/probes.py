@@ -6,11 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels.batch_fc import batch_fc
-from pallas_kernels.options import Activation, KernelConfig
+from pallas_kernels.options import ActivationProtocol, KernelConfig
 from pallas_kernels.probing import with_gradients
 
 
-def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activation) -> list[Any]:
+def run(
+    sigmoid: ActivationProtocol,
+    relu: ActivationProtocol,
+    tanh: ActivationProtocol,
+    linear: ActivationProtocol,
+) -> list[Any]:
     return [
         _probe("float32", sigmoid, (2, 4099, 11), 19, slot_axis=0),
         _probe("bfloat16", relu, (256, 200, 256), 256, slot_axis=1),
@@ -20,7 +25,7 @@ def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activat
 
 
 def _probe(
-    dtype: str, fn: Activation, shape: tuple[int, ...], out_features: int, slot_axis: int
+    dtype: str, fn: ActivationProtocol, shape: tuple[int, ...], out_features: int, slot_axis: int
 ) -> Any:
     layer = functools.partial(batch_fc, activation=fn, slot_axis=slot_axis, config=KernelConfig())
     slots = shape[slot_axis]

@@ -18,7 +18,7 @@ from jax import Array, lax
 from pallas_kernels.launch import Ref
 from pallas_kernels.lstm import cluster, flags, matmul, tiles
 from pallas_kernels.lstm.cell import GATES, backward_step, derivatives, forward_step
-from pallas_kernels.lstm.config import UNITS, LoopOptions, peephole_registers, warpgroups_for
+from pallas_kernels.lstm.config import UNITS, LSTMKernelOptions, peephole_registers, warpgroups_for
 
 
 class BackwardInputs(NamedTuple):
@@ -60,7 +60,7 @@ def to_panels(recurrent: Array) -> Array:
     return matmul.to_panels(jnp.pad(weights, [(0, 0), (0, blocks % 2), (0, 0), (0, 0), (0, 0)]))
 
 
-def run(inputs: BackwardInputs, options: LoopOptions) -> BackwardOutputs:
+def run(inputs: BackwardInputs, options: LSTMKernelOptions) -> BackwardOutputs:
     (batch, hidden), dtype = inputs.dh.shape, inputs.dh.dtype
 
     def per_row(parts: int) -> jax.ShapeDtypeStruct:
@@ -77,7 +77,10 @@ def run(inputs: BackwardInputs, options: LoopOptions) -> BackwardOutputs:
 
 
 def _kernel(
-    inputs: BackwardInputs, grads: BackwardOutputs, exchange: cluster.Exchange, options: LoopOptions
+    inputs: BackwardInputs,
+    grads: BackwardOutputs,
+    exchange: cluster.Exchange,
+    options: LSTMKernelOptions,
 ) -> None:
     cell, config = options.cell, options.config
     steps, dtype = inputs.gates.shape[0], inputs.gates.dtype

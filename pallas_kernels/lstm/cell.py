@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.options import Activation
+from pallas_kernels.options import ActivationProtocol
 
 GATES = 4  # In the order i, f, g, o.
 
@@ -21,9 +21,9 @@ class CellOptionsLike(Protocol):
     @property
     def precision(self) -> lax.Precision | None: ...
     @property
-    def gate_fn(self) -> Activation: ...
+    def gate_fn(self) -> ActivationProtocol: ...
     @property
-    def activation_fn(self) -> Activation: ...
+    def activation_fn(self) -> ActivationProtocol: ...
 
 
 class StepValues(NamedTuple):
@@ -86,7 +86,7 @@ def backward_step(
     return [dc * d.i, dc * d.f, dc * d.g, dh * d.o], dc * d.c_prev
 
 
-def _apply(activation: Activation, x: Array) -> Array:
+def _apply(activation: ActivationProtocol, x: Array) -> Array:
     if activation.name == "sigmoid":
         # One special-function instruction, where an exponential and a reciprocal take two.
         return 0.5 * jnp.tanh(0.5 * x) + 0.5

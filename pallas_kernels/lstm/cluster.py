@@ -29,7 +29,7 @@ from pallas_kernels.batching import with_vmap_size
 from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.launch import launch as _launch
 from pallas_kernels.lstm import tiles
-from pallas_kernels.lstm.config import ROWS, UNITS, LoopOptions, warpgroups_for
+from pallas_kernels.lstm.config import ROWS, UNITS, LSTMKernelOptions, warpgroups_for
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _TIMEOUT = 3  # Ticks of `%globaltimer_hi`, which last 4.3 s each.
@@ -43,10 +43,10 @@ class Exchange(NamedTuple):
 
 
 def launch(
-    kernel: Callable[[PyTree, PyTree, Exchange, LoopOptions], None],
+    kernel: Callable[[PyTree, PyTree, Exchange, LSTMKernelOptions], None],
     inputs: PyTree,
     out_type: PyTree,
-    options: LoopOptions,
+    options: LSTMKernelOptions,
     *,
     like: Array,
     name: str,

@@ -30,7 +30,7 @@ class LSTMConfig(NamedTuple):
     interpret: bool = False
 
 
-class LoopOptions(NamedTuple):
+class LSTMKernelOptions(NamedTuple):
     """The static arguments of both kernels."""
 
     cell: CellOptionsLike

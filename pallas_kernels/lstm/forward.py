@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from pallas_kernels.lstm import cluster, flags, matmul, tiles
 from pallas_kernels.lstm.cell import GATES, forward_step
-from pallas_kernels.lstm.config import UNITS, LoopOptions
+from pallas_kernels.lstm.config import UNITS, LSTMKernelOptions
 
 
 class ForwardInputs(NamedTuple):
@@ -50,7 +50,7 @@ def to_panels(recurrent: Array) -> Array:
     return matmul.to_panels(split.transpose(3, 2, 4, 0, 1))
 
 
-def run(inputs: ForwardInputs, options: LoopOptions, *, save: bool) -> ForwardOutputs:
+def run(inputs: ForwardInputs, options: LSTMKernelOptions, *, save: bool) -> ForwardOutputs:
     steps, (batch, hidden), dtype = len(inputs.projected), inputs.h.shape, inputs.h.dtype
     cs = jax.ShapeDtypeStruct((steps, batch, hidden), jnp.float32)
     ys = cs.update(dtype=dtype)
@@ -65,7 +65,10 @@ def run(inputs: ForwardInputs, options: LoopOptions, *, save: bool) -> ForwardOu
 
 
 def _kernel(
-    inputs: ForwardInputs, outputs: ForwardOutputs, exchange: cluster.Exchange, options: LoopOptions
+    inputs: ForwardInputs,
+    outputs: ForwardOutputs,
+    exchange: cluster.Exchange,
+    options: LSTMKernelOptions,
 ) -> None:
     cell, config, hidden = options.cell, options.config, options.unpadded_hidden
     steps, blocks, dtype = inputs.projected.shape[0], lax.axis_size("block"), inputs.h.dtype

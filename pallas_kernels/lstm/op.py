@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels import tf32
 from pallas_kernels.lstm import backward, flags, forward
 from pallas_kernels.lstm.cell import GATES, CellOptionsLike
-from pallas_kernels.lstm.config import UNITS, LoopOptions, LSTMConfig, tiles_for
+from pallas_kernels.lstm.config import UNITS, LSTMConfig, LSTMKernelOptions, tiles_for
 
 Weights = tuple[Array, Array, Array, Array | None]  # Kernel, recurrent kernel, bias, peephole.
 Carry = tuple[Array, Array]
@@ -49,14 +49,14 @@ def lstm(
     )
     if live is not None:
         x = jnp.where(live[..., None], x, 0)  # A NaN here would reach the weights' gradient.
-    options = LoopOptions(cell, reverse, return_cells, hidden, config)
+    options = LSTMKernelOptions(cell, reverse, return_cells, hidden, config)
     codes = flags.encode(live, clear, x.dtype)
     result = _padded_lstm(options, weights, (pad(carry[0]), pad(carry[1])), x, codes)
     return jax.tree.map(lambda array: array[..., :hidden], result)
 
 
 def _forward(
-    options: LoopOptions,
+    options: LSTMKernelOptions,
     weights: Weights,
     carry: Carry,
     x: Array,
@@ -74,7 +74,7 @@ def _forward(
 
 
 def _backward(
-    options: LoopOptions, residuals: Any, cotangents: Result
+    options: LSTMKernelOptions, residuals: Any, cotangents: Result
 ) -> tuple[Weights, Carry, Array, None]:
     (kernel, recurrent, _, peephole), x, codes, (gates, c_prev, h_prev) = residuals
     (dc, dh), dys, dcs = cotangents
@@ -98,7 +98,7 @@ def _for_each_row(vectors: Any, x: Array) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _padded_lstm(
-    options: LoopOptions, weights: Weights, carry: Carry, x: Array, codes: Array | None
+    options: LSTMKernelOptions, weights: Weights, carry: Carry, x: Array, codes: Array | None
 ) -> Result:
     return _forward(options, weights, carry, x, codes, save=False)[0]
 

@@ -6,19 +6,24 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from pallas_kernels.lstm import candidates, lstm
-from pallas_kernels.options import Activation
+from pallas_kernels.options import ActivationProtocol
 from pallas_kernels.probing import with_gradients
 
 
 class _ProbeCellOptions(NamedTuple):
-    gate_fn: Activation
-    activation_fn: Activation
+    gate_fn: ActivationProtocol
+    activation_fn: ActivationProtocol
     cell_clip: float | None
     forget_bias: float = 1.0
     precision: None = None
 
 
-def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activation) -> list[Any]:
+def run(
+    sigmoid: ActivationProtocol,
+    relu: ActivationProtocol,
+    tanh: ActivationProtocol,
+    linear: ActivationProtocol,
+) -> list[Any]:
     return [
         _probe("float32", 385, relu, linear, options=True),
         _probe("float16", 64, sigmoid, tanh, options=False),
@@ -26,7 +31,9 @@ def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activat
     ]
 
 
-def _probe(dtype: str, hidden: int, gate: Activation, output: Activation, *, options: bool) -> Any:
+def _probe(
+    dtype: str, hidden: int, gate: ActivationProtocol, output: ActivationProtocol, *, options: bool
+) -> Any:
     zeros, gates = functools.partial(jnp.zeros, dtype=dtype), 4 * hidden
     peephole, flags = (zeros((3, hidden)), jnp.zeros((19, 11), bool)) if options else (None, None)
     loop = functools.partial(

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 import jaxops
 from pallas_kernels import batching
 from pallas_kernels.batch_fc import forward, matmul, tiling
-from pallas_kernels.batch_fc.pipeline import FCTiling, LayerOptions
+from pallas_kernels.batch_fc.pipeline import FCKernelOptions, FCTiling
 from tests.support import oracle
 from tests.support.cases import TOLERANCES, assert_close, assert_identical
 
@@ -134,7 +134,7 @@ if not ON_GPU:
         monkeypatch.setattr(plgpu, name, all_but_the_second)
         monkeypatch.setattr(matmul, "accumulate", accumulate_first)
         x, w, _, _ = arrays((1, 2, 8, 8), "float32" if name == "commit_smem" else "float16")
-        options = LayerOptions(jaxops.ACTIVATIONS["linear"], slot_axis=0, interpret=True)
+        options = FCKernelOptions(jaxops.ACTIVATIONS["linear"], slot_axis=0, interpret=True)
         run = functools.partial(forward.run, x, w, None, options, FCTiling(32, 32, stages=1))
         if jax.__version_info__ < (0, 12):  # It only prints.
             run().block_until_ready()

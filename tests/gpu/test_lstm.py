@@ -16,7 +16,7 @@ from tests.support.cases import (
     EVERYTHING,
     OPTION_CASES,
     TOLERANCES,
-    Case,
+    LSTMCase,
     assert_close,
     assert_identical,
     assert_matches_oracle,
@@ -50,7 +50,7 @@ COMBINED += [name for name in OPTION_CASES if "gates" in name]
 
 def jit_vjp(case, kernel):
     """`case.run_vjp` as a function of `(*case[:4], cotangents)`, which is compiled only once."""
-    return jax.jit(lambda *args: Case(*args[:4], case.options).run_vjp(kernel, args[4]))
+    return jax.jit(lambda *args: LSTMCase(*args[:4], case.options).run_vjp(kernel, args[4]))
 
 
 @pytest.mark.parametrize("name", OPTION_CASES if ON_GPU else COMBINED)

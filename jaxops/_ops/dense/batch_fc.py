@@ -22,7 +22,7 @@ from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.dense import activations
 
 
-class _LayerOptions(NamedTuple):
+class _FCOptions(NamedTuple):
     """Everything static about one call."""
 
     activation: activations.Activation | activations.CustomActivation
@@ -73,12 +73,12 @@ def batch_fc(
         b = check.shaped("b", b, (slots, out_features), "[S, O], to match w")
 
     target = find_target((x, w, b))
-    options = _LayerOptions(resolved, slot_axis, check.precision(precision), implementation, target)
+    options = _FCOptions(resolved, slot_axis, check.precision(precision), implementation, target)
     # A caller's function stays outside the jit, so it may hold parameters or be new at each call.
     return (_layer if resolved.name is None else _layer_jit)(x, w, b, options)
 
 
-def _layer(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
+def _layer(x: Array, w: Array, b: Array | None, options: _FCOptions) -> Array:
     x, w, b = sharding.shard_alike((x, [options.slot_axis]), (w, [0]), (b, [0]))
     default = None if options.target.platform == "gpu" else "xla"
     if (options.implementation or default) == "xla" or options.activation.name is None:
@@ -96,7 +96,7 @@ def _layer(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array
 _layer_jit = jax.jit(_layer, static_argnames="options")
 
 
-def _choose_and_run(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
+def _choose_and_run(x: Array, w: Array, b: Array | None, options: _FCOptions) -> Array:
     """The layer on x [S, *batch, I], or [*batch, S, I]."""
     mesh, dtype = options.target.mesh, jnp.result_type(*jax.tree.leaves((x, w, b)))
     slot_axis = x.ndim - 2 if options.slot_axis else 0
@@ -146,7 +146,7 @@ def _with_batch_axes(kernel: Function, slot_axis: int) -> Function:
     return flattened
 
 
-def _plain(x: Array, w: Array, b: Array | None, options: _LayerOptions) -> Array:
+def _plain(x: Array, w: Array, b: Array | None, options: _FCOptions) -> Array:
     slot_axis = options.slot_axis
     if x.ndim > 3:
         return jax.vmap(lambda x: _plain(x, w, b, options), 1 - slot_axis, 1 - slot_axis)(x)

@@ -47,7 +47,7 @@ def _choose_and_run(
     dtype = jnp.result_type(x, 0.0)
     x = x.astype(dtypes.accumulator(dtype))
     op, sizes = "sequence_softmax", (x.size, offsets.size)
-    plan = choose(op, requested, target, sizes, cpu=Offer(op, {"dtype": x.dtype}))
+    plan = choose(op, requested, target, sizes, cpu=Offer(op, {"floats": [x.dtype]}))
     run = with_reference(plan.kernel, _plain, plan.guard(_plain)) if plan.kernel else _plain
     run = sharding.auto_sharded(run, jax.typeof(x).sharding.spec)
     args = plan.recorded(x), ids.reported_offsets("offsets", offsets, x.size)

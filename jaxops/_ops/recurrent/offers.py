@@ -17,7 +17,7 @@ _FEWEST_GPU_STEPS = 8  # The shortest that `tune` times.
 _FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
 
 
-class Sizes(NamedTuple):
+class LSTMSizes(NamedTuple):
     """The sizes of one call of a kernel, on one device."""
 
     steps: int
@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
 
 
 def for_cpu_and_gpu(
-    sizes: Sizes, dtype: np.dtype, cell: CellOptions, *, time_major: bool
+    sizes: LSTMSizes, dtype: np.dtype, cell: CellOptions, *, time_major: bool
 ) -> tuple[Offer, Offer] | tuple[None, None]:
     if any(map(jax.export.is_symbolic_dim, sizes)):
         return None, None

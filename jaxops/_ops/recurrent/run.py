@@ -68,7 +68,7 @@ def _choose_and_run(
     symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
     chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
     batch, hidden = math.prod(batch_shape), carry[0].shape[-1]
-    sizes = offers.Sizes(chunk, batch, in_features, hidden)
+    sizes = offers.LSTMSizes(chunk, batch, in_features, hidden)
     # Chunks are copies in time-major order, whatever the caller's layout.
     time_major = options.time_major or chunk != steps
     cpu, gpu = offers.for_cpu_and_gpu(sizes, x.dtype, options.cell, time_major=time_major)
@@ -120,7 +120,7 @@ def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> 
     return clear if live is None else clear & live
 
 
-def _build_loop(plan: Plan, sizes: offers.Sizes, options: LoopOptions) -> Loop:
+def _build_loop(plan: Plan, sizes: offers.LSTMSizes, options: LoopOptions) -> Loop:
     """The chosen implementation, with every derivative."""
     static = {
         "cell": options.cell,
@@ -141,10 +141,7 @@ def _build_loop(plan: Plan, sizes: offers.Sizes, options: LoopOptions) -> Loop:
 def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
     """`loop` over `chunk` steps at a time, saving only the carry between them."""
 
-    def chunked(
-        weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
-    ) -> Results:
-        steps = x.shape[0]
+    def chunked(weights: Weights, carry: tuple, x: Array, *flags: Array | None) -> Results:
         # The scan adds up the chunks' gradients in the type that the weights have outside it.
         wide = jax.tree.map(lambda w: w.astype(dtypes.accumulator(w.dtype)), weights)
 
@@ -156,9 +153,9 @@ def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
         def cut(a: Array) -> Array:
             return a.reshape(a.shape[0] // chunk, chunk, *a.shape[1:])
 
-        chunks = jax.tree.map(cut, xla.pad_steps(chunk, x, live, clear))
+        chunks = jax.tree.map(cut, xla.pad_steps(chunk, x, *flags))
         carry, outputs = lax.scan(run_chunk, carry, chunks, reverse=reverse)
-        ys, cs = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[:steps], outputs)
+        ys, cs = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[: x.shape[0]], outputs)
         return carry, ys, cs
 
     return chunked
@@ -167,9 +164,7 @@ def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
 def _with_batch_axes(loop: Loop) -> Loop:
     """`loop` on one device, for any number of batch axes."""
 
-    def flattened(
-        weights: Weights, carry: tuple, x: Array, live: Array | None, clear: Array | None
-    ) -> Results:
+    def flattened(weights: Weights, carry: tuple, x: Array, *flags: Array | None) -> Results:
         batch_shape = x.shape[1:-1]
 
         def merge(tree: Any, axis: int) -> Any:
@@ -178,6 +173,6 @@ def _with_batch_axes(loop: Loop) -> Loop:
         def restore(a: Array) -> Array:
             return a.reshape(*a.shape[:-2], *batch_shape, a.shape[-1])
 
-        return jax.tree.map(restore, loop(weights, merge(carry, 0), *merge((x, live, clear), 1)))
+        return jax.tree.map(restore, loop(weights, merge(carry, 0), *merge((x, *flags), 1)))
 
     return flattened

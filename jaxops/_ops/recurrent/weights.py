@@ -109,11 +109,8 @@ def lstm_zero_carry(
 
 def zero_carry(batch_shape: int | Sequence[int], hidden: int, dtype: DTypeLike) -> LSTMCarry:
     """The zeros that an LSTM which runs in `dtype` starts from."""
-    sizes = [
-        n if jax.export.is_symbolic_dim(n) else check.integer("batch_shape", n, at_least=0)
-        for n in (batch_shape if isinstance(batch_shape, Sequence) else [batch_shape])
-    ]
-    shape = (*sizes, hidden)
+    sizes = batch_shape if isinstance(batch_shape, Sequence) else [batch_shape]
+    shape = (*(check.size("batch_shape", size) for size in sizes), hidden)
     return LSTMCarry(jnp.zeros(shape, dtypes.accumulator(dtype)), jnp.zeros(shape, dtype))
 
 

@@ -9,7 +9,7 @@ which then share the launches that advance the counter and stack the results.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,13 @@ _TANH_SCALES: dict[str | None, float] = {"sigmoid": 0.5, "tanh": 1.0}
 _GPU_UNROLLS = 4, 5, 3  # More would save few launches, and take over twice as long to compile.
 
 
+class _Loop(NamedTuple):
+    cell: CellOptions
+    reverse: bool
+    return_cells: bool
+    unroll: int
+
+
 def lstm(
     weights: Weights,
     carry: Carry,
@@ -55,7 +62,7 @@ def lstm(
     unroll = _unroll(steps) if platform == "gpu" else 1
     # Without padding, `lax.scan` would compile the remaining steps again, and copy every stack.
     inputs = pad_steps(unroll, x, live, clear)
-    last, *outputs = _lstm(cell, reverse, return_cells, unroll, weights, carry, *inputs)
+    last, *outputs = _lstm(_Loop(cell, reverse, return_cells, unroll), weights, carry, *inputs)
     ys, cs = jax.tree.map(lambda a: a[:steps], outputs)
     return last, ys, cs
 
@@ -80,14 +87,12 @@ def _unroll(steps: int) -> int:
     return next((n for n in _GPU_UNROLLS if steps % n == 0), min(steps, _GPU_UNROLLS[0]))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2, 3))
-def _lstm(
-    cell: CellOptions, reverse: bool, return_cells: bool, unroll: int, *operands: Any
-) -> Results:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _lstm(loop: _Loop, *operands: Any) -> Results:
     def hoisted(*operands: Any) -> Results:
-        return _forward(cell, reverse, return_cells, unroll, *operands)[0]
+        return _forward(loop, *operands)[0]
 
-    peephole, x = operands[0][3], operands[2]
+    (cell, reverse, return_cells, _), peephole, x = loop, operands[0][3], operands[2]
     if _takes_one_tanh(cell, peephole) or x.dtype == jnp.bfloat16:  # See `_to_bits`.
         return hoisted(*operands)
     # With separate gates and nothing to save, a CPU is faster with the input product in the loop.
@@ -96,16 +101,9 @@ def _lstm(
 
 
 def _forward(
-    cell: CellOptions,
-    reverse: bool,
-    return_cells: bool,
-    unroll: int,
-    weights: Weights,
-    carry: Carry,
-    x: Inputs,
-    live: Flags,
-    clear: Flags,
+    loop: _Loop, weights: Weights, carry: Carry, x: Inputs, live: Flags, clear: Flags
 ) -> tuple[Results, tuple]:
+    cell, reverse, return_cells, unroll = loop
     kernel, recurrent_kernel, bias, peephole = weights
 
     def step(carry: Carry, inputs: tuple) -> tuple:
@@ -125,14 +123,8 @@ def _forward(
     return (last, _from_bits(ys), cs), (weights, carry[1], x, live, clear, saved)
 
 
-def _backward(
-    cell: CellOptions,
-    reverse: bool,
-    return_cells: bool,
-    unroll: int,
-    residuals: tuple,
-    cotangents: Results,
-) -> tuple:
+def _backward(loop: _Loop, residuals: tuple, cotangents: Results) -> tuple:
+    cell, reverse, _, unroll = loop
     (kernel, recurrent_kernel, _, peephole), first_h, x, live, clear, saved = residuals
     (dc, dh), dys, dcs = cotangents
     wide = dc.dtype

@@ -14,9 +14,8 @@ from jax import Array, lax
 
 from jaxops._checks import dtypes
 from jaxops._dispatch import sharding
-from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.derivatives import differentiate_as
-from jaxops._dispatch.plan import Offer, Plan, choose
+from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops.reduce import kernels
 from jaxops._ops.reduce.kernels import Axes
@@ -27,9 +26,7 @@ _XLA_SKIPS_NAN = jax.__version_info__ < (0, 12, 1)
 _SMALL_ARRAY, _SHORT_ROW = 4096, 32
 
 
-def choose_extremum(
-    op: str, requested: Implementation | None, target: Target, x: Array, axes: Axes
-) -> Plan:
+def cpu_offer(op: str, target: Target, x: Array, axes: Axes) -> Offer:
     xla_wins = None
     if not _XLA_SKIPS_NAN:
         xla_wins = "XLA is as fast from jax 0.12.1 on"
@@ -39,9 +36,7 @@ def choose_extremum(
         xla_wins = "there is too little to reduce"
     elif op == "aggregate" and _along_long_rows(x, axes):
         xla_wins = "XLA reduces long rows without storing them"
-    cpu = Offer("extremum", {"dtype": x.dtype}, xla_wins)
-    gpu = kernels.gpu_offer(op, target, x, axes)
-    return choose(op, requested, target, x.shape, cpu=cpu, gpu=gpu)
+    return Offer("extremum", {"floats": [x.dtype]}, xla_wins)
 
 
 def extremum(plan: Plan, x: Array, axes: Axes, kind: Extremum) -> Array:

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._checks import check
+from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import GpuImplementation, Implementation
+from jaxops._dispatch.derivatives import linear
+from jaxops._dispatch.plan import Plan, choose
 from jaxops._dispatch.target import Target, find_target
-from jaxops._ops.reduce import extrema, sums
+from jaxops._ops.reduce import extrema, kernels
 from jaxops._ops.reduce.kernels import Axes
 
 Axis = int | Sequence[int] | None
@@ -115,10 +117,31 @@ def reduce(
 ) -> Any:
     """Reduce each array in a pytree, with checked arguments. `explain` lists the first."""
     arrays, tree = jax.tree.flatten(pytree)
-    choose, run = sums.choose_sum, sums.total
-    if kind != "sum":
-        choose, run = extrema.choose_extremum, functools.partial(extrema.extremum, kind=kind)
-    plans = [choose(op, requested, target, x, axes) for x in arrays]
+    plans = [_choose(op, kind, requested, target, x, axes) for x in arrays]
     arrays[0] = plans[0].recorded(arrays[0])
+    run = _sum if kind == "sum" else functools.partial(extrema.extremum, kind=kind)
     results = (run(plan, x, axes) for plan, x in zip(plans, arrays, strict=True))
     return tree.unflatten(jnp.expand_dims(x, axes) if keepdims else x for x in results)
+
+
+def _choose(
+    op: str, kind: Kind, requested: Implementation | None, target: Target, x: Array, axes: Axes
+) -> Plan:
+    cpu = None if kind == "sum" else extrema.cpu_offer(op, target, x, axes)
+    gpu = kernels.gpu_offer(op, target, x, axes)
+    return choose(op, requested, target, x.shape, cpu=cpu, gpu=gpu)
+
+
+def _sum(plan: Plan, x: Array, axes: Axes) -> Array:
+    if plan.kernel is None or not axes:
+        return _plain_sum(x, axes)
+    run = linear(
+        lambda _, x: kernels.reduce(plan, "sum", _plain_sum, x, axes),
+        lambda _, x: _plain_sum(x, axes),
+    )
+    return run(None, x)
+
+
+def _plain_sum(x: Array, axes: Axes) -> Array:
+    wide = jnp.sum(x.astype(dtypes.accumulator(x.dtype)), axes)
+    return wide.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else wide

@@ -25,23 +25,19 @@ def checked_shape(shape: Any) -> tuple[int, int]:
         raise TypeError(f"shape must be a pair (rows, columns), got {shape!r}")
     if len(shape) != 2:
         raise ValueError(f"shape must be a pair (rows, columns), got {shape!r}")
-    rows, cols = map(_checked_size, shape)
+    rows, cols = (check.size("shape", size) for size in shape)
     check.within_int32("the number of rows", rows)
     check.within_int32("the number of columns", cols)
     return rows, cols
 
 
-def _checked_size(size: Any) -> Any:
-    return size if jax.export.is_symbolic_dim(size) else check.integer("shape", size, at_least=0)
-
-
-def checked_capacity(capacity: Any, entries: int) -> int:
-    """The capacity of a matrix with this many entries."""
-    if capacity is not None and check.integer("capacity", capacity) < entries:
+def count_spare(capacity: Any, entries: int) -> int:
+    """How many entries a matrix of this capacity has room for, beyond those given."""
+    capacity = entries if capacity is None else check.integer("capacity", capacity)
+    if capacity < entries:
         raise ValueError(f"capacity must be at least {entries}, the entries given, got {capacity}")
-    capacity = entries if capacity is None else int(capacity)
     check.within_int32("the number of entries", capacity)
-    return capacity
+    return capacity - entries
 
 
 def checked_leaves(
@@ -73,19 +69,12 @@ def _checked_data(data: Any, like: Array, meaning: str) -> Array | None:
     return None if data is None else check.shaped("data", data, like.shape, meaning)
 
 
-def from_triplets(
-    data: Array | None, outer: Array, inner: Array, sizes: tuple[int, int], capacity: Any
-) -> Leaves:
-    """The entries in order, with the padding last, as spare entries."""
-    spare = checked_capacity(capacity, outer.size) - outer.size
-    return _from_triplets(data, outer, inner, sizes=sizes, spare=spare)
-
-
 @functools.partial(jax.jit, static_argnames=("sizes", "spare"))
 @auto_sharded
-def _from_triplets(
+def from_triplets(
     data: Array | None, outer: Array, inner: Array, *, sizes: tuple[int, int], spare: int
 ) -> Leaves:
+    """The entries in order. Padding goes last, as spare entries, followed by `spare` more."""
     outer, inner = (
         ids.reported("rows and cols", *pair) for pair in zip((outer, inner), sizes, strict=True)
     )
@@ -104,13 +93,13 @@ def from_dense(dense: Array, capacity: Any) -> Leaves:
     stored = dense != 0
     if not isinstance(stored, Tracer):
         outer, inner = np.nonzero(np.asarray(stored))
-        spare = 0, checked_capacity(capacity, outer.size) - outer.size
+        spare = 0, count_spare(capacity, outer.size)
         outer = np.pad(outer.astype(np.int32), spare, constant_values=INT32_MAX)
         return _take(dense, *jax.device_put((outer, np.pad(inner.astype(np.int32), spare))))
     if capacity is None:
         raise ValueError("capacity must be given when dense is traced, as it is under jit or vmap")
     check.within_int32("the size of a traced dense matrix", dense.size)
-    return _from_traced(dense, capacity=checked_capacity(capacity, 0))
+    return _from_traced(dense, capacity=count_spare(capacity, 0))
 
 
 @jax.jit

@@ -65,7 +65,7 @@ def choose_kernel(
     """The first operand is a dense one. `entries` and `width` are one device's share."""
     arrays = jax.tree.leaves(operands)
     sizes, types = [n for x in arrays for n in x.shape], [x.dtype for x in arrays]
-    cpu = Offer("sparse", {"dtypes": types}, xla_wins)
+    cpu = Offer("sparse", {"floats": types}, xla_wins)
     # The problem has one type. If the kernel would decline any, give it that one.
     dtype = next((t for t in types if t not in (jnp.float32, jnp.bfloat16, jnp.float16)), types[0])
     problem = {"dtype": dtype, "op": op, "entries": entries, "width": width}
@@ -103,7 +103,7 @@ def _start(
 ) -> Array:
     mesh = find_mesh((structure, parts))
     partition = partitioning.usable(how.partition, mesh, interpreted=how.plan.is_interpreted)
-    product = _Product(want, inner_size, dtype, how.plan, partition)
+    product = _Contraction(want, inner_size, dtype, how.plan, partition)
     offsets = None if structure.is_bags else structure.offsets
     return _contract(product, Operands(structure.indices, offsets, *parts))
 
@@ -112,7 +112,7 @@ def _start(
 # pass, on which jax 0.11.2's compiler crashes under `shard_map`.
 
 
-class _Product(NamedTuple):
+class _Contraction(NamedTuple):
     want: Part
     inner_size: int
     dtype: np.dtype
@@ -138,13 +138,13 @@ class _Product(NamedTuple):
         return *(indices.shape[:-1] if offsets is None else [offsets.shape[0] - 1]), width
 
 
-def _contract(product: _Product, operands: Operands) -> Array:
+def _contract(product: _Contraction, operands: Operands) -> Array:
     bound = jax.tree.leaves(operands)
     product = product._replace(present=tuple(x is not None for x in operands))
     return _contract_p.bind(*sharding.vary_alike(bound), product=product)
 
 
-def _abstract_eval(*bound: Any, product: _Product) -> Any:
+def _abstract_eval(*bound: Any, product: _Contraction) -> Any:
     operands = product.restore(bound)
     result = sharding.replicated_type(operands.second, product.shape(operands), product.dtype)
     return result, _effects_of_interpreting() if product.plan.is_interpreted else frozenset()
@@ -155,7 +155,7 @@ def _effects_of_interpreting() -> Any:
     return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
 
 
-def _evaluate(*bound: Array, product: _Product) -> Array:
+def _evaluate(*bound: Array, product: _Contraction) -> Array:
     operands = product.restore(bound)
     like = jax.ShapeDtypeStruct(product.shape(operands), product.dtype)
     local = functools.partial(_on_one_device, want=product.want, plan=product.plan)
@@ -204,7 +204,7 @@ def _touches_few(indices: Array, inner_size: int) -> bool:
 
 
 def _differentiate(
-    bound: Sequence[Array], tangents: Sequence[Any], *, product: _Product
+    bound: Sequence[Array], tangents: Sequence[Any], *, product: _Contraction
 ) -> tuple[Array, Array]:
     operands = product.restore(bound)
     d = product.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
@@ -219,7 +219,7 @@ def _differentiate(
     return _contract(product, operands), functools.reduce(jnp.add, terms)
 
 
-def _transpose(cotangent: Any, *bound: Any, product: _Product) -> list[Any]:
+def _transpose(cotangent: Any, *bound: Any, product: _Contraction) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(bound)
     indices, offsets, first, second, initial, column = product.restore(bound)
@@ -238,7 +238,7 @@ def _transpose(cotangent: Any, *bound: Any, product: _Product) -> list[Any]:
 
 
 def _batch(
-    bound: Sequence[Array], dims: Sequence[int | None], *, product: _Product
+    bound: Sequence[Array], dims: Sequence[int | None], *, product: _Contraction
 ) -> tuple[Array, int]:
     operands, axes = product.restore(bound), product.restore(dims)
     if axes.column is not None:
@@ -251,7 +251,7 @@ def _batch(
     return _batch_as_rows(operands, axes, product), 0
 
 
-def _batch_as_width(operands: Operands, axes: Any, product: _Product) -> Array:
+def _batch_as_width(operands: Operands, axes: Any, product: _Contraction) -> Array:
     """One sparse matrix times many dense ones is one wider product."""
     dense = jax.vmap(lambda *xs: xs, axes[3:5], -2)(*operands[3:5])
     second, initial = jax.tree.map(lambda x: lax.collapse(x, x.ndim - 2), dense)
@@ -259,7 +259,7 @@ def _batch_as_width(operands: Operands, axes: Any, product: _Product) -> Array:
     return result.reshape(*result.shape[:-1], *dense[0].shape[-2:])
 
 
-def _batch_as_rows(operands: Operands, axes: Any, product: _Product) -> Array:
+def _batch_as_rows(operands: Operands, axes: Any, product: _Contraction) -> Array:
     """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
     shared = product.want != "inner" and axes.second is None  # A given `inner` is the second part.
     out_axes = (0, 0, 0, None, 0) if shared else 0

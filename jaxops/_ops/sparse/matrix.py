@@ -65,7 +65,8 @@ class _Matrix(Compressed):
         shape = building.checked_shape(shape)
         data, *where = building.checked_triplets(data, rows, cols, shape)
         (outer, inner), sizes = cls._outer_first(where), cls._outer_first(shape)
-        return cls._of(shape, building.from_triplets(data, outer, inner, sizes, capacity))
+        spare = building.count_spare(capacity, outer.size)
+        return cls._of(shape, building.from_triplets(data, outer, inner, sizes=sizes, spare=spare))
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, capacity: int | None = None) -> Self:
@@ -77,7 +78,7 @@ class _Matrix(Compressed):
         shape = building.checked_shape(matrix.shape)
         matrix = matrix.asformat(cls.__name__.lower())
         data, indices = (x[: matrix.nnz] for x in (matrix.data, matrix.indices))
-        spare = building.checked_capacity(capacity, matrix.nnz) - matrix.nnz
+        spare = building.count_spare(capacity, matrix.nnz)
         return cls(np.pad(data, (0, spare)), np.pad(indices, (0, spare)), matrix.indptr, shape)
 
     def todense(self) -> Array:
@@ -179,27 +180,27 @@ class CSC(_Matrix):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sizes:
+class _StaticShape:
     """The static part of the pytree. `indptr` has the outer size, so it may be symbolic."""
 
     inner: int
     outer: int | None = dataclasses.field(compare=False)  # Used if the leaves are not arrays.
 
 
-def _flatten(matrix: Compressed) -> tuple[list[tuple[Any, Any]], _Sizes]:
+def _flatten(matrix: Compressed) -> tuple[list[tuple[Any, Any]], _StaticShape]:
     outer, inner = matrix._outer_first(matrix.shape)
     leaves = [(jax.tree_util.GetAttrKey(name), getattr(matrix, name)) for name in LEAVES]
-    return leaves, _Sizes(inner, outer)
+    return leaves, _StaticShape(inner, outer)
 
 
-def _unflatten(cls: type[Compressed], sizes: _Sizes, leaves: Any) -> Any:
+def _unflatten(cls: type[Compressed], sizes: _StaticShape, leaves: Any) -> Any:
     indptr = leaves[2]
     are_offsets = getattr(indptr, "ndim", 0) > 0 and getattr(indptr, "dtype", None) == np.int32
     outer = indptr.shape[-1] - 1 if are_offsets else sizes.outer
     return cls._of(cls._outer_first((outer, sizes.inner)), leaves)
 
 
-def _serialize(sizes: _Sizes) -> bytes:
+def _serialize(sizes: _StaticShape) -> bytes:
     if jax.export.is_symbolic_dim(sizes.inner):
         raise ValueError(
             "an exported function's CSR must have a fixed number of columns, and its CSC of rows, "
@@ -216,7 +217,7 @@ for _format in CSR, CSC:
         _format,
         serialized_name=f"jaxops.{_format.__name__}",
         serialize_auxdata=_serialize,
-        deserialize_auxdata=lambda text: _Sizes(*json.loads(text)),
+        deserialize_auxdata=lambda text: _StaticShape(*json.loads(text)),
     )
 
 

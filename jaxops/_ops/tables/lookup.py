@@ -101,7 +101,7 @@ def _choose_gather(target: Target, ids: Array, table: Array) -> Plan:
         and ids.size >= 2**13
     )
     xla_wins = None if kernel_wins else "the CPU kernel is for many short rows of a large table"
-    cpu = Offer("rows", {"dtype": table.dtype}, xla_wins)
+    cpu = Offer("rows", {"floats": [table.dtype]}, xla_wins)
     return choose("embedding_lookup", None, target, sizes, cpu=cpu)
 
 

@@ -84,7 +84,7 @@ def _update(
     optimizer.check_state(tx, state, table)
     optimizer.check_update(tx, table, extra_args)
     wide = dtypes.accumulator(table.dtype)
-    cpu = Offer("rows", {"dtype": table.dtype})
+    cpu = Offer("rows", {"floats": [table.dtype]})
     plan = choose("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
 
     ids = id_rules.reported("ids", ids, table.shape[0])

@@ -29,7 +29,7 @@ def fill_any_like(x: ArrayLike, value: ArrayLike, dtype: DTypeLike | None = None
     [-2, -2]
     """
     x = check.array("x", x)
-    dtype = x.dtype if dtype is None else _checked_dtype(dtype)
+    dtype = x.dtype if dtype is None else check.real_dtype("dtype", dtype)
     return _fill("fill_any_like", x, check.scalar("value", value, dtype), dtype)
 
 
@@ -101,17 +101,6 @@ def _promotable(xs: Any) -> list[Array]:
 
 def _without(shape: check.Shape, axis: int) -> check.Shape:
     return shape[:axis] + shape[axis + 1 :]
-
-
-def _checked_dtype(value: Any) -> np.dtype:
-    try:
-        dtype = jnp.dtype(value)
-    except TypeError:
-        dtype = None
-    kinds = jnp.floating, jnp.integer, np.bool_
-    if dtype is None or not any(jnp.issubdtype(dtype, kind) for kind in kinds):
-        raise TypeError(f"dtype must be a boolean, integer or real float dtype, got {value!r}")
-    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def _fill(op: str, x: Array, value: Any, dtype: np.dtype) -> Array:

@@ -99,9 +99,7 @@ def _volume_shape(shape: Sequence[int]) -> tuple:
         raise TypeError(f"shape must be a tuple such as (C, D, H, W), got {shape!r}")
     if len(shape) < 3:
         raise ValueError(f"shape must end with (D, H, W), got {shape}")
-    return tuple(
-        n if jax.export.is_symbolic_dim(n) else check.integer("shape", n, at_least=0) for n in shape
-    )
+    return tuple(check.size("shape", n) for n in shape)
 
 
 def _per_axis(name: str, value: PerAxis, at_least: int) -> list[int]:
