@@ -18,6 +18,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxops._dispatch.guard import ClosedJaxpr, Function, Guard, PyTree, guarded
+from jaxops._dispatch.sharding import vary_alike
 
 
 def with_reference(fast: Function, reference: Function, guard: Guard | None = None) -> Function:
@@ -73,28 +74,28 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
 
 
 def linear(kernel: Function, plain: Function) -> Function:
-    """Return `kernel(ids, *xs)`, linear in `xs`, with the derivatives and transpose of `plain`.
+    """Return `kernel(fixed, *xs)`, linear in `xs`, with the derivatives and transpose of `plain`.
 
     A `jax.custom_jvp` alone would not do: a caller's own derivative rule may transpose the call.
     """
 
-    def run(ids: PyTree, *xs: Array) -> PyTree:
-        traced, like = jax.make_jaxpr(lambda *args: kernel(*args), return_shape=True)(ids, *xs)
+    def run(fixed: PyTree, *xs: Array) -> PyTree:
+        traced, like = jax.make_jaxpr(lambda *args: kernel(*args), return_shape=True)(fixed, *xs)
         types = [jax.typeof(x) for x in xs]
 
-        def transpose(ids: PyTree, cotangents: PyTree) -> PyTree:
-            return jax.linear_transpose(functools.partial(plain, ids), *types)(cotangents)
+        def transpose(fixed: PyTree, cotangents: PyTree) -> PyTree:
+            return jax.linear_transpose(functools.partial(plain, fixed), *types)(cotangents)
 
         rules = _Rules(
             evaluate=lambda *args: jaxpr_as_fun(traced)(*jax.tree.leaves(args)),
-            differentiate=lambda ids, xs: with_jvp(ids, *xs),
+            differentiate=lambda fixed, xs: with_jvp(fixed, *xs),
             transpose=transpose,
         )
-        return _linear_map(rules, ids, xs, like=like, traced=traced)
+        return _linear_map(rules, fixed, xs, like=like, traced=traced)
 
     with_jvp = jax.custom_jvp(run)  # The kernel computes the value under a derivative too.
     with_jvp.defjvp(lambda args, tangents: (run(*args), jax.jvp(plain, args, tangents)[1]))
-    return run
+    return lambda *args: run(*vary_alike(args))
 
 
 def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
@@ -172,18 +173,16 @@ def _linear_map(
     fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
     linear_leaves, linear_tree = jax.tree.flatten(linear)
     like_leaves, out_tree = jax.tree.flatten(like)
-    types = _types_of(traced) if traced else (tuple(map(jax.typeof, like_leaves)), frozenset())
+    types = tuple(traced.out_avals if traced else map(jax.typeof, like_leaves))
+    effects = frozenset(traced.effects if traced else ())
 
     def on_leaves(rule: Function, tree: Any) -> Function:
         return lambda a, b: jax.tree.leaves(rule(fixed_tree.unflatten(a), tree.unflatten(b)))
 
     flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
-    params = {"rules": flat_rules, "start": len(fixed_leaves), "types": types}
-    return out_tree.unflatten(_linear_map_p.bind(*fixed_leaves, *linear_leaves, **params))
-
-
-def _types_of(traced: ClosedJaxpr) -> tuple[tuple[Any, ...], frozenset[Any]]:
-    return tuple(traced.out_avals), frozenset(traced.effects)
+    bind = functools.partial(_linear_map_p.bind, types=types, side_effects=effects)
+    outputs = bind(*fixed_leaves, *linear_leaves, rules=flat_rules, start=len(fixed_leaves))
+    return out_tree.unflatten(outputs)
 
 
 # The primitive's rules. Its operands are linear from the position `start` on.
@@ -225,15 +224,18 @@ def _batch(
         ]
 
     new = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
-    types = _types_of(jax.make_jaxpr(new.evaluate)(operands[:start], operands[start:]))
-    outputs = _linear_map_p.bind(*operands, rules=new, start=start, types=types)
+    fixed, linear = operands[:start], operands[start:]
+    traced, like = jax.make_jaxpr(new.evaluate, return_shape=True)(fixed, linear)
+    outputs = _linear_map(new, fixed, linear, like=like, traced=traced)
     return outputs, [0] * len(outputs)
 
 
 _linear_map_p = Primitive("jaxops_linear_map")
 _linear_map_p.multiple_results = True
 _linear_map_p.def_impl(_evaluate)
-_linear_map_p.def_effectful_abstract_eval(lambda *_, types, **__: (list(types[0]), types[1]))
+_linear_map_p.def_effectful_abstract_eval(
+    lambda *_, types, side_effects, **__: (types, side_effects)
+)
 mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_linear_map_p] = _differentiate
 ad.primitive_transposes[_linear_map_p] = _transpose

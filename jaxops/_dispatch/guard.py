@@ -1,4 +1,4 @@
-"""Call a kernel where it can run, and plain JAX elsewhere. Every kernel is called through here.
+"""Every kernel is called through here, so that plain JAX can replace it where it cannot run.
 
 A kernel is chosen while tracing, but only lowering knows the platform for certain, and whether the
 program is for `jax.export`, which refuses our custom calls. `lax.platform_dependent` cannot see an

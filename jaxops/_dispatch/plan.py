@@ -68,7 +68,7 @@ class Plan(NamedTuple):
         return record(self.choice, x)
 
     def guard(self, plain: Function) -> Guard:
-        """`plain` replaces the kernel in an export or on another platform, unless it was named."""
+        """Lower `plain` in an export or on another platform, unless the kernel was requested."""
         platform = "cpu" if self.implementation == "simd" else "cuda"
         return Guard(platform, plain if self.requested is None else None)
 

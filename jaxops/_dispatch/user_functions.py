@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
-from jaxops._dispatch.guard import Function, PyTree
+from jaxops._dispatch.guard import ClosedJaxpr, Function, PyTree
 
 Snapshot = bytes | None  # None if the function closes over a tracer.
 
@@ -24,21 +24,27 @@ def snapshot(function: Function, *args: PyTree) -> Snapshot:
     traced = jax.make_jaxpr(lambda *args: function(*args))(*args)
     if any(isinstance(constant, Tracer) for constant in traced.consts):
         return None
-    return pickle.dumps((str(traced), traced.consts))
+    return pickle.dumps((str(traced), _constants(traced)))
 
 
 def jit(function: Function, *static_argnames: str) -> Function:
-    """`jax.jit`, with a `Snapshot` as a new first argument. Given None, it compiles nothing."""
+    """`jax.jit`, with a `Snapshot` as a new first argument."""
 
     def keyed(snapshot: bytes, *args: PyTree, **static: Any) -> PyTree:
         return function(*args, **static)
 
     keyed.__name__ = function.__name__  # For profiles and jaxprs.
-    compiled = jax.jit(keyed, static_argnums=0, static_argnames=static_argnames)
+    cached = jax.jit(keyed, static_argnums=0, static_argnames=static_argnames)
 
     def run(snapshot: Snapshot, *args: PyTree, **static: Any) -> PyTree:
-        if snapshot is None:
-            return function(*args, **static)
-        return compiled(snapshot, *args, **static)
+        if snapshot is None:  # A `jit` for this call alone, so that no cache keeps the tracer.
+            return jax.jit(lambda *args: function(*args, **static))(*args)
+        return cached(snapshot, *args, **static)
 
     return run
+
+
+def _constants(traced: ClosedJaxpr) -> list[Any]:
+    """A nested `jit` keeps its own constants."""
+    params = (param for equation in traced.jaxpr.eqns for param in equation.params.values())
+    return [traced.consts, *(_constants(param) for param in params if hasattr(param, "consts"))]

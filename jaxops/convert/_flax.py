@@ -88,7 +88,7 @@ def _bare(tree: Any) -> Any:
     tree = {key: value for key, value in tree.items() if key != "rngs" and jax.tree.leaves(value)}
     if len(tree) == 1 and (key := next(iter(tree))) in _WRAPPERS:
         return _bare(tree[key])
-    return {key: _bare(value) for key, value in tree.items()}
+    return {str(key): _bare(value) for key, value in tree.items()}
 
 
 def _fields(cell: str) -> list[list[str]]:

@@ -50,3 +50,21 @@ def test_a_traced_setting_has_its_gradient_and_does_not_leak(make):
     with jax.checking_leaks():
         slope = jax.jit(jax.grad(total))(0.5)
     np.testing.assert_allclose(slope, (total(0.51) - total(0.49)) / 0.02, rtol=1e-3)
+
+
+def test_a_constant_in_a_nested_jit_is_seen():
+    rates = [jnp.full(1, 0.25)]
+    call = with_schedule(lambda: jax.jit(lambda: rates[-1] * 1)())
+    assert call()[1] == 0.75
+    rates.append(jnp.full(1, 0.5))
+    assert call()[1] == 0.5
+
+
+def test_a_traced_rate_works_with_a_state_restored_as_numpy():
+    state = jax.device_get(optax.sgd(1.0, momentum=0.5).init(TABLE))
+
+    def step(rate):
+        tx = optax.sgd(rate, momentum=0.5)
+        return jaxops.update_rows(tx, TABLE, state, [1], TABLE[:1], implementation="xla")[0]
+
+    assert jax.jit(step)(0.25).tolist() == [[1], [0.75], [1]]

@@ -2,12 +2,10 @@
 
 import doctest
 import inspect
-import pickle
+import io
 import re
-import sys
 import textwrap
 from pathlib import Path
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -40,11 +38,11 @@ def test_page_runs(page):
 
 
 def test_the_changelogs_step_opens_a_pickle_from_the_first_release():
-    stored = b"cjaxops._ops.lstm.weights\nLSTMCarry\n(I1\nI2\ntR."
-    (step,) = python_blocks("CHANGELOG.md")
-    with mock.patch.dict(sys.modules):
-        exec(textwrap.dedent(step), {})
-        assert type(pickle.loads(stored)) is jaxops.LSTMCarry
+    stored = b"cjaxops._ops.lstm.weights\nLSTMCarry\n(I1\ncjaxops._ops.activations\nrelu\ntR."
+    (step,), names = python_blocks("CHANGELOG.md"), {}
+    exec(textwrap.dedent(step), names)
+    loaded = names["Unpickler"](io.BytesIO(stored)).load()
+    assert (loaded.c, loaded.h) == (1, jaxops.relu)
 
 
 def docstring_examples(name):

@@ -255,3 +255,5 @@ def test_a_16_bit_table_of_any_rank_is_updated_in_place(row):
 
     ours, plain = (jax.jit(transformed, static_argnums=0)(name) for name in (None, "xla"))
     jax.tree.map(np.testing.assert_array_equal, ours, plain)
+    mapped = jax.jit(jax.vmap(jaxops.embedding_scatter_add, (None, 0, 0)))
+    assert "stablehlo.while" not in mapped.lower(table.astype(rows.dtype), ids, rows).as_text()

@@ -87,3 +87,15 @@ def test_inside_shard_map_each_device_updates_its_own_rows():
 
     actual = jax.jit(step)(jax.device_put(TABLE, jax.NamedSharding(mesh, P("x"))))
     assert_same(actual, jaxops.update_rows(tx, TABLE, tx.init(TABLE), IDS, row_grads))
+
+
+def test_a_gradient_inside_shard_map_where_only_the_row_gradients_vary(implementation):
+    tx, table, ids = optax.sgd(0.5), np.ones((3, 2), "f"), np.int32([2, 0])
+
+    def total(grads):
+        step = functools.partial(jaxops.update_rows, implementation=implementation)
+        return step(tx, table, tx.init(table), ids, grads)[0].sum()
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))
+    mapped = jax.shard_map(jax.grad(total), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    np.testing.assert_array_equal(jax.jit(mapped)(np.ones((4, 2), "f")), np.full((4, 2), -0.5))

@@ -65,3 +65,10 @@ def test_sharded_rows_exchange_nothing(kind, mapped, implementation):
     np.testing.assert_array_equal(indices, ranking(x)[:, :3])
     np.testing.assert_array_equal(grad, np.sort(x)[:, -3:-2] <= x)
     assert exchanged(text) == {}
+
+
+def test_a_vmap_of_fewer_examples_than_devices_keeps_the_kernel(kind, simd):
+    sharding = jax.NamedSharding(make_mesh(kind, data=4), P(None, "data"))
+    x = jax.device_put(jnp.ones((3, 4, 8)), sharding)
+    (choice,) = jaxops.explain(jax.vmap(lambda x: jaxops.top_k(x, 2)), x)
+    assert choice.implementation == "simd"

@@ -67,15 +67,15 @@ def lstm_cell(
         carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
     reset = check.flags("reset", reset, x.shape[:-1], "x without its last axis")
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    state = snapshot(cell, hidden)
+    key = snapshot(cell, hidden)
     options = LoopOptions(
         op="lstm_cell",
         cell=cell,
         target=find_target((x, carry, weights)),
         implementation=check.implementation(implementation, Implementation),
-        holds_tracer=state is None,
+        holds_tracer=key is None,
     )
-    return _one_step_jit(state, weights, carry, x, reset, options=options)
+    return _one_step_jit(key, weights, carry, x, reset, options=options)
 
 
 def lstm(
@@ -139,7 +139,7 @@ def lstm(
     if checkpoint_every is not None:
         checkpoint_every = check.integer("checkpoint_every", checkpoint_every, at_least=1)
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    state = snapshot(cell, hidden)
+    key = snapshot(cell, hidden)
     options = LoopOptions(
         op="lstm",
         cell=cell,
@@ -148,9 +148,9 @@ def lstm(
         time_major=bool(time_major),
         reverse=check.boolean("reverse", reverse),
         checkpoint_every=checkpoint_every,
-        holds_tracer=state is None,
+        holds_tracer=key is None,
     )
-    return _sequence_jit(state, weights, initial_carry, x, lengths, mask, resets, options=options)
+    return _sequence_jit(key, weights, initial_carry, x, lengths, mask, resets, options=options)
 
 
 def check_sequences(name: str, x: ArrayLike, time_major: bool) -> Array:

@@ -89,7 +89,8 @@ def _map(fn: Callable[..., Any], xs: list[Array], shape: check.Shape) -> Any:
     for axis in reversed(range(len(shape))):
         mapped = jax.vmap(mapped, [0 if axis in span else None for span in spans])
     matching = [[s.index(axis) if axis in s else None for axis in range(len(shape))] for s in spans]
-    return mapped(*shard_alike(*zip(xs, matching, strict=True)))
+    last_first = reversed(list(zip(xs, matching, strict=True)))  # The last sharding wins.
+    return mapped(*reversed(shard_alike(*last_first)))
 
 
 def _broadcast_in_float32(x: Array, shape: check.Shape) -> Array:

@@ -128,9 +128,10 @@ def _scatter_add(
         return contraction.scatter_into(how, one_hot, rows, matrix).reshape(table.shape)
 
     args = ids, table, how.plan.recorded(rows)
-    is_few = how.plan.implementation == "simd" and ids.size < table.shape[0]
-    if is_few and table.ndim != 2 and sharding.is_local(target.mesh):
-        return _without_reshaping(how.plan, add)(*sharding.vary_alike(args))
+    # With more ids than rows, the kernel is faster on a float32 copy of the table.
+    in_place = how.plan.implementation == "simd" and ids.size < table.shape[0]
+    if in_place and table.ndim != 2 and sharding.is_local(target.mesh):
+        return _without_reshaping(how.plan, add)(*args)
     return sharding.auto_sharded(add, jax.typeof(table).sharding.spec)(*args)
 
 
@@ -143,4 +144,9 @@ def _without_reshaping(plan: Plan, add: Function) -> Function:
         rows = rows.reshape(ids.size, -1)
         return plan.kernel(*one_hot, no_values, rows, table, want="inner", like=table)
 
-    return linear(functools.partial(guarded, kernel, plan.guard(add)), add)
+    def mapped(_: int, is_batched: list[bool], *args: Array) -> tuple[Array, bool]:
+        return jax.vmap(add, [0 if flag else None for flag in is_batched])(*args), True
+
+    run = jax.custom_batching.custom_vmap(functools.partial(guarded, kernel, plan.guard(add)))
+    run.def_vmap(mapped)  # `add` joins the examples into one call.
+    return linear(run, add)

@@ -41,7 +41,7 @@ def snapshot(
     try:
         return user_functions.snapshot(functools.partial(_first_step, tx), rows, extra_args)
     except TypeError:
-        state_layout(tx, table)  # A quasi-Newton method lacks arguments, but fails this too.
+        state_layout(tx, table)  # L-BFGS raises for missing arguments. Report its state instead.
         raise
 
 

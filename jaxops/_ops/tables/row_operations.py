@@ -45,7 +45,7 @@ def _on_table(plan: Plan, operation: Function, ids: Array, table: Array, *rows: 
     # The plan was made for the table, but an optimizer's state may have any shape and type.
     fits_kernel = 0 not in table.shape and table.dtype.itemsize in (2, 4)
     if plan.kernel and fits_kernel and sharding.is_local(find_mesh(args)):
-        return _with_kernel(plan, operation)(*sharding.vary_alike(args))
+        return _with_kernel(plan, operation)(*args)
     spec = jax.typeof(table).sharding.spec if rows else REPLICATED
     return sharding.auto_sharded(operation, spec)(*args)
 

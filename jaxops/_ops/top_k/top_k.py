@@ -113,10 +113,12 @@ def _choose_and_select(
 ) -> tuple[Array, Array]:
     k, largest, implementation, target = options
     target = target._replace(mesh=find_mesh(x))  # Its explicit axes are now automatic.
+    batch = partitioning.batch_names(x.ndim - 1)
+    names = *batch, "width"
     if partition is None:  # Only XLA will know the sharding. Plan for sharded rows.
         spec = sharding.batch_spec(target.mesh, x, range(x.ndim - 1))
     else:
-        spec = [axes for _, axes in partition]
+        spec = [dict(partition).get(name, ()) for name in names]
     *rows, width = shape = sharding.local_shape(target.mesh, x.shape, spec)
     problem = {"dtype": x.dtype, "rows": math.prod(rows), "width": width, "k": min_dim(k, width)}
     cpu = Offer("top_k", {"dtype": x.dtype})
@@ -131,8 +133,6 @@ def _choose_and_select(
             return _best_of_all_devices(x, indices, axes["width"], functools.partial(plain, k=k))
         return values, indices
 
-    batch = partitioning.batch_names(x.ndim - 1)
-    names = (*batch, "width")
     like = tuple(jax.ShapeDtypeStruct((*x.shape[:-1], k), t) for t in (x.dtype, jnp.int32))
     signature = partitioning.Signature((names,), ((*batch, "k"),) * 2, names, like)
     values, indices = partitioning.on_shards(on_one_device, signature, partition, plan.recorded(x))
