@@ -1,6 +1,7 @@
 #include <deque>
 #include <vector>
 
+#include "halves.h"
 #include "lstm/cell.h"
 #include "lstm/group.h"
 
@@ -10,10 +11,6 @@ namespace {
 constexpr Matrix Weights<Matrix>::* kWeightFields[] = {
     &Weights<Matrix>::kernel, &Weights<Matrix>::recurrent_kernel, &Weights<Matrix>::bias,
     &Weights<Matrix>::peephole};
-
-void add_row(float* to, const float* from, Index size) {
-  for_each_vector(size, [=](Lanes at) { at.store(to, at.load(to) + at.load(from)); });
-}
 
 // The backward pass of one group. The constructor allocates all that `run` needs.
 class Backward {
@@ -64,8 +61,8 @@ class Backward {
       prefetch_row(saved_, schedule_.position(round - 2, rank));
       prefetch_row(d_out_.ys, schedule_.position(round - 2, rank));
     }
-    if (d_out_.ys) add_row(d_carry_.h[rank], d_out_.ys[position], hidden);
-    if (d_out_.cs) add_row(d_carry_.c[rank], d_out_.cs[position], hidden);
+    if (d_out_.ys) add_row(d_carry_.h[rank], 1, d_out_.ys[position], hidden);
+    if (d_out_.cs) add_row(d_carry_.c[rank], 1, d_out_.cs[position], hidden);
     step_backward(in_, {.saved = saved_[position],
                         .c_before = load_previous_carry(round, rank, row),
                         .d_h = d_carry_.h[rank],
@@ -164,7 +161,7 @@ void backward(const ThreadPool& pool, const Inputs& in, ConstMatrix saved,
     const Matrix total = d_in.weights.*field;
     leaders.for_each(total.rows, [&](Index row) {
       for (const PartialSums& partial : partials) {
-        add_row(total[row], (partial.weights.*field)[row], total.cols);
+        add_row(total[row], 1, (partial.weights.*field)[row], total.cols);
       }
     });
   }
