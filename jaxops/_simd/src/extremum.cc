@@ -83,9 +83,11 @@ struct Reducer {
   }
 
   JAXOPS_INLINE Signed of_short_row(const T* x, Index size) const {
-    if (size >= kCount) return larger(load_keys(x), load_keys(x + size - kCount));
-    const Signed lowest = Signed{} + std::numeric_limits<T>::min();
-    return lane_numbers<Signed>() < static_cast<T>(size) ? load_first_keys(x, size) : lowest;
+    if (size < kCount) {
+      const Signed lowest = Signed{} + std::numeric_limits<T>::min();
+      return lane_numbers<Signed>() < static_cast<T>(size) ? load_first_keys(x, size) : lowest;
+    }
+    return larger(load_keys(x), load_keys(x + size - kCount));
   }
 
   JAXOPS_INLINE T of_row(const T* x, Index size) const {
