@@ -15,7 +15,8 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   // `first` and `second` are the two parts other than "want", in the order of `Part`.
   const Array first = call.input(), second = call.input(), initial = call.input();
   Array result = call.output();  // Aliases `initial`, if that is present.
-  if (initial.data) {  // A table may have any rank. Read it as a matrix with the rows' width.
+  // A table may have any rank. Read it as a matrix with the rows' width.
+  if (initial.data && second.data) {
     result.rows = result.rows * result.cols / second.cols;
     result.cols = second.cols;
   }
