@@ -1,5 +1,6 @@
 """The launch parameters of both kernels, which depend only on the sizes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,9 +38,7 @@ class FCSizes(NamedTuple):
 
 
 def for_forward(sizes: FCSizes) -> FCTiling:
-    def smem(tiling: FCTiling) -> int:
-        return forward_bytes(sizes, tiling)
-
+    smem = functools.partial(forward_bytes, sizes)
     features, depth = sizes.out_features, tiles.padded(sizes.in_features, sizes.dtype)
     columns = _choose_columns(sizes, features, smem, limit=_MAX_SUMS // matmul.HEIGHT, rows=64)
     tiling = _choose_pipeline(sizes, columns, _MAX_BLOCKS_PER_SM, smem)
@@ -48,9 +47,7 @@ def for_forward(sizes: FCSizes) -> FCTiling:
 
 
 def for_backward(sizes: FCSizes, reads_y: bool) -> FCTiling:
-    def smem(tiling: FCTiling) -> int:
-        return backward_bytes(sizes, tiling, reads_y)
-
+    smem = functools.partial(backward_bytes, sizes, reads_y=reads_y)
     features, depth = sizes.in_features, tiles.padded(sizes.out_features, sizes.dtype)
     columns = _choose_columns(sizes, features, smem, limit=128 if depth <= 128 else 64, rows=32)
     # Splitting a slot costs a second launch here, so put as few blocks on an SM as possible.

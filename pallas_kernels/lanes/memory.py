@@ -1,7 +1,7 @@
 """Per-thread loads and stores, in global and in shared memory."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -24,21 +24,13 @@ VECTOR_BYTES = 16  # The most that a thread moves with one instruction.
 
 
 def launch(
-    kernel: Callable[..., None],
-    inputs: Sequence[PyTree],
-    out_type: PyTree,
-    *,
-    grid: Mapping[str, int],
-    interpret: bool,
-    **options: Any,
+    kernel: Callable[..., None], inputs: Sequence[PyTree], out_type: PyTree, **options: Any
 ) -> PyTree:
     """`pallas_kernels.launch.launch`, for a kernel that uses `load`, `store` and `syncthreads`."""
-    if interpret:
-        kernel = emulation.emulated(kernel, len(inputs), tuple(grid))
+    if options["interpret"]:
+        kernel = emulation.emulated(kernel, len(inputs), tuple(options["grid"]))
     # JAX's race detector is off, because it would see each emulated store cover the whole ref.
-    return launching.launch(
-        kernel, inputs, out_type, grid=grid, interpret=interpret, detect_races=False, **options
-    )
+    return launching.launch(kernel, inputs, out_type, detect_races=False, **options)
 
 
 def load(
