@@ -20,10 +20,6 @@ class TooOld(pytest.File):
         )
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "oldest_jax: CI also runs it on the oldest supported jax")
-
-
 def pytest_pycollect_makemodule(module_path, parent):
     too_old = jax.__version_info__ < (0, 11, 2)
     return TooOld.from_parent(parent, path=module_path) if too_old else None

@@ -1,7 +1,7 @@
 """The activation table: each function, with its backward pass written in terms of its output."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -110,13 +110,8 @@ def resolve(name: str, value: ActivationLike) -> Activation | CustomActivation:
         known = (activation.forward, *_JAX_EQUIVALENTS[activation.name])
         if any(function is other for other in known):
             return activation
-    # It becomes a static argument of jit. A partial is hashable whatever it wraps.
-    return CustomActivation(function if _is_hashable(function) else functools.partial(function))
-
-
-def _is_hashable(value: Hashable) -> bool:
     try:
-        hash(value)
+        hash(function)  # It becomes a static argument of jit.
     except TypeError:
-        return False
-    return True
+        function = functools.partial(function)  # A partial is hashable whatever it wraps.
+    return CustomActivation(function)
