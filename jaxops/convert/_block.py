@@ -5,8 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._ops.recurrent.block import as_lstm_weights, check_block_weights, swap_gates
+from jaxops._ops.recurrent.block import BLOCK_GATES, as_lstm_weights, check_block_weights
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
+from jaxops._ops.recurrent.weights import reorder_gates
 from jaxops.convert._reading import weight
 from jaxops.convert._writing import only_layer
 
@@ -48,5 +49,6 @@ def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None
             "layers[0] has a backward direction, which the block layout does not have; "
             "convert each direction by itself, as [(weights,)]"
         )
-    w, b = swap_gates(jnp.concatenate([kernel, recurrent_kernel])), swap_gates(bias)
+    w = jnp.concatenate([kernel, recurrent_kernel])
+    w, b = (reorder_gates(array, "ifgo", BLOCK_GATES) for array in (w, bias))
     return w, b, None if peephole is None else tuple(peephole)

@@ -8,8 +8,8 @@ from jax import Array
 
 from jaxops._checks import check
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
-from jaxops._ops.recurrent.weights import LSTMWeights
-from jaxops.convert._reading import lstm_weights, reorder, weight
+from jaxops._ops.recurrent.weights import LSTMWeights, reorder_gates
+from jaxops.convert._reading import lstm_weights, weight
 from jaxops.convert._writing import only_layer
 
 _GATES, _PEEPHOLES = "iofg", "iof"
@@ -49,10 +49,9 @@ def from_onnx(w: Any, r: Any, b: Any = None, p: Any = None) -> Layers:
         kernel, recurrent_kernel, bias, _ = layer[d]
         if b is not None:
             bias = jnp.add(*jnp.split(b[d], 2))
-        return LSTMWeights(
-            *(reorder(array, _GATES, "ifgo") for array in (kernel, recurrent_kernel, bias)),
-            peephole=None if p is None else reorder(p[d], _PEEPHOLES, "ifo").reshape(3, hidden),
-        )
+        ordered = (reorder_gates(a, _GATES, "ifgo") for a in (kernel, recurrent_kernel, bias))
+        peephole = None if p is None else reorder_gates(p[d], _PEEPHOLES, "ifo").reshape(3, hidden)
+        return LSTMWeights(*ordered, peephole=peephole)
 
     return check_layers([[complete(d) for d in range(directions)]])
 
@@ -73,7 +72,7 @@ def to_onnx(layers: LayersLike) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.
         raise ValueError(f"both directions must have one hidden size for ONNX, got {sizes}")
 
     def stacked(*arrays: Array) -> np.ndarray:
-        return np.array([reorder(array, "ifgo", _GATES).T for array in arrays])
+        return np.array([reorder_gates(array, "ifgo", _GATES).T for array in arrays])
 
     w, r, b = map(stacked, *(weights[:3] for weights in layer))
     b = np.concatenate([b, np.zeros_like(b)], axis=1)
@@ -82,5 +81,5 @@ def to_onnx(layers: LayersLike) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.
     p = np.zeros((len(layer), 3 * sizes[0]), w.dtype)
     for d, weights in enumerate(layer):
         if weights.peephole is not None:
-            p[d] = reorder(weights.peephole.ravel(), "ifo", _PEEPHOLES)
+            p[d] = reorder_gates(weights.peephole.ravel(), "ifo", _PEEPHOLES)
     return w, r, b, p

@@ -64,12 +64,6 @@ def lstm_weights(
     return LSTMWeights(inputs, recurrent, bias)
 
 
-def reorder(array: Array, source: str, target: str) -> Array:
-    """The blocks of the last axis, a letter for each, moved from one order to another."""
-    blocks = dict(zip(source, jnp.split(array, len(source), axis=-1), strict=True))
-    return jnp.concatenate([blocks[gate] for gate in target], axis=-1)
-
-
 def listing(names: Iterable[str]) -> str:
     """Names for an error message."""
     quoted = [repr(name) for name in names]

@@ -17,8 +17,9 @@ from jaxops._ops.recurrent import reference
 from jaxops._ops.recurrent.options import check_cell
 from jaxops._ops.recurrent.reference import CellOptions, Weights, keep_rows
 from jaxops._ops.recurrent.run import LoopOptions, promote, run
-from jaxops._ops.recurrent.weights import LSTMWeights
+from jaxops._ops.recurrent.weights import LSTMWeights, reorder_gates
 
+BLOCK_GATES = "igfo"  # The block form calls g "z".
 _DATA_FORMATS = ("TNS", "NST", "NTS")  # Time, batch (N) and features (S), by Deeplearning4j's code.
 
 
@@ -208,15 +209,10 @@ def _time_loop(
 
 def as_lstm_weights(block_weights: _BlockWeights) -> LSTMWeights:
     w, b, peephole = block_weights
-    kernel, recurrent_kernel = jnp.split(swap_gates(w), [w.shape[0] - w.shape[1] // 4])
+    w, b = (reorder_gates(array, BLOCK_GATES, "ifgo") for array in (w, b))
+    kernel, recurrent_kernel = jnp.split(w, [w.shape[0] - w.shape[1] // 4])
     peephole = None if peephole is None else jnp.stack(peephole)
-    return LSTMWeights(kernel, recurrent_kernel, swap_gates(b), peephole)
-
-
-def swap_gates(a: Array) -> Array:
-    """From the block order i, z, f, o to our i, f, g, o, or back."""
-    i, z, f, o = jnp.split(a, 4, axis=-1)
-    return jnp.concatenate([i, f, z, o], axis=-1)
+    return LSTMWeights(kernel, recurrent_kernel, b, peephole)
 
 
 def _step(weights: Weights, carry: tuple[Array, Array], x: Array, cell: CellOptions) -> LSTMBlock:

@@ -114,6 +114,12 @@ def zero_carry(batch_shape: int | Sequence[int], hidden: int, dtype: DTypeLike) 
     return LSTMCarry(jnp.zeros(shape, dtypes.accumulator(dtype)), jnp.zeros(shape, dtype))
 
 
+def reorder_gates(array: Array, source: str, target: str) -> Array:
+    """The blocks of the last axis, a letter for each, moved from one order to another."""
+    blocks = dict(zip(source, jnp.split(array, len(source), axis=-1), strict=True))
+    return jnp.concatenate([blocks[gate] for gate in target], axis=-1)
+
+
 def split_key(key: Any, count: int) -> Array:
     """`jax.random.split`, with an error that names the argument."""
     try:
