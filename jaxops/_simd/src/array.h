@@ -29,6 +29,9 @@ struct Array {
   Type type = XLA_FFI_DataType_INVALID;
   Index rows = 0, cols = 0;
 
+  // The same elements in rows of `width`, as for a table whose rows have several axes.
+  Array with_cols(Index width) const { return {data, type, rows * cols / width, width}; }
+
   // Throws unless the elements are of type T.
   template <class T>
   View<T> as() const {

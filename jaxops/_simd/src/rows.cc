@@ -127,9 +127,7 @@ void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
   const Index limit = call.int64_attribute("limit");  // The number of rows in the table.
   const Index width = call.int64_attribute("width");  // The elements in a row, in any shape.
   const Index item_size = call.int64_attribute("item_size");  // In bytes.
-  const auto matrix = [&](Array array) {
-    return Array{array.data, array.type, array.rows * array.cols / width, width};
-  };
+  const auto matrix = [&](Array array) { return array.with_cols(width); };
   const auto bytes = [&](Array array) {
     return View<std::byte>{static_cast<std::byte*>(array.data), matrix(array).rows,
                            width * item_size};

@@ -16,10 +16,7 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   const Array first = call.input(), second = call.input(), initial = call.input();
   Array result = call.output();  // Aliases `initial`, if that is present.
   // A table may have any rank. Read it as a matrix with the rows' width.
-  if (initial.data && second.data) {
-    result.rows = result.rows * result.cols / second.cols;
-    result.cols = second.cols;
-  }
+  if (initial.data && second.data) result = result.with_cols(second.cols);
   switch (Part(call.int32_attribute("want"))) {
     case Part::kValues:
       return sample(pool, structure, first, second, result.as<float>().data);
