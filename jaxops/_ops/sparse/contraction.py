@@ -160,7 +160,7 @@ def _evaluate(*bound: Array, product: _Contraction) -> Array:
     like = jax.ShapeDtypeStruct(product.shape(operands), product.dtype)
     local = functools.partial(_on_one_device, want=product.want, plan=product.plan)
     # To update a few rows in place, gather the batch: a psum of the results would touch every row.
-    few = operands.initial is not None and _touches_few(operands.indices, product.inner_size)
+    few = operands.initial is not None and touches_few(operands.indices, product.inner_size)
     return sharded.run(
         local, operands, like, product.partition, want=product.want, gather_batch=few
     )
@@ -182,7 +182,7 @@ def _on_one_device(
     # Scattering into a wide copy of a narrow result is faster, unless few rows are touched, or the
     # entries are sorted anyway.
     narrow = want == "outer" or (
-        want == "inner" and (plan.is_pallas or _touches_few(indices, shape[0]))
+        want == "inner" and (plan.is_pallas or touches_few(indices, shape[0]))
     )
     like = jax.ShapeDtypeStruct(shape, result.dtype if narrow else dtypes.accumulator(result.dtype))
     start = [] if initial is None else [initial.astype(like.dtype)]
@@ -197,7 +197,7 @@ def _merge_batch_axes(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _touches_few(indices: Array, inner_size: int) -> bool:
+def touches_few(indices: Array, inner_size: int) -> bool:
     """Whether there are known to be fewer entries than `inner` has rows."""
     known = not any(map(jax.export.is_symbolic_dim, (indices.size, inner_size)))
     return known and indices.size < inner_size
@@ -245,7 +245,7 @@ def _batch(
         operands = operands._replace(column=jnp.take(operands.column, 0, axes.column))
     only_dense = product.want != "values" and all(axis is None for axis in axes[:3])
     # Either the structure is copied or `inner` is transposed. Pick the smaller of the two.
-    if only_dense and not _touches_few(operands.indices, product.inner_size):
+    if only_dense and not touches_few(operands.indices, product.inner_size):
         result = _batch_as_width(operands, axes, product)
         return result, result.ndim - 2
     return _batch_as_rows(operands, axes, product), 0

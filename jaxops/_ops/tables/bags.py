@@ -129,7 +129,7 @@ def _scatter_add(
 
     args = ids, table, how.plan.recorded(rows)
     # With more ids than rows, the kernel is faster on a float32 copy of the table.
-    in_place = how.plan.implementation == "simd" and ids.size < table.shape[0]
+    in_place = how.plan.implementation == "simd" and contraction.touches_few(ids, table.shape[0])
     if in_place and table.ndim != 2 and sharding.is_local(target.mesh):
         return _without_reshaping(how.plan, add)(*args)
     return sharding.auto_sharded(add, jax.typeof(table).sharding.spec)(*args)
