@@ -13,9 +13,8 @@ from pathlib import Path
 from jaxops._tuning.jobs import Step, Steps
 from jaxops._tuning.pool import DEFAULT_WORKERS
 
-CORE_COUNTS = [
-    count for count in (16, 1, 4, 8, 2) if count <= DEFAULT_WORKERS
-]  # Most useful first.
+# The most useful come first.
+CORE_COUNTS = [count for count in (16, 1, 4, 8, 2) if count <= DEFAULT_WORKERS]
 
 _ROOT = Path(__file__).parents[2]
 _TESTS = ["tests/simd", "tests/recurrent/test_lstm_values.py", "tests/recurrent/test_lstm_rules.py"]

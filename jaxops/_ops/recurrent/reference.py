@@ -34,7 +34,7 @@ class CellOptions(NamedTuple):
     precision: lax.Precision | None
 
 
-class StepValues(NamedTuple):
+class CellStep(NamedTuple):
     """Everything that one step computes."""
 
     i: Array
@@ -76,14 +76,14 @@ def lstm(
     return carry, ys, cs
 
 
-def step(weights: Weights, c: Array, h: Array, x: Array, cell: CellOptions) -> StepValues:
+def step(weights: Weights, c: Array, h: Array, x: Array, cell: CellOptions) -> CellStep:
     """One step, computed in the type of `c`."""
     kernel, recurrent_kernel, bias, peephole = weights
     sums = dot(x, kernel, cell) + dot(h, recurrent_kernel, cell) + bias.astype(c.dtype)[None]
     return apply_gates(sums, c, peephole, cell)
 
 
-def apply_gates(sums: Array, c: Array, peephole: Peephole, cell: CellOptions) -> StepValues:
+def apply_gates(sums: Array, c: Array, peephole: Peephole, cell: CellOptions) -> CellStep:
     """The part of a step that follows the matrix products, whose `sums` are [B, 4H]."""
 
     def gate(x: Array) -> Array:
@@ -104,7 +104,7 @@ def apply_gates(sums: Array, c: Array, peephole: Peephole, cell: CellOptions) ->
     c = clip(f * c + i * g, cell.cell_clip)
     o = gate(peep(o, 2, c))
     activated_c = activate(c)
-    return StepValues(i, f, g, o, c, activated_c, o * activated_c)
+    return CellStep(i, f, g, o, c, activated_c, o * activated_c)
 
 
 def clip(c: Array, bound: float | None) -> Array:

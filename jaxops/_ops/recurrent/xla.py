@@ -38,7 +38,7 @@ _TANH_SCALES: dict[str | None, float] = {"sigmoid": 0.5, "tanh": 1.0}
 _GPU_UNROLLS = 4, 5, 3  # More would save few launches, and take over twice as long to compile.
 
 
-class _Loop(NamedTuple):
+class _ScanOptions(NamedTuple):
     cell: CellOptions
     reverse: bool
     return_cells: bool
@@ -62,7 +62,8 @@ def lstm(
     unroll = _unroll(steps) if platform == "gpu" else 1
     # Without padding, `lax.scan` would compile the remaining steps again, and copy every stack.
     inputs = pad_steps(unroll, x, live, clear)
-    last, *outputs = _lstm(_Loop(cell, reverse, return_cells, unroll), weights, carry, *inputs)
+    loop = _ScanOptions(cell, reverse, return_cells, unroll)
+    last, *outputs = _lstm(loop, weights, carry, *inputs)
     ys, cs = jax.tree.map(lambda a: a[:steps], outputs)
     return last, ys, cs
 
@@ -88,7 +89,7 @@ def _unroll(steps: int) -> int:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _lstm(loop: _Loop, *operands: Any) -> Results:
+def _lstm(loop: _ScanOptions, *operands: Any) -> Results:
     def hoisted(*operands: Any) -> Results:
         return _forward(loop, *operands)[0]
 
@@ -101,7 +102,7 @@ def _lstm(loop: _Loop, *operands: Any) -> Results:
 
 
 def _forward(
-    loop: _Loop, weights: Weights, carry: Carry, x: Inputs, live: Flags, clear: Flags
+    loop: _ScanOptions, weights: Weights, carry: Carry, x: Inputs, live: Flags, clear: Flags
 ) -> tuple[Results, tuple]:
     cell, reverse, return_cells, unroll = loop
     kernel, recurrent_kernel, bias, peephole = weights
@@ -123,7 +124,7 @@ def _forward(
     return (last, _from_bits(ys), cs), (weights, carry[1], x, live, clear, saved)
 
 
-def _backward(loop: _Loop, residuals: tuple, cotangents: Results) -> tuple:
+def _backward(loop: _ScanOptions, residuals: tuple, cotangents: Results) -> tuple:
     cell, reverse, _, unroll = loop
     (kernel, recurrent_kernel, _, peephole), first_h, x, live, clear, saved = residuals
     (dc, dh), dys, dcs = cotangents

@@ -62,9 +62,8 @@ def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Arr
 def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Array) -> Array:
     indices, wide = structure.indices, dtypes.accumulator(sums.dtype)
     one_each = structure.is_bags and indices.shape[1] == 1
-    if (
-        one_each and values is None and outer.dtype == sums.dtype == wide
-    ):  # `outer` holds the terms.
+    outer_is_terms = one_each and values is None and outer.dtype == sums.dtype == wide
+    if outer_is_terms:
         return sums.at[ids.unwrapped(indices[:, 0])].add(outer, mode="drop")
     values = jnp.ones_like(indices, wide) if values is None else values
     add = _add_rows if sums.dtype == wide else _add_merged_rows

@@ -40,7 +40,6 @@ def scatter(ids: Array, table: Array, rows: Array) -> Array:
 def scatter_add(ids: Array, table: Array, rows: Array) -> Array:
     """`table[ids] += rows`, which are at least float32. The sum is rounded once."""
     if table.dtype != rows.dtype:
-        return scatter(
-            ids, table, (gather(ids, table).astype(rows.dtype) + rows).astype(table.dtype)
-        )
+        sums = gather(ids, table).astype(rows.dtype) + rows
+        return scatter(ids, table, sums.astype(table.dtype))
     return table.at[ids].add(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
