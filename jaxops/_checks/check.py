@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxops._checks import dtypes
 from jaxops._checks.debug_check import debug_checked
@@ -27,6 +28,7 @@ _X64_ADVICE = "; for 64-bit integers, call jax.config.update('jax_enable_x64', T
 def array(name: str, value: Any) -> Array:
     """`value` as a JAX array of booleans, integers or real floats."""
     if not isinstance(value, Array):
+        not_masked(name, value)
         integers_fit(name, value)
         try:
             value = jnp.asarray(value)
@@ -48,9 +50,29 @@ def arrays(name: str, values: Any) -> list[Array]:
     return [array(f"{name}[{i}]", x) for i, x in enumerate(values)]
 
 
+def not_masked(name: str, value: Any) -> None:
+    """A conversion would drop the mask, and use the values that it hides."""
+    if _holds(value, np.ma.MaskedArray):
+        raise TypeError(
+            f"{name} must not be a masked array; fill in its missing values with .filled()"
+        )
+
+
+def is_on_host(value: Any) -> bool:
+    """Whether nothing in this pytree is a JAX array yet."""
+    return not _holds(value, Array)
+
+
+def is_known(value: Any) -> bool:
+    """Whether this array can be read now: it is not traced, and no part is in another process."""
+    if isinstance(value, Tracer):
+        return False
+    return not isinstance(value, Array) or value.is_fully_addressable or value.is_fully_replicated
+
+
 def host_integers(value: Any) -> np.ndarray | None:
     """`value` as an exact NumPy array, if it holds integers and is not yet a JAX array."""
-    if _holds_jax_array(value):
+    if _holds(value, Array | np.ma.MaskedArray):
         return None
     try:
         host = np.asarray(value)
@@ -76,7 +98,7 @@ def integers_fit(name: str, value: Any, dtype: np.dtype | None = None) -> None:
     """
     host = host_integers(value)
     if host is None:
-        if isinstance(value, list | tuple) and _holds_jax_array(value):
+        if isinstance(value, list | tuple) and _holds(value, Array):
             for item in value:
                 integers_fit(name, item, dtype)
         return
@@ -89,8 +111,8 @@ def integers_fit(name: str, value: Any, dtype: np.dtype | None = None) -> None:
         raise ValueError(f"{name} holds {outside}, which does not fit {dtype}{advice}")
 
 
-def _holds_jax_array(value: Any) -> bool:
-    return any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+def _holds(value: Any, kind: Any) -> bool:
+    return any(isinstance(leaf, kind) for leaf in jax.tree.leaves(value))
 
 
 def shaped(name: str, value: Any, shape: Shape, meaning: str) -> Array:
@@ -113,6 +135,7 @@ def ranked(name: str, value: Any, axes: Sequence[str]) -> Array:
 def scalar(name: str, value: Any, dtype: np.dtype) -> Array | np.ndarray:
     """A scalar for an array of `dtype`. A host value is cast here, or JAX might round it first."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        not_masked(name, value)
         value = value.item()
     if not isinstance(value, int | float):
         return shaped(name, value, (), "a scalar")
@@ -161,7 +184,7 @@ def steps_within(name: str, lengths: Array, steps: int) -> Array:
     if lengths.dtype.itemsize < 4:  # Too narrow to be compared with any number of steps.
         lengths = lengths.astype(jnp.int32)
     message = f"{name} must be between 0 and {steps}"
-    lengths = debug_checked(lengths, lambda n: (n >= 0) & (n <= steps), message)
+    lengths = debug_checked(lengths, (lengths >= 0) & (lengths <= steps), message)
     time = jnp.arange(steps, dtype=lengths.dtype)
     return time.reshape(steps, *[1] * lengths.ndim) < lengths[None]
 

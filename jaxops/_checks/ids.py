@@ -1,7 +1,8 @@
 """Ids, labels and offsets: the integers that say where to read.
 
-Host values are range-checked before JAX can narrow them. The values of a JAX array are unknown
-while tracing, so they are made harmless, and reported under `checkify`.
+Host values are range-checked before JAX can narrow them, and so is a concrete JAX array wherever a
+bad value would not show in the result. Traced values are made harmless, and reported under
+`checkify`.
 """
 
 from typing import Any
@@ -17,7 +18,10 @@ from jaxops._checks.debug_check import debug_checked
 
 
 def checked(name: str, value: Any, limit: int | None) -> Array:
-    """`value` as int32 ids below `limit`, if there is one. A negative id is padding."""
+    """`value` as int32 ids below `limit`, if there is one. A negative id is padding.
+
+    A JAX array's values go unchecked, so this is for ids that mark the row that they read.
+    """
     host = check.host_integers(value)
     if host is None:
         return _narrow(check.integers(name, value))
@@ -28,6 +32,20 @@ def checked(name: str, value: Any, limit: int | None) -> Array:
     return jnp.asarray(host.astype(np.int32, copy=False))
 
 
+def in_range(name: str, value: Any, limit: int) -> Array:
+    """`checked`, which also reads a concrete JAX array."""
+    if not check.is_on_host(value) and (host := known(value)) is not None:
+        check_below(name, host, limit)
+    return checked(name, value, limit)
+
+
+def known(value: Any) -> np.ndarray | None:
+    """`value` as a NumPy array, if it holds integers that can be read now."""
+    if not all(map(check.is_known, jax.tree.leaves(value))):
+        return None
+    return check.host_integers(value if check.is_on_host(value) else jax.device_get(value))
+
+
 def check_below(name: str, host: np.ndarray, limit: int) -> None:
     """Raise if any of these ids is past the end."""
     if host.size and not jax.export.is_symbolic_dim(limit) and (highest := host.max()) >= limit:
@@ -36,7 +54,7 @@ def check_below(name: str, host: np.ndarray, limit: int) -> None:
 
 def reported(name: str, ids: Array, limit: int) -> Array:
     """Return `ids`. Under `checkify`, report any id past the end."""
-    return debug_checked(ids, lambda ids: ids < limit, f"{name} must be less than {limit}")
+    return debug_checked(ids, ids < limit, f"{name} must be less than {limit}")
 
 
 def unwrapped(ids: Array) -> Array:
@@ -46,7 +64,7 @@ def unwrapped(ids: Array) -> Array:
 
 def offsets(name: str, value: Any, total: int) -> Array:
     """`value` as int32 offsets that ascend from 0 or more to `total` or less."""
-    host = check.host_integers(value)
+    host = known(value)
     if host is not None and host.ndim == 1 and not jax.export.is_symbolic_dim(total):
         if (outside := check.first_outside(host, 0, total)) is not None:
             raise ValueError(f"{name} must be between 0 and {total}, got {outside}")
@@ -61,11 +79,13 @@ def offsets(name: str, value: Any, total: int) -> Array:
 
 def reported_offsets(name: str, offsets: Array, total: int) -> Array:
     """Return `offsets`. Under `checkify`, report any that is out of range or out of order."""
+    message = f"{name} must ascend, between 0 and {total}"
+    return debug_checked(offsets, are_ascending(offsets, total), message)
 
-    def are_valid(offsets: Array) -> Array:
-        return (offsets == repaired(offsets, total)).all()
 
-    return debug_checked(offsets, are_valid, f"{name} must ascend, between 0 and {total}")
+def are_ascending(offsets: Array | np.ndarray, total: int) -> Any:
+    """Whether the offsets ascend from 0 or more to `total` or less."""
+    return (offsets[0] >= 0) & (offsets[:-1] <= offsets[1:]).all() & (offsets[-1] <= total)
 
 
 def segments(offsets: Array, total: int) -> Array:
@@ -73,9 +93,9 @@ def segments(offsets: Array, total: int) -> Array:
 
     It is -1 before the first offset, and the number of segments from the last one on.
     """
-    starts = jnp.zeros_like(offsets, shape=(total,))
+    starts = jnp.zeros_like(offsets, shape=(total + 1,))
     starts = starts.at[repaired(offsets, total)].add(1, mode="drop", indices_are_sorted=True)
-    return jnp.cumsum(starts, dtype=jnp.int32) - 1
+    return jnp.cumsum(starts[:-1], dtype=jnp.int32) - 1
 
 
 def repaired(offsets: Array, total: int) -> Array:

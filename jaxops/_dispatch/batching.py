@@ -11,10 +11,11 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxops._dispatch.derivatives import jvp_of_nonzero
 from jaxops._dispatch.guard import ClosedJaxpr, Function, PyTree
+from jaxops._dispatch.primitives import register_batching
 
 
 def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_axes: tuple) -> Any:
@@ -64,7 +65,8 @@ def _differentiate(
 _call_p = Primitive("jaxops_batched")
 _call_p.multiple_results = True
 _call_p.def_impl(_evaluate)
+_call_p.to_lojax = _evaluate  # The body may hold JAX's "high" primitives, which are expanded early.
 _call_p.def_effectful_abstract_eval(lambda *types, body, batch: (body.out_avals, body.effects))
 mlir.register_lowering(_call_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_call_p] = _differentiate
-batching.primitive_batchers[_call_p] = lambda operands, axes, body, batch: batch(operands, axes)
+register_batching(_call_p, lambda operands, axes, body, batch: batch(operands, axes))

@@ -9,7 +9,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax import Array
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+
+from jaxops._dispatch.primitives import register_batching
 
 Implementation = Literal["xla", "simd", "pallas", "interpret"]
 CpuImplementation = Literal["xla", "simd"]  # Of an operation whose only kernel is for CPUs,
@@ -96,4 +98,4 @@ ad.primitive_jvps[_choice_p] = lambda xs, dxs, choice, derivative: (
     *dxs,
 )
 ad.primitive_transposes[_choice_p] = lambda cotangent, x, **_: [cotangent]
-batching.primitive_batchers[_choice_p] = lambda xs, axes, **p: (_choice_p.bind(*xs, **p), *axes)
+register_batching(_choice_p, lambda xs, axes, **p: (_choice_p.bind(*xs, **p), *axes))

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxops._dispatch.guard import ClosedJaxpr, Function, Guard, PyTree, guarded
+from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.sharding import vary_alike
 
 
@@ -80,22 +81,50 @@ def linear(kernel: Function, plain: Function) -> Function:
     """
 
     def run(fixed: PyTree, *xs: Array) -> PyTree:
-        traced, like = jax.make_jaxpr(lambda *args: kernel(*args), return_shape=True)(fixed, *xs)
-        types = [jax.typeof(x) for x in xs]
-
-        def transpose(fixed: PyTree, cotangents: PyTree) -> PyTree:
-            return jax.linear_transpose(functools.partial(plain, fixed), *types)(cotangents)
-
-        rules = _Rules(
-            evaluate=lambda *args: jaxpr_as_fun(traced)(*jax.tree.leaves(args)),
-            differentiate=lambda fixed, xs: with_jvp(fixed, *xs),
-            transpose=transpose,
-        )
-        return _linear_map(rules, fixed, xs, like=like, traced=traced)
+        return _apply_linear(kernel, with_jvp, _transposed(plain, xs), fixed, xs)
 
     with_jvp = jax.custom_jvp(run)  # The kernel computes the value under a derivative too.
     with_jvp.defjvp(lambda args, tangents: (run(*args), jax.jvp(plain, args, tangents)[1]))
     return lambda *args: run(*vary_alike(args))
+
+
+def unchecked(function: Function) -> Function:
+    """Return `function(index, *xs)`, linear in `xs`, hidden from `checkify` with its derivatives.
+
+    `checkify` reports a padding id even in the mode "drop", and fails on the gradient of
+    `take_along_axis`.
+    """
+
+    def run(index: PyTree, *xs: PyTree) -> PyTree:
+        return _apply_linear(function, with_jvp, unchecked(_transposed(function, xs)), index, xs)
+
+    def jvp_rule(args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
+        if any(x.dtype == jax.float0 for x in jax.tree.leaves(tangents[1:])):
+            return run(*args), jax.jvp(function, args, tangents)[1]  # Zeros, for integers.
+        return run(*args), run(args[0], *tangents[1:])
+
+    with_jvp = jax.custom_jvp(run)
+    with_jvp.defjvp(jvp_rule)
+    return lambda *args: run(*vary_alike(args))
+
+
+def _transposed(function: Function, xs: PyTree) -> Function:
+    types = jax.tree.map(jax.typeof, xs)
+    return lambda fixed, cotangents: jax.linear_transpose(
+        functools.partial(function, fixed), *types
+    )(cotangents)
+
+
+def _apply_linear(
+    function: Function, with_jvp: Function, transpose: Function, fixed: PyTree, xs: PyTree
+) -> PyTree:
+    traced, like = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(fixed, *xs)
+    rules = _Rules(
+        evaluate=lambda *args: jaxpr_as_fun(traced)(*jax.tree.leaves(args)),
+        differentiate=lambda fixed, xs: with_jvp(fixed, *xs),
+        transpose=transpose,
+    )
+    return _linear_map(rules, fixed, xs, like=like, traced=traced)
 
 
 def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
@@ -239,4 +268,4 @@ _linear_map_p.def_effectful_abstract_eval(
 mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
 ad.primitive_jvps[_linear_map_p] = _differentiate
 ad.primitive_transposes[_linear_map_p] = _transpose
-batching.primitive_batchers[_linear_map_p] = _batch
+register_batching(_linear_map_p, _batch)

@@ -16,8 +16,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jax.sharding import ManualAxisType
+
+from jaxops._dispatch.primitives import register_batching
 
 PyTree = Any
 Function = Callable[..., PyTree]
@@ -95,4 +97,4 @@ _guard_p.is_high = lambda *types, **params: False
 _guard_p.def_impl(lambda *operands, kernel, guard: jaxpr_as_fun(kernel)(*operands))
 _guard_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_guard_p, _lower)
-batching.primitive_batchers[_guard_p] = _batch
+register_batching(_guard_p, _batch)

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes
 
@@ -33,7 +34,8 @@ def auto_sharded(function: Function, out_specs: PyTree = REPLICATED) -> Function
             return bound(*args)
         out_sharding = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs)
         with jax.sharding.use_abstract_mesh(mesh):
-            return auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out_sharding)(*args)
+            run = auto_axes(bound, axes=mesh.explicit_axes, out_sharding=out_sharding)
+            return run(*jax.tree.map(_onto_mesh, args))
 
     return wrapped
 
@@ -50,6 +52,8 @@ def per_device(function: Function, in_specs: PyTree, out_specs: PyTree) -> Funct
             return auto_sharded(function, out_specs)(*args)
         if mesh.explicit_axes:
             shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), in_specs)
+            with jax.sharding.use_abstract_mesh(mesh):
+                args = jax.tree.map(_onto_mesh, args)
             args = jax.tree.map(lambda to, tree: jax.reshard(tree, to), shardings, args)
         return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
 
@@ -162,6 +166,16 @@ def vary_alike(tree: PyTree) -> PyTree:
         return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
+
+
+def _onto_mesh(x: Array) -> Array:
+    """`x`, typed with the ambient mesh if it was made outside one.
+
+    A reshard would transpose to one onto no mesh, which fails under a sharded `vmap`.
+    """
+    if jax.typeof(x).sharding.mesh.empty and jnp.issubdtype(jax.typeof(x).dtype, jnp.floating):
+        return x * jnp.ones_like(x, shape=())
+    return x
 
 
 def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:

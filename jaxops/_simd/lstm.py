@@ -110,7 +110,7 @@ def lstm(
     kernel, recurrent_kernel, bias, peephole = weights
     if cell.forget_bias:
         offsets = np.array([0, cell.forget_bias, 0, 0], np.float32)
-        bias = bias + np.repeat(offsets, len(recurrent_kernel))
+        bias = bias.astype(jnp.float32) + np.repeat(offsets, len(recurrent_kernel))
     inputs = _Inputs((kernel, recurrent_kernel, bias, peephole), carry, x, live, clear)
     return _lstm(_Static(config, return_cells, tuple(attributes.items())), inputs)
 

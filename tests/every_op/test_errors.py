@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxops
+from tests.support.every_op import CALLS
 
 pytestmark = pytest.mark.version_independent
 
@@ -90,3 +91,33 @@ def test_wrong_value(message, call):
 def test_wrong_type(message, call):
     with pytest.raises(TypeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_masked_array_is_refused_in_every_position(name):
+    """A conversion would read the values that the mask hides."""
+    function, args = CALLS[name].function, CALLS[name].args
+    for i, x in enumerate(args):
+        with pytest.raises((TypeError, ValueError), match="masked array"):
+            jax.eval_shape(
+                lambda i=i, x=x: function(*args[:i], np.ma.array(x, mask=True), *args[i + 1 :])
+            )
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: jaxops.embedding_lookup(X, [m, m]),
+        lambda m: jaxops.embedding_lookup(X, [0, m[1]]),
+        lambda m: jaxops.relu([m, m]),
+        lambda m: jaxops.fill_any_like(X, m[1]),
+        lambda m: jaxops.sequence_softmax(X[0], m),
+        lambda m: jaxops.CSR.from_coo(None, m, [0, 0], (2, 2)),
+        lambda m: jaxops.CSR.from_coo(m, [0, 0], [0, 0], (2, 2)),
+        lambda m: jaxops.CSR.fromdense(m[None]),
+        lambda m: jaxops.CSR(None, m, [0, 2], (1, 2)),
+    ],
+)
+def test_so_is_one_in_a_list_or_a_sparse_matrix(call):
+    with pytest.raises(TypeError, match="must not be a masked array"):
+        call(np.ma.array([0, 1], mask=[0, 1]))

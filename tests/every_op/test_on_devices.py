@@ -1,7 +1,6 @@
-"""Every public operation on a mesh, and in an export. One program for all is much the cheapest."""
+"""Every public operation on a mesh, and in an export."""
 
 import functools
-import inspect
 import pickle
 import subprocess
 import sys
@@ -14,37 +13,30 @@ from jax import P
 from jax.sharding import AxisType
 
 import jaxops
-from tests.support.every_op import CALLS, LABELS, PROBS, X, with_gradients
+from tests.support.every_op import (
+    ARGS,
+    CALLS,
+    LABELS,
+    PROBS,
+    X,
+    assert_leaves_close,
+    call_all,
+    on_one_device,
+    with_gradients,
+)
 from tests.support.matrix_cases import normal
 from tests.support.meshes import MESH_TYPES, exchanged, make_mesh
 from tests.support.programs import QUICK, quick_jit
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
 
-ARGS = {name: call.args for name, call in CALLS.items()}
 BY_BATCH = {
     name: (P("a"),) * len(call.batched) + (P(),) * len(call.shared) for name, call in CALLS.items()
 }
 # These calls build a sparse matrix from the batch, which has no axis to shard, or use `vmap`.
-GATHERING = {"embedding_scatter_add", "sampled_matmul", "sequence_softmax"} | {
+GATHERING = {"embedding_scatter_add", "sampled_matmul", "sequence_softmax", "update_rows"} | {
     name for name in CALLS if name.startswith("sparse_")
 }
-
-
-def call_all(args):
-    return {name: CALLS[name].function(*args[name]) for name in args}
-
-
-@functools.cache
-def on_one_device():
-    return jax.device_get(quick_jit(with_gradients(call_all))(ARGS))
-
-
-def assert_leaves_close(found, expected):
-    def check(path, x, y):
-        np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-5, err_msg=str(path), strict=True)
-
-    jax.tree.map_with_path(check, found, expected)
 
 
 def check_calls(names, specs, function=call_all):
@@ -58,14 +50,6 @@ def check_calls(names, specs, function=call_all):
     found = compiled(args)
     assert_leaves_close(found, tuple(map(chosen, on_one_device())))
     return found[0], compiled.as_text()
-
-
-def test_no_operation_is_left_out():
-    functions = {name for name in jaxops.__all__ if inspect.isfunction(getattr(jaxops, name))}
-    # The last has no gradient, and its tests on a mesh are in tests/tables.
-    others = {"explain", "hash_ids", "lstm_init", "lstm_zero_carry", "update_rows"}
-    assert functions - others == set(CALLS)
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(on_one_device()[1]))
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
@@ -92,6 +76,22 @@ def test_automatic_axes_may_shard_the_last_two_axes_of_everything():
     specs = jax.tree.map(lambda x: P(*[None] * (x.ndim - 2), *("a", "b")[-x.ndim :]), ARGS)
     with jax.set_mesh(make_mesh(AxisType.Auto, a=2, b=2)):
         check_calls(CALLS, specs)
+
+
+@pytest.mark.parametrize("spec", [P("a"), P(None, "a")], ids=str)
+def test_a_gradient_for_each_example_with_weights_made_outside_the_mesh(spec):
+    """Either the mapped axis is sharded, or the batch inside it."""
+    shared = {name: jax.device_put(call.shared) for name, call in CALLS.items()}
+
+    @functools.partial(jax.vmap, in_axes=(0, None))
+    def run(batched, shared):
+        return with_gradients(call_all)({name: batched[name] + shared[name] for name in CALLS})
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit, a=2)):
+        batched = {name: call.batched for name, call in CALLS.items()}
+        batched = jax.tree.map(lambda x: jax.device_put(np.stack([x, x]), spec), batched)
+        found = jax.device_get(quick_jit(run)(batched, shared))
+    assert_leaves_close(jax.tree.map(lambda x: x[1], found), on_one_device())
 
 
 def _batch_fc(x, w, b):

@@ -131,9 +131,11 @@ def test_types_promote(data, dense, expected):
 
 def test_64_bit_values_are_exact_and_64_bit_indices_do_not_wrap():
     with jax.enable_x64():
-        s = CSR([2**40 + 1, 5], jnp.array([0, 2**32]), jnp.array([0, 1, 2]), (2, 1))
-        assert (s.T @ np.array([3, 1])).tolist() == [3 * 2**40 + 3]
-        assert (s @ np.array([1 + 2.0**-12])).tolist()[0] == (2**40 + 1) * (1 + 2.0**-12)
+        build = jax.jit(lambda indices: CSR([2**40 + 1, 5], indices, [0, 1, 2], (2, 1)))
+        assert (build(np.array([0, -(2**32)])).T @ np.array([3, 1])).tolist() == [3 * 2**40 + 3]
+        s = build(np.array([0, 2**32]))
+        expected = [(2**40 + 1) * (1 + 2.0**-12), np.nan]
+        np.testing.assert_array_equal(s @ np.array([1 + 2.0**-12]), expected)
         with pytest.raises(
             ValueError, match=r"implementation='simd' cannot run this sparse_matmul"
         ):

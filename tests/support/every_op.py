@@ -1,14 +1,20 @@
-"""One small call of every public operation on arrays, for the tests that must leave none out."""
+"""One small call of every public operation on arrays, for the tests that must leave none out.
 
+The inputs are valid, but have what trips a careless implementation: padding, and empty rows.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxops
 from tests.support.matrix_cases import normal
+from tests.support.programs import quick_jit
 
 BATCH = 8
 
@@ -31,8 +37,8 @@ def with_gradients(function):
     def run(args):
         def loss(args):
             results = function(args)
-            floats = [y for y in jax.tree.leaves(results) if y.dtype.kind == "f"]
-            return sum(jnp.sum(y * y) for y in floats), results
+            floats = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
+            return sum(jnp.sum(y * y).astype("float32") for y in floats), results
 
         grads, results = jax.grad(loss, has_aux=True, allow_int=True)(args)
         return results, jax.tree.map(lambda g: None if g.dtype == jax.float0 else g, grads)
@@ -44,12 +50,19 @@ X, CUBE, STATE = normal(BATCH, 6), normal(BATCH, 2, 6), normal(BATCH, 2)
 PROBS = 0.5 + 0.4 * np.tanh(X)
 LABELS, LENGTHS = np.int32([5, -1, 0, 3, 1, 1, 4, 2]), np.int32([2, 0, 1, 2, 2, 1, 0, 2])
 IDS, TABLE = np.arange(2 * BATCH, dtype=np.int32).reshape(BATCH, 2) * 3 % 11 - 1, normal(10, 6)
+EMPTY = np.arange(BATCH)[:, None] == 1
 WEIGHTS = normal(6, 8), normal(2, 8), normal(8)
 BLOCK_WEIGHTS = normal(8, 8), normal(8)
 
 
 def _lstm(x, lengths, *weights):
     return jaxops.lstm(jaxops.LSTMWeights(*weights), x, seq_lengths=lengths)
+
+
+def _lstm_with_options(x, mask, peephole, *weights):
+    options = {"forget_bias": 1.0, "cell_clip": 0.5, "reverse": True, "checkpoint_every": 2}
+    weights = jaxops.LSTMWeights(*weights, peephole)
+    return jaxops.lstm(weights, x, mask=mask[..., 0], resets=mask[..., 1], **options)
 
 
 def _stacked_lstm(x, lengths, *weights):
@@ -65,12 +78,12 @@ def _lstm_block_time_loop(x, c, w, b):
 
 
 def _sequence_softmax(x):
-    return jax.vmap(jaxops.sequence_softmax, (0, None))(x, np.int32([0, 2, 6]))
+    return jax.vmap(jaxops.sequence_softmax, (0, None))(x, np.int32([0, 2, 2, 5]))
 
 
 def _sparse(dense):
     """A matrix with a row for each example, as a device would build from its part of a batch."""
-    return jaxops.CSR.fromdense(jnp.where(dense > -0.5, dense, 0), capacity=dense.size)
+    return jaxops.CSR.fromdense(dense * (dense > -0.5).astype(dense.dtype), capacity=dense.size)
 
 
 def _sampled_matmul(a, b):
@@ -79,6 +92,18 @@ def _sampled_matmul(a, b):
 
 def _embedding_scatter_add(ids, rows, table):
     return jax.vmap(jaxops.embedding_scatter_add, (None, 0, 0))(table, ids, rows)
+
+
+def _update_rows(ids, rows, table):
+    tx = optax.adagrad(0.1)
+    table, _ = jaxops.update_rows(tx, table, tx.init(table.astype("float32")), ids, rows)
+    return jaxops.embedding_lookup(table, ids)
+
+
+def _sparse_methods(x, w):
+    s = _sparse(x).tocsc()
+    again = jaxops.CSR.from_coo(*s.to_coo(), s.shape, capacity=s.capacity + 1)
+    return again.todense(), s.sum(1), s @ w
 
 
 CALLS = {
@@ -95,11 +120,16 @@ CALLS = {
     "classification_error": Call(lambda *args: jaxops.classification_error(*args, 3), (X, LABELS)),
     "col2vol": Call(lambda x: jaxops.col2vol(x, (1, 1, 2, 4), (1, 1, 2)), (CUBE,)),
     "concat": Call(lambda x, y: jaxops.concat([x, y], 1), (X, STATE)),
-    "cosine_similarity": Call(jaxops.cosine_similarity, (X, PROBS)),
+    "cosine_similarity": Call(jaxops.cosine_similarity, (X * ~EMPTY, PROBS)),
     "cross_entropy": Call(jaxops.cross_entropy, (PROBS, LABELS)),
     "cross_entropy_with_logits": Call(jaxops.cross_entropy_with_logits, (X, LABELS)),
     "embedding_bag": Call(
         lambda ids, w, table: jaxops.embedding_bag(table, ids, weights=w), (IDS, STATE), (TABLE,)
+    ),
+    "embedding_bag's mean": Call(
+        lambda ids, table: jaxops.embedding_bag(table, ids, combiner="mean"),
+        (np.where(EMPTY, -1, IDS),),
+        (TABLE,),
     ),
     "embedding_lookup": Call(lambda ids, t: jaxops.embedding_lookup(t, ids), (IDS,), (TABLE,)),
     "embedding_scatter_add": Call(_embedding_scatter_add, (IDS, CUBE), (TABLE,)),
@@ -107,6 +137,9 @@ CALLS = {
     "fill_zeros_like": Call(jaxops.fill_zeros_like, (X,)),
     "linear": Call(jaxops.linear, (X,)),
     "lstm": Call(_lstm, (CUBE, LENGTHS), WEIGHTS),
+    "lstm with options": Call(
+        _lstm_with_options, (normal(BATCH, 3, 6), normal(BATCH, 3, 2) > 0), (normal(3, 2), *WEIGHTS)
+    ),
     "lstm_block_cell": Call(
         lambda x, c, w, b: jaxops.lstm_block_cell(x, c, c, w, b), (X, STATE), BLOCK_WEIGHTS
     ),
@@ -121,14 +154,35 @@ CALLS = {
     "sampled_matmul": Call(_sampled_matmul, (X,), (normal(6, 6),)),
     "sequence_softmax": Call(_sequence_softmax, (X,)),
     "sigmoid": Call(jaxops.sigmoid, (X,)),
-    "softmax": Call(lambda x, where: jaxops.softmax(x, where=where), (X, X > -1)),
+    "softmax": Call(lambda x, where: jaxops.softmax(x, where=where), (X, (X > -1) & ~EMPTY)),
     "sparse_add_stored": Call(
         lambda x, bias: jaxops.sparse_add_stored(_sparse(x), bias).todense(), (X,), (X[0],)
     ),
     "sparse_matmul": Call(lambda x, w: (x @ _sparse(w), _sparse(x) @ w), (X,), (normal(6, 2),)),
+    "sparse_matrix methods": Call(_sparse_methods, (X,), (normal(6, 2),)),
     "sparse_top_k": Call(lambda x: jaxops.sparse_top_k(_sparse(abs(x)), 2), (X,)),
     "stacked_lstm": Call(_stacked_lstm, (CUBE, LENGTHS), WEIGHTS),
     "tanh": Call(jaxops.tanh, (X,)),
     "top_k": Call(lambda x: jaxops.top_k(x, 2), (CUBE,)),
+    "update_rows": Call(jax.vmap(_update_rows, (0, 0, None)), (IDS, CUBE), (TABLE,)),
     "vol2col": Call(lambda x: jaxops.vol2col(x, (1, 2, 2)), (normal(BATCH, 2, 2, 2, 4),)),
 }
+ARGS = {name: call.args for name, call in CALLS.items()}
+
+
+def call_all(args):
+    """One program for all is much the cheapest to compile."""
+    return {name: CALLS[name].function(*args[name]) for name in args}
+
+
+@functools.cache
+def on_one_device():
+    """The results and the gradients under JAX's default settings."""
+    return jax.device_get(quick_jit(with_gradients(call_all))(ARGS))
+
+
+def assert_leaves_close(found, expected):
+    def check(path, x, y):
+        np.testing.assert_allclose(x, y, rtol=2e-5, atol=2e-5, err_msg=str(path), strict=True)
+
+    jax.tree.map_with_path(check, found, expected)

@@ -5,6 +5,7 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.stats
 
@@ -23,8 +24,9 @@ def as_documented(value, num_rows, seed):
         return x ^ x >> 31
 
     assert mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's well-known first output.
-    if isinstance(value, str):
-        value = zlib.crc32(value.encode()) << 32 | zlib.adler32(value.encode())
+    if isinstance(value, str | bytes):
+        text = value.encode() if isinstance(value, str) else value
+        value = zlib.crc32(text) << 32 | zlib.adler32(text)
     return mix(value % 2**64 ^ mix(seed % 2**64)) % num_rows
 
 
@@ -69,7 +71,10 @@ def test_regular_values_spread_evenly_and_seeds_are_unrelated(spell):
     [
         (np.array([1.0]), 9, TypeError, "values must hold integers or strings, got dtype float64"),
         ([1, "1"], 9, TypeError, "only integers or only strings, got int and str"),
-        (["a", None], 9, TypeError, "got NoneType and str"),
+        (["a", None], 9, ValueError, "values must have none missing"),
+        (np.array([1, np.nan], np.float32), 9, ValueError, "values must have none missing"),
+        (np.array(["a", None], np.dtypes.StringDType(na_object=None)), 9, ValueError, "missing"),
+        (np.ma.array([1, 2], mask=[0, 1]), 9, TypeError, "values must not be a masked array"),
         ([[1], [2, 3]], 9, TypeError, "got list"),
         ([True], 9, TypeError, "got bool"),
         ([2**64], 9, ValueError, "values must fit 64 bits"),
@@ -80,6 +85,22 @@ def test_regular_values_spread_evenly_and_seeds_are_unrelated(spell):
 def test_bad_input(values, num_rows, error, message):
     with pytest.raises(error, match=message):
         hash_ids(values, num_rows)
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "string", "category", object])
+def test_a_null_in_a_pandas_column_is_called_missing(dtype):
+    values = ["1", "2"] if dtype == "string" else [1, 2]
+    np.testing.assert_array_equal(
+        hash_ids(pd.Series(values, dtype=dtype), 99), hash_ids(values, 99)
+    )
+    with pytest.raises(ValueError, match="values must have none missing"):
+        hash_ids(pd.Series([*values, pd.NA], dtype=dtype), 99)
+
+
+def test_half_a_surrogate_pair_has_a_row_of_its_own():
+    found = hash_ids(["great \ud83d", "great \ud83e", "great "], 10**6).tolist()
+    assert found[0] == as_documented(b"great \xed\xa0\xbd", 10**6, 0)
+    assert len(set(found)) == 3
 
 
 def test_a_traced_array_is_refused():

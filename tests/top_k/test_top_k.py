@@ -37,7 +37,8 @@ def kernel_inputs(text):
 
 
 def errors(scores, labels, k):
-    return (ranking(scores)[..., :k] != labels[..., None]).all(-1).astype(np.float32)
+    is_nan = np.isnan(np.take_along_axis(scores.astype(np.float32), labels[..., None], -1)[..., 0])
+    return ((ranking(scores)[..., :k] != labels[..., None]).all(-1) | is_nan).astype(np.float32)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32, np.float64, jnp.bfloat16])
@@ -265,6 +266,12 @@ def test_classification_error_ranks_as_top_k_does(dtype, classes):
     with jax.numpy_rank_promotion("raise"):
         found = jaxops.classification_error(scores, labels, 3)
     np.testing.assert_array_equal(found, errors(scores, labels, 3), strict=True)
+
+
+@pytest.mark.parametrize("nan", [np.nan, -np.nan])
+def test_a_label_whose_score_is_nan_is_an_error(nan):
+    scores = np.float32([[nan, nan, nan], [1, nan, 0], [nan, nan, nan]])
+    assert jaxops.classification_error(scores, [0, 1, -1], 3).tolist() == [1, 1, 0]
 
 
 @pytest.mark.parametrize(("k", "real"), [(0, 1), (1, 1), (3, 0)])

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._checks import dtypes
+from jaxops._checks import dtypes, indexing
 from jaxops._dispatch import sharding
 from jaxops._dispatch.derivatives import differentiate_as
 from jaxops._dispatch.plan import Offer, Plan
@@ -74,7 +74,7 @@ def _with_xla(x: Array, kind: Extremum, axes: Axes) -> Array:
     one_pass = functools.partial(jnp.max if kind == "max" else jnp.min, axis=axes)
 
     def two_passes(x: Array) -> Array:
-        return jnp.where(jnp.isnan(x).any(axes), jnp.nan, one_pass(x))
+        return indexing.replace_bad(jnp.isnan(x).any(axes), one_pass(x))
 
     def on_cpu(x: Array) -> Array:
         if not _along_long_rows(x, axes):

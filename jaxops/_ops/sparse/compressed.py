@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxops._checks import dtypes, ids
 from jaxops._checks.check import INT32_MAX
 from jaxops._checks.debug_check import debug_checked
-from jaxops._ops.sparse.structure import Structure, coordinates
+from jaxops._ops.sparse.structure import Structure, coordinates, is_broken
 
 LEAVES = ("data", "indices", "indptr")
 
@@ -91,18 +91,44 @@ def as_terms(values: Array) -> Array:
 
 def structure_of(matrix: Compressed) -> Structure:
     """The structure, with any fault in it reported to `checkify`."""
-    inner_size = matrix._outer_first(matrix.shape)[1]
+    message = f"indptr must ascend from 0 to at most {matrix.capacity}"
+    indptr = debug_checked(matrix.indptr, ~is_broken(matrix.indptr, matrix.capacity), message)
+    message = f"indices must be less than {_inner_size(matrix)}"
+    return Structure(debug_checked(matrix.indices, ~is_past_the_end(matrix), message), indptr)
 
-    def fit(indices: Array, indptr: Array) -> Array:
-        return (indices < inner_size) | (jnp.arange(indices.size, dtype=jnp.int32) >= indptr[-1])
 
-    indptr = ids.reported_offsets("indptr", matrix.indptr, matrix.capacity)
-    message = f"indices must be less than {inner_size}"
-    return Structure(debug_checked(matrix.indices, fit, message, indptr), indptr)
+def is_past_the_end(matrix: Compressed) -> Array:
+    """For each entry, whether it is in use and has an index that is too high."""
+    in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < matrix.indptr[-1]
+    return in_use & (matrix.indices >= _inner_size(matrix))
+
+
+def loses_entries(matrix: Compressed) -> Array:
+    """Whether an entry did not fit when the matrix was built, or does not fit it now."""
+    return is_broken(matrix.indptr, matrix.capacity) | is_past_the_end(matrix).any()
+
+
+def check_whole(name: str, matrix: Compressed, *operands: Any) -> None:
+    """Raise if a concrete matrix loses entries, unless an operand is a float: NaN then shows it."""
+    if any(x is not None and jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
+        return
+    indices, indptr = ids.known(matrix.indices), ids.known(matrix.indptr)
+    if indices is None or indptr is None:
+        return
+    if is_broken(indptr, indices.size):
+        raise ValueError(
+            f"{name} lost entries when it was built under jit: its capacity was too small, or an "
+            "index or an offset was out of range"
+        )
+    ids.check_below(f"the indices of {name}", indices[: indptr[-1]], _inner_size(matrix))
 
 
 def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
     """Each entry's position. It is (INT32_MAX, INT32_MAX) unless that lies in the matrix."""
     outer, inner = coordinates(structure_of(matrix))
-    inside = inner < matrix._outer_first(matrix.shape)[1]
+    inside = inner < _inner_size(matrix)
     return matrix._outer_first([jnp.where(inside, x, INT32_MAX) for x in (outer, inner)])
+
+
+def _inner_size(matrix: Compressed) -> int:
+    return matrix._outer_first(matrix.shape)[1]

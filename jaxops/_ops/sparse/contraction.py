@@ -29,7 +29,7 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import partitioning, sharding
@@ -37,6 +37,7 @@ from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.lookup import Rule
 from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan, choose
+from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
 from jaxops._ops.sparse.sharded import Operands
@@ -292,4 +293,4 @@ _contract_p.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_contract_p, mlir.lower_fun(_evaluate, multiple_results=False))
 ad.primitive_jvps[_contract_p] = _differentiate
 ad.primitive_transposes[_contract_p] = _transpose
-batching.primitive_batchers[_contract_p] = _batch
+register_batching(_contract_p, _batch)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, dtypes, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.sharding import auto_sharded
@@ -31,6 +31,7 @@ def sparse_add_stored(s: Matrix, dense: ArrayLike) -> Matrix:
     pairs = zip(reversed(dense.shape), reversed(s.shape), strict=False)
     if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
         raise ValueError(f"dense must broadcast to {s.shape}, the shape of s, got {dense.shape}")
+    compressed.check_whole("s", s, s.data, dense)
     return compressed.with_data(s, _add_stored(s, dense))
 
 
@@ -46,8 +47,12 @@ def _add_stored(s: Compressed, dense: Array) -> Array:
     is_first = jnp.zeros_like(order, bool).at[order].set(structure.is_first(*position))
     # Wide, because the gradient of a broadcast operand is a long sum.
     wide = jnp.atleast_2d(dense).astype(dtypes.accumulator(dtype))
-    sums = values.astype(wide.dtype) + wide.at[rows, cols].get(mode="clip")
-    return jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
+    sums = (
+        values.astype(wide.dtype)
+        + wide[jnp.minimum(rows, wide.shape[0] - 1), jnp.minimum(cols, wide.shape[1] - 1)]
+    )
+    sums = jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
+    return indexing.spoil(compressed.loses_entries(s), sums)
 
 
 def sparse_top_k(s: Compressed, k: int) -> tuple[Array, Array]:
@@ -66,26 +71,24 @@ def sparse_top_k(s: Compressed, k: int) -> tuple[Array, Array]:
     """
     k = check.integer("k", k, at_least=0)
     check.within_int32("k", k)
-    return _top_k(compressed.checked("s", s), k=k)
+    s = compressed.checked("s", s)
+    compressed.check_whole("s", s, s)
+    return _top_k(s, k=k)
 
 
 @functools.partial(jax.jit, static_argnames="k")
 @auto_sharded
 def _top_k(s: Compressed, *, k: int) -> tuple[Array, Array]:
     values = record_no_kernel("sparse_top_k", compressed.values_of(s))
-    best = jnp.full((s.shape[0], k), dtypes.extremes(s.dtype)[0])
-    columns = jnp.full((s.shape[0], k), -1, jnp.int32)
-    if best.size == 0 or s.capacity == 0:
-        return best, columns
     values, rows, cols = _merge_repeats(values, *compressed.rows_and_columns(s))
     entry = jnp.arange(s.capacity, dtype=jnp.int32)
     # The sort is stable, and the columns were in order.
     rows, _, order = lax.sort((rows, ~order_keys(lax.stop_gradient(values)), entry), num_keys=2)
-    rank = entry - structure.count_offsets(rows, s.shape[0]).at[rows].get(mode="clip")
-    return (
-        best.at[rows, rank].set(values[order], mode="drop"),
-        columns.at[rows, rank].set(cols[order], mode="drop"),
-    )
+    offsets = structure.count_offsets(rows, s.shape[0])
+    places = offsets[:-1, None] + jnp.arange(k, dtype=jnp.int32)[None]
+    chosen = (indexing.read(order, (jnp.where(places < offsets[1:, None], places, -1),), -1),)
+    best = indexing.read(values, chosen, dtypes.extremes(s.dtype)[0])
+    return indexing.spoil(compressed.loses_entries(s), best), indexing.read(cols, chosen, -1)
 
 
 def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Array, Array]:
@@ -94,5 +97,5 @@ def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Arra
     is_first, values = structure.is_first(rows, cols), values[order]
     first = lax.cummax(jnp.where(is_first, jnp.arange(rows.size, dtype=jnp.int32), 0))
     wide = compressed.as_terms(values)
-    sums = wide.at[jnp.where(is_first, INT32_MAX, first)].add(wide, mode="drop")
+    sums = indexing.add(wide, (jnp.where(is_first, -1, first),), wide)
     return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols

@@ -12,7 +12,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, dtypes, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import auto_sharded
 from jaxops._display import brief
@@ -21,11 +21,14 @@ from jaxops._ops.sparse.compressed import (
     LEAVES,
     Compressed,
     as_terms,
+    check_whole,
     checked,
+    loses_entries,
     rows_and_columns,
     values_of,
 )
 from jaxops._ops.sparse.products import sparse_matmul
+from jaxops._ops.sparse.structure import is_broken
 
 
 class _Matrix(Compressed):
@@ -37,19 +40,20 @@ class _Matrix(Compressed):
         self, data: ArrayLike | None, indices: ArrayLike, indptr: ArrayLike, shape: tuple[int, int]
     ) -> None:
         shape = building.checked_shape(shape)
-        leaves = building.checked_leaves(data, indices, indptr, *self._outer_first(shape))
+        check_all = functools.partial(building.checked_leaves, sizes=self._outer_first(shape))
+        leaves = building.uploaded(building.checked_arrays(check_all, data, indices, indptr))
         vars(self).update(zip(LEAVES, leaves, strict=True), shape=shape)
 
     @classmethod
     def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
         """The nonzero elements of a matrix, NaN included.
 
-        Under `jit`, `capacity` is required. If it then proves too small, `checkify` reports it, and
-        float values become NaN.
+        Under `jit`, `capacity` is required. If it then proves too small, every float that is
+        computed from the matrix is NaN.
         """
-        dense = check.ranked("dense", dense, ("rows", "columns"))
-        shape = building.checked_shape(dense.shape)
-        return cls._of(shape, building.from_dense(dense.T if cls._outer_axis else dense, capacity))
+        (x,) = building.checked_arrays(building.checked_dense, dense)
+        shape = building.checked_shape(x.shape)
+        return cls._of(shape, building.from_dense(x.T if cls._outer_axis else x, capacity))
 
     @classmethod
     def from_coo(
@@ -63,7 +67,8 @@ class _Matrix(Compressed):
     ) -> Self:
         """From triplets in any order. Repeated ones are kept, and negative ones are padding."""
         shape = building.checked_shape(shape)
-        data, *where = building.checked_triplets(data, rows, cols, shape)
+        check_all = functools.partial(building.checked_triplets, shape=shape)
+        data, *where = building.checked_arrays(check_all, data, rows, cols)
         (outer, inner), sizes = cls._outer_first(where), cls._outer_first(shape)
         spare = building.count_spare(capacity, outer.size)
         return cls._of(shape, building.from_triplets(data, outer, inner, sizes=sizes, spare=spare))
@@ -78,22 +83,23 @@ class _Matrix(Compressed):
         shape = building.checked_shape(matrix.shape)
         matrix = matrix.asformat(cls.__name__.lower())
         data, indices = (x[: matrix.nnz] for x in (matrix.data, matrix.indices))
-        spare = building.count_spare(capacity, matrix.nnz)
-        return cls(np.pad(data, (0, spare)), np.pad(indices, (0, spare)), matrix.indptr, shape)
+        spare = 0, building.count_spare(capacity, matrix.nnz)
+        indices = np.pad(indices, spare, constant_values=-1)
+        return cls(np.pad(data, spare), indices, matrix.indptr, shape)
 
     def todense(self) -> Array:
         """The dense matrix, in which repeated entries have been added up."""
-        return _to_dense(checked("this", self))
+        return _to_dense(self._checked(self))
 
     def to_coo(self) -> tuple[Array | None, Array, Array]:
         """`(data, rows, cols)`, each as long as the capacity. Spare entries are at (-1, -1)."""
-        return _to_coo(checked("this", self))
+        return _to_coo(self._checked(self.data))
 
     def to_scipy(self) -> Any:
         """A SciPy `csr_array` or `csc_array` with its own copy. Narrow floats become float32."""
         import scipy.sparse
 
-        data, rows, cols = jax.tree.map(np.asarray, self.to_coo())
+        data, rows, cols = jax.device_get(_to_coo(self._checked()))
         real = rows >= 0
         data = np.ones(real.size, self.dtype) if data is None else data
         triplets = data[real].astype(dtypes.accumulator(self.dtype)), (rows[real], cols[real])
@@ -101,16 +107,16 @@ class _Matrix(Compressed):
 
     def tocsr(self) -> "CSR":
         """The same matrix, stored by rows."""
-        return self if isinstance(self, CSR) else CSR.from_coo(*self.to_coo(), self.shape)
+        return self if isinstance(self, CSR) else _converted(checked("this", self), CSR)
 
     def tocsc(self) -> "CSC":
         """The same matrix, stored by columns."""
-        return self if isinstance(self, CSC) else CSC.from_coo(*self.to_coo(), self.shape)
+        return self if isinstance(self, CSC) else _converted(checked("this", self), CSC)
 
     def sum(self, axis: int | None = None) -> Array:
         """The dense sums along one axis, or the total, accumulated in at least float32."""
         check.one_of("axis", axis, (None, 0, 1, -1, -2))
-        return _sum(checked("this", self), axis=None if axis is None else axis % 2)
+        return _sum(self._checked(self), axis=None if axis is None else axis % 2)
 
     def __matmul__(self, other: ArrayLike) -> Array:
         return sparse_matmul(self, other)
@@ -125,9 +131,15 @@ class _Matrix(Compressed):
         values = "pattern" if self.data is None else self.dtype
         sizes = f"{self.shape[0]} x {self.shape[1]}, {values}"
         known = not (isinstance(self.indptr, Tracer) or self.indptr.is_deleted())
-        with jax.ensure_compile_time_eval():  # A traced function may have closed over us.
-            nnz = self.nnz if known else "?"
-        return f"{type(self).__name__}({sizes}, nnz={nnz}, capacity={self.capacity})"
+        entries = "nnz=?"
+        if known:
+            indptr = jax.device_get(self.indptr)
+            entries = "lost entries" if is_broken(indptr, self.capacity) else f"nnz={indptr[-1]}"
+        return f"{type(self).__name__}({sizes}, {entries}, capacity={self.capacity})"
+
+    def _checked(self, *operands: Any) -> Self:
+        check_whole("this matrix", checked("this", self), *operands)
+        return self
 
     def _is_one_matrix(self) -> bool:
         """False for a stack, and for whatever else `jax.tree.map` has made of the leaves."""
@@ -225,10 +237,8 @@ for _format in CSR, CSC:
 @auto_sharded
 def _to_dense(matrix: Compressed) -> Array:
     values = as_terms(values_of(matrix))
-    dense = jnp.zeros(matrix.shape, values.dtype)
-    if dense.size != 0:
-        dense = dense.at[rows_and_columns(matrix)].add(values, mode="drop")
-    return dense.astype(matrix.dtype)
+    dense = indexing.add(jnp.zeros(matrix.shape, values.dtype), rows_and_columns(matrix), values)
+    return indexing.spoil(loses_entries(matrix), dense.astype(matrix.dtype))
 
 
 @jax.jit
@@ -237,7 +247,16 @@ def _to_coo(matrix: Compressed) -> tuple[Array | None, Array, Array]:
     rows, cols = rows_and_columns(matrix)
     real = rows != INT32_MAX
     data = None if matrix.data is None else jnp.where(real, matrix.data, matrix.dtype.type(0))
-    return data, jnp.where(real, rows, -1), jnp.where(real, cols, -1)
+    lost = loses_entries(matrix)
+    rows, cols = (jnp.where(lost, INT32_MAX, jnp.where(real, x, -1)) for x in (rows, cols))
+    return None if data is None else indexing.spoil(lost, data), rows, cols
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _converted(matrix: Compressed, cls: Any) -> Any:
+    other = cls.from_coo(*_to_coo(matrix), matrix.shape)
+    lost = auto_sharded(loses_entries)(matrix)  # With a capacity of 0, no triplet could show it.
+    return cls._of(matrix.shape, building.marked(lost, (other.data, other.indices, other.indptr)))
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -248,5 +267,6 @@ def _sum(matrix: Compressed, *, axis: int | None) -> Array:
     sums = jnp.sum(values, where=where[0] != INT32_MAX)
     if axis is not None:
         zeros = jnp.zeros(matrix.shape[1 - axis], sums.dtype)
-        sums = zeros.at[where[1 - axis]].add(values.astype(sums.dtype), mode="drop")
+        sums = indexing.add(zeros, (where[1 - axis],), values.astype(sums.dtype))
+    sums = indexing.spoil(loses_entries(matrix), sums)
     return sums.astype(matrix.dtype) if jnp.issubdtype(matrix.dtype, jnp.floating) else sums

@@ -19,7 +19,7 @@ from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import compressed, contraction, sharded
 from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
 from jaxops._ops.sparse.contraction import ProductPlan
-from jaxops._ops.sparse.structure import Structure
+from jaxops._ops.sparse.structure import Structure, broken_if
 
 
 def sparse_matmul(
@@ -60,6 +60,7 @@ def sparse_matmul(
         contracted = 0, dense.ndim - 1
     if sparse.shape[contracted[0]] != dense.shape[contracted[1]]:
         raise ValueError(f"a must have as many columns as b has rows, got {a.shape} and {b.shape}")
+    compressed.check_whole("a" if sparse is a else "b", sparse, sparse.data, dense)
     return _multiply(sparse, dense, contracted, implementation, find_target((sparse, dense)))
 
 
@@ -77,7 +78,7 @@ def _multiply(
     dtype = _product_type(*jax.tree.leaves((sparse.data, dense)))
     values = None if sparse.data is None else sparse.data.astype(dtypes.accumulator(dtype))
     dense = _as_operand(dense, dtype)
-    structure = compressed.structure_of(sparse)
+    structure = _structure(sparse, reads_nan=gathers and jnp.issubdtype(dtype, jnp.floating))
     batch = sharding.batch_spec(target.mesh, dense, range(axis))
     local = sharding.local_shape(target.mesh, dense.shape, batch)
     width = math.prod(local[:axis] + local[axis + 1 :])
@@ -136,6 +137,7 @@ def sampled_matmul(
     a = check.ranked("a", a, ("M", "K"))
     a = check.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
     b = check.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
+    compressed.check_whole("pattern", pattern, a, b)
     data = _sample(a, b, pattern, implementation, find_target((a, b, pattern)))
     return compressed.with_data(pattern, data)
 
@@ -146,7 +148,7 @@ def _sample(
 ) -> Array:
     dtype = _product_type(a, b)
     a, b = _as_operand(a, dtype), _as_operand(b, dtype)
-    structure = compressed.structure_of(pattern)
+    structure = _structure(pattern, reads_nan=jnp.issubdtype(dtype, jnp.floating))
     plan = contraction.choose_kernel(
         "sampled_matmul", requested, target, a, b, entries=pattern.capacity, width=a.shape[1]
     )
@@ -156,6 +158,15 @@ def _sample(
     how = ProductPlan(plan, partitioning.explicit_partition(target.mesh, (inner, sharded.INNER)))
     sample = functools.partial(contraction.sample, how, dtype=dtype)
     return sharding.auto_sharded(sample)(structure, outer, inner)
+
+
+@sharding.auto_sharded
+def _structure(matrix: Compressed, *, reads_nan: bool) -> Structure:
+    """Unless an index past the end reads NaN, a product would drop it. So break the offsets."""
+    indices, offsets = compressed.structure_of(matrix)
+    if not reads_nan:
+        offsets = broken_if(compressed.is_past_the_end(matrix).any(), offsets)
+    return Structure(indices, offsets)
 
 
 def _as_operand(dense: Array, dtype: np.dtype) -> Array:

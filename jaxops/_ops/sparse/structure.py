@@ -4,13 +4,14 @@ The *outer* axis is the compressed one: the rows of a CSR, the columns of a CSC,
 The indices point along the *inner* axis.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxops._checks import ids
+from jaxops._checks import ids, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import vary_alike
 
@@ -39,6 +40,16 @@ def of_bags(indices: Array) -> Structure:
     return Structure(indices, jnp.zeros(0, jnp.int32))
 
 
+def is_broken(offsets: Array | np.ndarray, capacity: int) -> Any:
+    """Whether a matrix's offsets are invalid. That is also how it shows that it lost an entry."""
+    return (offsets[0] != 0) | ~ids.are_ascending(offsets, capacity)
+
+
+def broken_if(lost: Array, offsets: Array) -> Array:
+    """The offsets, with -1 for the first if an entry was lost."""
+    return jnp.where(lost & (jnp.arange(offsets.size, dtype=jnp.int32) == 0), -1, offsets)
+
+
 def coordinates(structure: Structure) -> tuple[Array, Array]:
     """Each entry's outer and inner index. Both are INT32_MAX for padding and spare entries."""
     inner = structure.indices.ravel()
@@ -63,13 +74,16 @@ def stack(indices: Array, offsets: Array | None, inner_size: int | None) -> Stru
     offsets = jax.vmap(lambda offsets: ids.repaired(offsets, capacity))(offsets)
     entry = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
     indices = jnp.where((offsets[:, :1] <= entry) & (entry < offsets[:, -1:]), indices, -1)
-    starts = offsets[:, :-1] + capacity * jnp.arange(count, dtype=jnp.int32)[:, None]
+    first_entries = capacity * jnp.arange(count, dtype=jnp.int32)[:, None]
+    starts = offsets.at[:, 0].set(0)[:, :-1] + first_entries
     return Structure(indices.ravel(), jnp.pad(starts.ravel(), (0, 1), constant_values=indices.size))
 
 
 def count_offsets(outer: Array, outer_size: int) -> Array:
     """The offsets that entries with these outer indices have, once they are sorted."""
-    counts = jnp.zeros_like(outer, shape=(outer_size,)).at[outer].add(1, mode="drop")
+    counts = indexing.add(
+        jnp.zeros_like(outer, shape=(outer_size,)), (outer,), jnp.ones_like(outer)
+    )
     return jnp.cumulative_sum(counts, dtype=jnp.int32, include_initial=True)
 
 

@@ -1,7 +1,7 @@
 """The checks of a table and its ids, which all the table operations share.
 
-A negative id is padding: it reads zeros and updates nothing. An id past the end is an error on the
-host. In a JAX array it reads NaN, updates nothing, and is reported under `checkify`.
+A negative id is padding: it reads zeros and updates nothing. An id past the end is an error, unless
+it is traced, or is in a JAX array and marks the row that it reads. `checkify` reports those.
 """
 
 from jax import Array
@@ -16,8 +16,11 @@ def check_table(table: ArrayLike) -> Array:
     return table
 
 
-def check_ids(value: ArrayLike, limit: int | None) -> Array:
-    value = ids.checked("ids", value, limit)
+def check_ids(value: ArrayLike, limit: int | None, *, marks_bad_rows: bool = False) -> Array:
+    if limit is None or marks_bad_rows:
+        value = ids.checked("ids", value, limit)
+    else:
+        value = ids.in_range("ids", value, limit)
     check.within_int32("the number of ids", value.size)
     return value
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, dtypes, indexing
 from jaxops._checks import ids as id_rules
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
@@ -49,7 +49,8 @@ def embedding_bag(
     check.one_of("combiner", combiner, ("sum", "mean"))
     check.implementation(implementation, Implementation)
     table = check_table(table)
-    ids = check.ranked("ids", check_ids(ids, table.shape[0]), ("*batch", "L"))
+    ids = check_ids(ids, table.shape[0], marks_bad_rows=True)
+    ids = check.ranked("ids", ids, ("*batch", "L"))
     if weights is not None:
         weights = check.shaped("weights", weights, ids.shape, "like ids")
     return _bag(table, ids, weights, combiner, implementation, find_target((table, ids, weights)))
@@ -78,6 +79,8 @@ def _bag(
         sums = contraction.gather(how, of_bags(bags), weights, as_sparse.as_matrix(table), sum_type)
         if combiner == "mean":
             sums /= jnp.maximum(jnp.sum(bags >= 0, -1, keepdims=True), 1).astype(wide)
+        if not jnp.issubdtype(dtype, jnp.floating):  # Floats have read NaN.
+            sums = indexing.replace_bad((bags >= table.shape[0]).any(-1, keepdims=True), sums)
         return sums.astype(dtype).reshape(*ids.shape[:-1], *table.shape[1:])
 
     pool = sharding.auto_sharded(pool, as_sparse.rows_spec(table, ids, batch_ndim))

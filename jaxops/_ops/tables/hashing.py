@@ -41,6 +41,7 @@ def hash_ids(values: Any, num_rows: int, *, seed: int = 0) -> np.ndarray:
     seed = check.integer("seed", seed)
     if isinstance(values, Tracer):
         raise TypeError("values must be on the host, got a traced array; hash them outside jit")
+    check.not_masked("values", values)
     # Left to guess, NumPy would turn a list's large integers into floats, or into strings.
     values = np.asarray(values, None if hasattr(values, "__array__") else object)
     salt = _mix(np.array([seed & _MASK], np.uint64))
@@ -55,20 +56,31 @@ def _keys(values: np.ndarray) -> np.ndarray:
     """64 bits for each value."""
     if values.dtype.kind in "iu":
         return values.astype(np.uint64)
-    if values.dtype.kind not in "OSTU":
-        raise TypeError(f"values must hold integers or strings, got dtype {values.dtype}")
     items = values.tolist()
     types = set(map(type, items))
     if all(issubclass(t, str | bytes) for t in types):
-        texts = [item.encode() if isinstance(item, str) else item for item in items]
+        # Half a surrogate pair, as in a cut-off JSON string, counts as its own three bytes.
+        texts = [x.encode(errors="surrogatepass") if isinstance(x, str) else x for x in items]
         high, low = (np.fromiter(map(f, texts), np.uint64) for f in (zlib.crc32, zlib.adler32))
         return high << 32 | low
-    if all(issubclass(t, numbers.Integral) and t is not bool for t in types):
+    if values.dtype == object and all(
+        issubclass(t, numbers.Integral) and t is not bool for t in types
+    ):
         if (outside := check.first_outside(values, -(2**63), _MASK)) is not None:
             raise ValueError(f"values must fit 64 bits, got {outside}; pass it as a string")
         return np.array([int(item) & _MASK for item in items], np.uint64)
+    if any(map(_is_missing, items)):
+        raise ValueError("values must have none missing; fill them in first, as fillna does")
+    if values.dtype != object:
+        raise TypeError(f"values must hold integers or strings, got dtype {values.dtype}")
     found = " and ".join(sorted(t.__name__ for t in types))
     raise TypeError(f"values must be an array of only integers or only strings, got {found}")
+
+
+def _is_missing(item: Any) -> bool:
+    """pandas and Arrow hand over a null as None, NaN or `pandas.NA`."""
+    is_nan = isinstance(item, float | np.floating) and np.isnan(item)
+    return item is None or is_nan or type(item).__name__ == "NAType"
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

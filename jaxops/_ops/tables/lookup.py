@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, indexing
 from jaxops._checks import ids as id_rules
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Choice, record
@@ -38,7 +37,9 @@ def embedding_lookup(
     [[3.0, 4.0], [0.0, 0.0], [9.0, 9.0]]
     """
     table = check_table(table)
-    ids = check_ids(ids, table.shape[0] if fill_value is None else None)
+    # A narrow integer's extreme, such as 255, would pass for data.
+    marks = jnp.issubdtype(table.dtype, jnp.floating) or table.dtype.itemsize >= 4
+    ids = check_ids(ids, table.shape[0] if fill_value is None else None, marks_bad_rows=marks)
     if fill_value is not None:
         fill_value = check.scalar("fill_value", fill_value, table.dtype)
     return _lookup(table, ids, fill_value, find_target((table, ids)))
@@ -48,7 +49,8 @@ def embedding_lookup(
 def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
     if fill_value is None:
         ids = id_rules.reported("ids", ids, table.shape[0])
-        fill_value = jnp.array(_default_fill(table.dtype), table.dtype)
+    else:
+        fill_value = lax.stop_gradient(fill_value).astype(table.dtype)
     plan = _choose_gather(target, ids, table)
     backward = as_sparse.choose_scatter(None, target, ids, table)
     _, implementation, reason = backward.plan.choice
@@ -56,16 +58,18 @@ def _lookup(table: Array, ids: Array, fill_value: Any, target: Target) -> Array:
     table = record(plan.choice, table, derivative=derivative)
     spec = as_sparse.rows_spec(table, ids, ids.ndim)
     gather = sharding.auto_sharded(functools.partial(_gather, plan, backward), spec)
-    return gather(table, ids, lax.stop_gradient(fill_value).astype(table.dtype))
+    return gather(table, ids, fill_value)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _gather(plan: Plan, backward: ProductPlan, table: Array, ids: Array, fill: Array) -> Array:
+def _gather(plan: Plan, backward: ProductPlan, table: Array, ids: Array, fill: Any) -> Array:
     if _may_be_sharded(table, backward.partition):  # XLA's own gather would all-gather the table.
         rows = _one_hot_product(backward._replace(plan=plan), ids, table)
     else:
         rows = row_operations.gather(plan, ids, table)
     past_the_end = ids.reshape(*ids.shape, *[1] * (table.ndim - 1)) >= table.shape[0]
+    if fill is None:
+        return indexing.replace_bad(past_the_end, rows)
     return jnp.where(past_the_end, fill, rows)
 
 
@@ -109,11 +113,3 @@ def _may_be_sharded(table: Array, partition: Partition | None) -> bool:
     if not sharding.can_shard(find_mesh(table)):
         return False
     return partition is None or any(dict(partition).get(name) for name in sharded.INNER)
-
-
-def _default_fill(dtype: np.dtype) -> Any:
-    """What `jnp.take` reads past the end."""
-    if jnp.issubdtype(dtype, jnp.floating):
-        return np.nan
-    lowest, highest = dtypes.extremes(dtype)
-    return lowest if lowest < 0 else highest

@@ -150,7 +150,7 @@ def _col2vol(cols: Array, *, sweeps: tuple[_Sweep, ...]) -> Array:
 def _reshape(x: Array, batch_axes: int, *shape: int) -> Array:
     """Reshape all but the batch axes. An explicit mesh must be told that they stay sharded."""
     old = jax.typeof(x).sharding
-    kept = old.update(spec=jax.P(*old.spec[:batch_axes])) if any(old.spec) else None
+    kept = old.update(spec=jax.P(*old.spec[:batch_axes])) if old.mesh.explicit_axes else None
     return jnp.reshape(x, (*x.shape[:batch_axes], *shape), out_sharding=kept)
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, ids
+from jaxops._checks import check, ids, indexing
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops.reduce import rowwise
@@ -20,6 +20,8 @@ from jaxops._ops.top_k.xla import take
 
 def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Array:
     """0 where the label is among the indices of `top_k(scores, k)`, and 1 elsewhere.
+
+    A label whose score is NaN counts as an error, wherever NaN ranks.
 
     Args:
         scores: [*batch, classes].
@@ -49,17 +51,22 @@ def _classification_error(scores: Array, labels: Array, *, k: int) -> Array:
     if not sharding.can_shard(mesh):
         scores = replicate_last_axis(scores)
     rows = PartitionSpec(*sharding.batch_spec(mesh, scores, range(labels.ndim))[:-1])
-    rank = sharding.auto_sharded(_rank, rows)  # The classes may be sharded.
-    wrong = rank(scores, jnp.clip(labels, 0, classes - 1)) >= k if k else True
+    is_wrong = sharding.auto_sharded(_is_wrong, rows)  # The classes may be sharded.
+    wrong = is_wrong(scores, jnp.clip(labels, 0, classes - 1), k=k) if k else True
     dtype = jnp.float64 if scores.dtype == jnp.float64 else jnp.float32
-    return jnp.where(labels < classes, (wrong & (labels >= 0)).astype(dtype), jnp.nan)
+    return indexing.replace_bad(labels >= classes, (wrong & (labels >= 0)).astype(dtype))
 
 
-def _rank(scores: Array, labels: Array) -> Array:
-    """How many classes rank before each label's class."""
+def _is_wrong(scores: Array, labels: Array, *, k: int) -> Array:
     label = labels[..., None]
-    own = order_keys(take(scores, label))
-    columns = lax.broadcasted_iota(jnp.int32, (1,) * labels.ndim + scores.shape[-1:], labels.ndim)
+    own = take(scores, label)
+    return (_rank(scores, label, order_keys(own)) >= k) | jnp.isnan(own[..., 0])
+
+
+def _rank(scores: Array, label: Array, own: Array) -> Array:
+    """How many classes rank before each label's class, whose key is `own`."""
+    axis = scores.ndim - 1
+    columns = lax.broadcasted_iota(jnp.int32, (1,) * axis + scores.shape[-1:], axis)
 
     def counts(scores: Array, columns: Array) -> tuple[Array, Array]:
         keys = order_keys(scores)
@@ -70,4 +77,4 @@ def _rank(scores: Array, labels: Array) -> Array:
         return rowwise.total(lambda *column: jnp.add(*counts(*column)), scores, columns)[..., 0]
     # On a CPU, XLA stores the input of a single sum, but not the inputs of a variadic one.
     add = functools.partial(jax.tree.map, jnp.add)
-    return jnp.add(*lax.reduce(counts(scores, columns), (np.int32(0),) * 2, add, (labels.ndim,)))
+    return jnp.add(*lax.reduce(counts(scores, columns), (np.int32(0),) * 2, add, (axis,)))

@@ -23,7 +23,7 @@ from jaxops._dispatch.sharding import MeshAxes
 from jaxops._dispatch.target import Target, find_mesh, find_target
 from jaxops._ops.top_k import xla
 from jaxops._ops.top_k.order import order_keys, widened
-from jaxops._ops.top_k.xla import take
+from jaxops._ops.top_k.xla import take, take_differentiably
 
 
 class _TopKOptions(NamedTuple):
@@ -91,9 +91,9 @@ def _top_k(x: Array, axis: int, options: _TopKOptions) -> tuple[Array, Array]:
         args = (widened(lax.stop_gradient(x)),)
         values, indices = call_with_batch_axes(select, args, (0,), (0, 0))
         if values.dtype != x.dtype or jax.typeof(x).weak_type:
-            values = take(x, indices)
+            values = take_differentiably(x, indices)
         elif jnp.issubdtype(x.dtype, jnp.floating):
-            values = differentiate_as(take, (x, indices), value=values)
+            values = differentiate_as(take_differentiably, (x, indices), value=values)
         return values, indices
 
     rows = PartitionSpec(*sharding.explicit_spec(x)[:-1])

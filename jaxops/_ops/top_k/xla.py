@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._dispatch.derivatives import unchecked
 from jaxops._ops.top_k.order import flip_negatives, order_keys
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 4, 32
@@ -89,3 +90,7 @@ def take(x: Array, indices: Array) -> Array:
     return jnp.take_along_axis(
         x, indices, -1, mode="promise_in_bounds", wrap_negative_indices=False
     )
+
+
+def take_differentiably(x: Array, indices: Array) -> Array:
+    return unchecked(lambda indices, x: take(x, indices))(indices, x)

@@ -1,0 +1,116 @@
+"""Every public operation and its gradient, under JAX's debugging modes and coming defaults."""
+
+import contextlib
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jaxops
+from tests.support.every_op import (
+    ARGS,
+    CALLS,
+    assert_leaves_close,
+    call_all,
+    on_one_device,
+    with_gradients,
+)
+
+pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
+
+# Not `jax_scan3`, under which JAX's own scan has no gradient yet.
+COMING_DEFAULTS = [
+    name
+    for name in (
+        "jax_custom_jvp3",
+        "jax_custom_vjp3",
+        "jax_remat3",
+        "jax_remat_barrier_no_cotangents",
+        "jax_use_simplified_jaxpr_constants",
+    )
+    if name in jax.config.values
+]
+STRICT = {"jax_numpy_dtype_promotion": "strict", "jax_numpy_rank_promotion": "raise"}
+CHECKS = "jax_enable_checks", "jax_debug_key_reuse", "jax_check_static_indices"
+
+
+@pytest.fixture(params=["kernels", "no kernels"])
+def run_all(request):
+    """A new function for each test, or `jit` would reuse a trace from another mode."""
+    request.getfixturevalue("simd" if request.param == "kernels" else "as_for_a_gpu")
+    return with_gradients(call_all)
+
+
+@contextlib.contextmanager
+def configured(settings):
+    before = {name: jax.config.values[name] for name in settings}
+    try:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
+
+
+def test_no_operation_is_left_out():
+    functions = {name for name in jaxops.__all__ if inspect.isfunction(getattr(jaxops, name))}
+    assert functions - set(CALLS) == {"explain", "hash_ids", "lstm_init", "lstm_zero_carry"}
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(on_one_device()[1]))
+
+
+def test_checkify_finds_nothing(run_all):
+    error, found = jax.jit(checkify.checkify(run_all, checkify.all_checks))(ARGS)
+    assert error.get() is None
+    assert_leaves_close(found, on_one_device())
+
+
+def test_the_checks_give_a_step_no_effect():
+    """With an effect, each call of a jitted step would take JAX's slow path, and wait for it."""
+    assert not jax.make_jaxpr(with_gradients(call_all))(ARGS).effects
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"jax_debug_nans": True, "jax_disable_jit": True},
+        {"jax_debug_nans": True, "jax_debug_infs": True},
+    ],
+    ids=" ".join,
+)
+def test_no_nan_arises_on_the_way(settings, run_all):
+    with configured(settings):
+        found = run_all(jax.device_put(ARGS))
+    assert_leaves_close(found, on_one_device())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+def test_strict_promotion(dtype, run_all):
+    args = jax.tree.map(lambda x: x.astype(jnp.dtype(dtype)) if x.dtype.kind == "f" else x, ARGS)
+    with configured(STRICT | {"jax_enable_x64": dtype == "float64"}):
+        _, grads = jax.jit(run_all).lower(args).out_info
+    assert {grad.dtype.name for grad in jax.tree.leaves(grads)} == {dtype}
+
+
+def test_jaxs_own_invariants_hold_and_no_tracer_leaks(run_all):
+    with configured(dict.fromkeys(CHECKS, True)), jax.checking_leaks():
+        found = jax.jit(run_all).lower(ARGS).out_info
+    assert jax.tree.structure(found) == jax.tree.structure(on_one_device())
+
+
+@pytest.mark.parametrize("name", COMING_DEFAULTS)
+def test_a_coming_default(name):
+    with configured({name: True}):
+        jax.clear_caches()  # Not all of these are part of a cache's key.
+        found = jax.jit(with_gradients(call_all)).lower(ARGS).out_info
+    assert jax.tree.structure(found) == jax.tree.structure(on_one_device())
+
+
+def test_all_the_coming_defaults(run_all):
+    with configured(dict.fromkeys(COMING_DEFAULTS, True)):
+        jax.clear_caches()
+        found = jax.jit(run_all)(ARGS)
+    assert_leaves_close(found, on_one_device())
