@@ -21,7 +21,8 @@ class RowOptimizer(nnx.Pytree):
     """`flax.nnx.Optimizer` for an `Embed`, whose step touches only the rows in the batch.
 
     It runs `jaxops.update_rows`. Look the rows up outside the loss, and differentiate them in place
-    of the table. A 16-bit table gets float32 state.
+    of the table. A 16-bit table gets float32 state. The state is sharded as the table is, or as
+    its `optimizer_sharding` says.
 
     >>> embed = jaxops.nnx.Embed(3, 1, embedding_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     >>> optimizer = RowOptimizer(embed, optax.sgd(0.25))
@@ -44,14 +45,7 @@ class RowOptimizer(nnx.Pytree):
         implementation: CpuImplementation | None = None,
     ) -> None:
         optimizer.check_type(tx)
-        parameter = _parameter(embed)
-
-        def as_variable(x: Array) -> nnx.OptState:
-            if x.shape == parameter.shape:  # The metadata may say how to shard it.
-                return nnx.OptVariable(x, **parameter.get_metadata())
-            return nnx.OptArray(x)
-
-        self.opt_state = nnx.data(jax.tree.map(as_variable, _initial_state(tx, parameter[...])))
+        self.opt_state = nnx.data(_initial_state(tx, _parameter(embed)))
         self.step = nnx.OptState(jnp.zeros((), jnp.uint32))
         self.tx = tx
         self.implementation: CpuImplementation | None = implementation
@@ -82,17 +76,40 @@ class RowOptimizer(nnx.Pytree):
         self.step.set_value(jnp.add(self.step[...], 1))  # Restored, it may be a NumPy array.
 
 
-def _initial_state(tx: optax.GradientTransformation, table: Array) -> Any:
-    """`tx.init` of a table of at least float32, under `jit` so that no such copy is made."""
-    layout = optimizer.state_layout(tx, table)
+def _initial_state(tx: optax.GradientTransformation, parameter: nnx.Param[Array]) -> Any:
+    """`tx.init` of a table of at least float32, under `jit` so that no device holds all of it."""
+    table, metadata = parameter[...], dict(parameter.get_metadata())
+    layout, wide = optimizer.state_layout(tx, table), dtypes.accumulator(table.dtype)
     # On an automatic mesh, `jit` would replicate the arrays of zeros.
-    sharding = getattr(table, "sharding", None)
-    sharding = sharding if isinstance(sharding, NamedSharding) else None
-    shardings = jax.tree.map(
-        lambda x: sharding if optimizer.has_rows(x) and x.ndim == table.ndim else None, layout
-    )
-    wide = dtypes.accumulator(table.dtype)
-    return jax.jit(lambda table: tx.init(table.astype(wide)), out_shardings=shardings)(table)
+    placed = getattr(table, "sharding", None)
+    if "optimizer_sharding" in metadata:
+        metadata["out_sharding"], placed = metadata.pop("optimizer_sharding"), None
+
+    def as_variable(like: jax.ShapeDtypeStruct, x: Array) -> nnx.OptState:
+        """A variable shards its value as its metadata says."""
+        if x.shape == table.shape:
+            return nnx.OptVariable(x, **metadata)
+        if optimizer.has_rows(like) and (sharding := metadata.get("out_sharding")):
+            return nnx.OptArray(x, **metadata | {"out_sharding": _by_rows(sharding)})
+        return nnx.OptArray(x)
+
+    def placement(like: jax.ShapeDtypeStruct) -> NamedSharding | None:
+        if not (optimizer.has_rows(like) and isinstance(placed, NamedSharding)):
+            return None
+        has_columns = like.ndim > 1 and jax.export.is_symbolic_dim(like.shape[1])
+        return placed if has_columns else _by_rows(placed)
+
+    def initial(table: Array) -> Any:
+        return jax.tree.map(as_variable, layout, tx.init(table.astype(wide)))
+
+    return jax.jit(initial, out_shardings=jax.tree.map(placement, layout))(table)
+
+
+def _by_rows(sharding: Any) -> Any:
+    """For state of another shape than the table's, such as one number for each row."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.update(spec=jax.P(*sharding.spec[:1]))
+    return tuple(sharding)[:1]
 
 
 def _parameter(embed: nnx.Embed) -> nnx.Param[Array]:

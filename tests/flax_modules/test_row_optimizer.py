@@ -78,9 +78,73 @@ def test_the_state_is_sharded_as_the_table_is(axis_type):
         placed = embed_of(jax.device_put(normal(8, 2), P("x")))
         annotated = embed_of(normal(8, 2), embedding_metadata={"out_sharding": ("x", None)})
         under_jit = nnx.jit(lambda embed: RowOptimizer(embed, TX))(annotated)
+        (by_row,) = jax.tree.leaves(RowOptimizer(placed, adagrad_by_row()).opt_state)
+        assert by_row.addressable_shards[0].data.shape == (2,)
         for optimizer in RowOptimizer(placed, TX), under_jit:
             squares = optimizer.opt_state[0].sum_of_squares[...]
             assert squares.addressable_shards[0].data.shape == (2, 2)
+
+
+def adagrad_by_row():
+    """Its state has one number for each row."""
+
+    def update(grads, squares, _):
+        squares += jnp.mean(grads**2, axis=1)
+        return -0.1 * grads / jnp.sqrt(squares)[:, None], squares
+
+    return optax.GradientTransformation(lambda table: jnp.ones(table.shape[0]), update)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(
+    ("tx", "key"),
+    [
+        (TX, "optimizer_sharding"),
+        (adagrad_by_row(), "optimizer_sharding"),
+        (adagrad_by_row(), "out_sharding"),
+    ],
+)
+def test_the_state_is_sharded_as_the_metadata_says_and_stays_so(axis_type, tx, key):
+    def step(embed, optimizer):
+        optimizer.update(embed, IDS, normal(*IDS.shape, 2))
+
+    def rows_on_a_device(*modules):
+        return [len(x.addressable_shards[0].data) for x in jax.tree.leaves(modules) if x.ndim]
+
+    plain = embed_of(jnp.array(normal(8, 2)))
+    step(plain, RowOptimizer(plain, tx))
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu"))):
+        embed = embed_of(jnp.array(normal(8, 2)), embedding_metadata={key: ("x", None)})
+        expected, optimizer = [2 if key == "out_sharding" else 8, 2], RowOptimizer(embed, tx)
+        assert rows_on_a_device(embed, optimizer) == expected
+        nnx.jit(step)(embed, optimizer)
+        assert rows_on_a_device(embed, optimizer) == expected
+    assert_same(embed.embedding[...], plain.embedding[...])
+
+
+def test_a_state_that_starts_as_the_table_does_not_share_its_memory():
+    embed = embed_of(jnp.ones((9, 2)))
+    both = embed, RowOptimizer(embed, optax.contrib.cocob())
+    addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(both)]
+    assert len(set(addresses)) == len(addresses)
+
+
+def test_a_stored_16_bit_state_is_refused_until_it_is_widened():
+    embed = embed_of(jnp.ones((9, 2), jnp.bfloat16))
+    optimizer = RowOptimizer(embed, TX)
+    nnx.update(optimizer.opt_state, optax.tree.cast(nnx.state(optimizer.opt_state), "bfloat16"))
+    with pytest.raises(ValueError, match="RowOptimizer's opt_state, with") as error:
+        optimizer.update(embed, [1], np.ones((1, 2)))
+    cure = str(error.value).partition("opt_state, with ")[2]
+    optimizer.opt_state = eval(cure, {"jax": jax, "state": optimizer.opt_state})
+    optimizer.update(embed, [1], np.full((1, 2), 16.0))
+    assert optimizer.opt_state[0].sum_of_squares[1, 0] == pytest.approx(256.1, abs=1e-3)
+
+
+def test_it_refuses_what_update_rows_refuses():
+    embed = embed_of(jnp.ones((9, 2)))
+    with pytest.raises(ValueError, match="must not learn from a total over the table"):
+        RowOptimizer(embed, optax.contrib.dog()).update(embed, [1], np.ones((1, 2)))
 
 
 def test_bad_input_is_refused_at_once():

@@ -42,11 +42,11 @@ def assert_in_place(compiled, bytes_on_a_device):
     ids=["float32", "bfloat16", "one axis", "three axes"],
 )
 def test_the_kernel_updates_in_place(table, simd):
-    args = table, jax.eval_shape(TX.init, table), IDS
+    args = table, jax.eval_shape(TX.init, table.astype("f")), IDS
     assert jaxops.explain(STEP, *args)[-1][:2] == ("update_rows", "simd")
     compiled = STEP.lower(*args).compile()
     assert "jaxops_rows" in compiled.as_text()
-    assert_in_place(compiled, table.nbytes)
+    assert_in_place(compiled, (table.nbytes + 2 * TABLE.nbytes) / 3)  # The moments are float32.
 
 
 def test_stacked_tables_are_updated_in_place_under_vmap(simd):

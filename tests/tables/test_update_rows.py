@@ -100,11 +100,36 @@ def test_a_16_bit_row_is_rounded_once(dtype, implementation):
     tx, table = optax.sgd(1.0, momentum=0.5), np.full((3, 9), 3008, dtype)
     ids, row_grads = np.ones(3001, int), np.ones((3001, 9), dtype)
     with jax.numpy_dtype_promotion("strict"):
-        args = tx, table, tx.init(table), ids, row_grads
+        args = tx, table, tx.init(table.astype("f")), ids, row_grads
         actual = update_rows(*args, implementation=implementation)
-    trace = np.outer([0, 3001, 0], np.ones(9))
-    state = optax.tree.set(tx.init(table), trace=trace.astype(dtype))
+    trace = np.outer([0, 3001, 0], np.ones(9)).astype("f")
+    state = optax.tree.set(tx.init(table), trace=trace)
     assert_same(actual, ((3008 - trace).astype(dtype), state), 0)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.version_independent
+def test_a_16_bit_state_is_refused_and_the_cure_works(dtype):
+    """In bfloat16, Adagrad's sum of unit gradients would stop at 256."""
+    tx, table = optax.adagrad(0.1, initial_accumulator_value=2048.0), jnp.ones((3, 1), dtype)
+    step = functools.partial(update_rows, tx, table, ids=[1], row_grads=table[:1])
+    message = rf"sum_of_squares must be float32, got {dtype}.*tx.init\(table.astype\('float32'\)\)"
+    with pytest.raises(ValueError, match=message) as error:
+        step(tx.init(table))
+    cure = str(error.value).partition("opt_state, with ")[2]
+    _, state = step(eval(cure, {"jax": jax, "state": tx.init(table)}))
+    assert state[0].sum_of_squares.tolist() == [[2048], [2049], [2048]]
+
+
+@pytest.mark.version_independent
+def test_16_bit_hyperparameters_are_refused_but_a_moment_may_be_narrow_on_request():
+    table = TABLE.astype(jnp.bfloat16)
+    tx = optax.inject_hyperparams(optax.sgd)(0.1)
+    with pytest.raises(ValueError, match=r"\['learning_rate'\] must be float32"):
+        update_rows(tx, table, tx.init(table), [1], table[:1])
+    tx = optax.adam(0.1, mu_dtype=jnp.bfloat16)
+    _, (state, _) = update_rows(tx, table, tx.init(TABLE), [1], table[:1])
+    assert (state.mu.dtype, state.nu.dtype) == (jnp.bfloat16, jnp.float32)
 
 
 def test_float64():

@@ -4,19 +4,24 @@ It is traced for a table with symbolic sizes, so that a width is never mistaken 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.core import Tracer
+from jax.errors import InconclusiveDimensionOperation
 
 from jaxops._checks import dtypes
 from jaxops._dispatch import user_functions
+from jaxops._ops.tables import row_flow
+from jaxops._ops.tables.row_flow import EXTREME, GRADIENT, PARTIAL, ROW_STATE, TABLE, Value
 
 _TRY = "Try sgd, adagrad, adam or rmsprop, or train this table with a dense optimizer."
 # The state of `optax.MultiSteps` and `optax.apply_every`, which looks row-wise by its shape.
 _DEFERRED_GRADIENTS = (".acc_grads", ".grad_acc")
+_ARGUMENT = Value(frozenset({"argument"}))  # It may differ at each step.
 
 
 class Transformation(Protocol):
@@ -43,6 +48,8 @@ def snapshot(
     except TypeError:
         state_layout(tx, table)  # L-BFGS raises for missing arguments. Report its state instead.
         raise
+    except AttributeError as error:  # Lookahead wants a pair of tables.
+        raise ValueError(f"tx must run on a table that is one array: {error}. {_TRY}") from error
 
 
 def state_layout(tx: Transformation, table: Array) -> Any:
@@ -54,7 +61,7 @@ def state_layout(tx: Transformation, table: Array) -> Any:
     probe = _like(table, ", ".join(axes))
     try:
         layout = jax.eval_shape(tx.init, probe)
-    except jax.errors.InconclusiveDimensionOperation as error:
+    except InconclusiveDimensionOperation as error:
         problem = "its layout depends on the table's size"
         raise ValueError(f"tx must keep row-wise state, but {problem}. {_TRY}") from error
     for path, leaf in jax.tree.leaves_with_path(layout):
@@ -75,8 +82,10 @@ def has_rows(leaf: jax.ShapeDtypeStruct) -> bool:
 
 
 def check_state(tx: Transformation, state: Any, table: Array) -> None:
-    """Raise if `state` belongs to another transformation or another table."""
-    fresh = jax.eval_shape(tx.init, jax.ShapeDtypeStruct(table.shape, table.dtype))
+    """Raise if `state` belongs to another transformation or another table, or is too narrow."""
+    fresh = jax.eval_shape(
+        tx.init, jax.ShapeDtypeStruct(table.shape, dtypes.accumulator(table.dtype))
+    )
     leaves, found = jax.tree.flatten(state)
     if found != (expected := jax.tree.structure(fresh)):
         raise ValueError(f"state must come from tx.init(table): expected {expected}, got {found}")
@@ -84,21 +93,69 @@ def check_state(tx: Transformation, state: Any, table: Array) -> None:
         if x.shape != like.shape:
             shapes = f"{like.shape} (as tx.init(table) gives), got {x.shape}"
             raise ValueError(f"{_name(path)} must have shape {shapes}")
+        if _is_narrow(x) and not _is_narrow(like):  # `tx` itself may ask for it, as by `mu_dtype`.
+            raise ValueError(
+                f"{_name(path)} must be float32, got {x.dtype}, in which sums and averages stall. "
+                "Start from tx.init(table.astype('float32')). Widen a stored state, or a "
+                "RowOptimizer's opt_state, with jax.tree.map(lambda x: x.astype('float32') "
+                f"if x.dtype == '{x.dtype}' else x, state)"
+            )
 
 
-def check_update(tx: Transformation, table: Array, extra_args: Mapping[str, Any]) -> None:
-    """Raise if the step needs the number of rows, or a row's index: it sees only some rows."""
-    message = (
-        "tx must not depend on the number of rows or on a row's place, as a mean over the table or "
-        f"a mask of rows does. To freeze a row, pass -1 for its id. {_TRY}"
+def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any) -> bool:
+    """Raise unless a step on some rows is known to be right.
+
+    Returns whether the step needs an idle row, to stand for the others in a maximum or the like.
+    """
+    rows = _like(table, "rows, ...")
+    state = jax.eval_shape(tx.init, rows)
+    names = [_name(path) for path, _ in jax.tree.leaves_with_path(state)]
+    by_row = [has_rows(leaf) for leaf in jax.tree.leaves(layout)]
+    weights = Value(frozenset({TABLE}), idle_zero=True)
+    first = _follow(tx.init, [rows], [weights])
+
+    inputs = [
+        Value(frozenset({GRADIENT}), idle_zero=True),
+        *(
+            Value(frozenset({ROW_STATE}), x.idle_zero) if is_by_row else Value(frozenset({name}))
+            for name, is_by_row, x in zip(names, by_row, first, strict=True)
+        ),
+        weights,
+        *[_ARGUMENT] * len(extra_args),
+    ]
+    updates, *last = _follow(
+        lambda *args: tx.update(*args[:3], **args[3]), [rows, state, rows, extra_args], inputs
     )
+    if len(last) != len(names):
+        raise ValueError(f"tx must return a state like that from tx.init, but it does not. {_TRY}")
+    for name, is_by_row, start, end in zip(names, by_row, first, last, strict=True):
+        if is_by_row and TABLE in start.sources and end.sources & {GRADIENT, TABLE}:
+            raise ValueError(
+                f"tx must train one copy of the table, but {name} is a second, which falls out of "
+                f"step in the rows that a batch does not name. {_TRY}"
+            )
+        readers = [updates, *(x for other, x in zip(names, last, strict=True) if other != name)]
+        if PARTIAL in end.sources and any(name in x.sources for x in readers):
+            raise ValueError(
+                f"tx must not learn from a total over the table, but {name} keeps one for later "
+                f"steps, and each step sees other rows. {_TRY}"
+            )
+    return any(EXTREME in x.sources for x in (updates, *last))
+
+
+def _follow(function: Callable[..., Any], args: list[Any], inputs: list[Value]) -> list[Value]:
+    """`row_flow.follow` for a function of symbolic arguments."""
+    rule = "tx must not depend on the number of rows or on a row's place"
+    advice = f"To freeze a row, pass -1 for its id. {_TRY}"
     try:  # `snapshot` has traced the full table, so an error here comes from the symbolic size.
-        step = functools.partial(_first_step, tx)
-        traced = jax.make_jaxpr(step)(_like(table, "rows, ..."), extra_args)
-    except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
-        raise ValueError(message) from error
-    if _needs_all_rows(traced.jaxpr):
-        raise ValueError(message)
+        traced = jax.make_jaxpr(lambda *args: function(*args))(*args)
+    except (TypeError, ValueError, IndexError, InconclusiveDimensionOperation) as error:
+        raise ValueError(f"{rule}, but it runs only at a fixed size. {advice}") from error
+    consts = [_ARGUMENT if isinstance(x, Tracer) else Value() for x in traced.consts]
+    try:
+        return row_flow.follow(traced.jaxpr, inputs, consts)
+    except row_flow.NotRowWiseError as error:
+        raise ValueError(f"{rule}, but it {error}. {advice}") from None
 
 
 def _first_step(tx: Transformation, rows: Array, extra_args: Mapping[str, Any]) -> Any:
@@ -118,21 +175,5 @@ def _name(path: jax.tree_util.KeyPath) -> str:
     return f"state{jax.tree_util.keystr(path)}"
 
 
-def _needs_all_rows(jaxpr: Jaxpr) -> bool:
-    return any(
-        equation.primitive.name == "dim_as_value"
-        or any(map(jax.export.is_symbolic_dim, _indexed_sizes(equation)))
-        or any(map(_needs_all_rows, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
-
-
-def _indexed_sizes(equation: Any) -> list[Any]:
-    """The sizes of the axes along which an equation makes an iota, or scatters."""
-    name, params = equation.primitive.name, equation.params
-    if name == "iota":
-        return [params["shape"][params["dimension"]]]
-    if name.startswith("scatter"):
-        axes = params["dimension_numbers"].scatter_dims_to_operand_dims
-        return [equation.invars[0].aval.shape[axis] for axis in axes]
-    return []
+def _is_narrow(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4

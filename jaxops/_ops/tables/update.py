@@ -37,10 +37,11 @@ def update_rows(
     Under `jit`, donate the table and the state to have them updated in place.
 
     Args:
-        tx: An optax transformation. One whose state is not row-wise, or that takes a mean over the
-            table, is refused.
+        tx: An optax transformation. One that is not known to be right on a few rows, such as one
+            that takes a mean over the table, raises `ValueError`.
         table: Floats [V, ...].
-        state: From `tx.init(table)`, or from the last step.
+        state: From `tx.init(table)`, or from the last step. A 16-bit table needs float32 state,
+            from `tx.init(table.astype("float32"))`.
         ids: Integers of any shape. A negative id is padding, and its gradient is ignored.
         row_grads: The gradient of the loss for `embedding_lookup(table, ids)`.
         extra_args: Arrays to pass to `tx.update` by keyword, such as `{"value": loss}`.
@@ -82,7 +83,7 @@ def _update(
 ) -> tuple[Array, Any]:
     layout = optimizer.state_layout(tx, table)
     optimizer.check_state(tx, state, table)
-    optimizer.check_update(tx, table, extra_args)
+    needs_idle_row = optimizer.check_update(tx, table, layout, extra_args)
     wide = dtypes.accumulator(table.dtype)
     cpu = Offer("rows", {"floats": [table.dtype]})
     plan = choose("update_rows", requested, target, (ids.size, *table.shape), cpu=cpu)
@@ -92,7 +93,7 @@ def _update(
         row_grads = row_grads.astype(wide)
     if ids.size == 0:  # The optimizer still counts a step.
         ids, row_grads = jnp.full(1, -1, jnp.int32), jnp.zeros((1, *table.shape[1:]), wide)
-    size = max_dim(1, min_dim(ids.size, table.shape[0]))
+    size = max_dim(1, min_dim(ids.size + int(needs_idle_row), table.shape[0]))
     row_grads = plan.recorded(row_grads)
     ids, grads = row_operations.merge(plan, ids, row_grads, limit=table.shape[0], size=size)
 
