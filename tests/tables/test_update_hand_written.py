@@ -56,8 +56,8 @@ ROW_WISE = {
 
 NOT_ROW_WISE = {
     "first row joined": lambda g, _: jnp.concatenate([jnp.zeros_like(g[:1]), g[1:]]),
-    "first row padded": lambda g, _: lax.pad(g, 0.0, [(-1, 1, 0), (0, 0, 0)]),
-    "first row written": lambda g, _: lax.dynamic_update_slice(g, jnp.zeros((1, 4)), (0, 0)),
+    "first row padded": lambda g, _: lax.pad(g, np.float32(0), [(-1, 1, 0), (0, 0, 0)]),
+    "first row written": lambda g, _: lax.dynamic_update_slice(g, jnp.zeros((1, 4), "f"), (0, 0)),
     "first row read": lambda g, _: g - g[0],
     "last row read": lambda g, _: g - g[-1:],
     "row gathered": lambda g, _: g - g[np.int32([0])],
@@ -68,7 +68,7 @@ NOT_ROW_WISE = {
     "rolled": lambda g, _: jnp.roll(g, 1, 0),
     "sorted": lambda g, _: g.sort(0),
     "running sum": lambda g, _: g.cumsum(0),
-    "scan": lambda g, _: lax.scan(lambda c, row: (c + row, c), jnp.zeros(4), g)[1],
+    "scan": lambda g, _: lax.scan(lambda c, row: (c + row, c), jnp.zeros(4, "f"), g)[1],
     "fft": lambda g, _: jnp.fft.fft(g, axis=0).real,
     "pairs of rows": lambda g, _: (g @ g.T) @ g,
     "argmax": lambda g, _: g * g.argmax(0),
@@ -107,6 +107,22 @@ def test_row_wise_functions_equal_the_dense_step_in_the_named_rows(implementatio
 def test_it_is_refused(name):
     with pytest.raises(ValueError, match="tx must not depend on the number of rows or on a row's"):
         jax.eval_shape(lambda x: step(optax.stateless(NOT_ROW_WISE[name]), x), TABLE)
+
+
+@pytest.mark.parametrize("flag", sorted({"jax_custom_jvp3", "jax_remat3"} & {*jax.config.values}))
+def test_jaxs_coming_forms_of_a_call_are_opened(flag):
+    def trace(function):
+        tx = optax.stateless(lambda g, _: jax.checkpoint(function)(jax.nn.relu(g)))
+        return jax.eval_shape(lambda x: step(tx, x)[0], TABLE)
+
+    before = jax.config.values[flag]
+    jax.config.update(flag, True)
+    try:
+        assert trace(jnp.fliplr).shape == TABLE.shape
+        with pytest.raises(ValueError, match="applies `rev` to the rows"):
+            trace(jnp.flipud)
+    finally:
+        jax.config.update(flag, before)
 
 
 def test_the_state_may_hold_the_first_weights():

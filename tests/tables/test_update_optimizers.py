@@ -35,6 +35,7 @@ ARGUMENTS = {
     "measure_name": "norm",
     "measures": {"norm": optax.tree.norm},
     "param_labels": "table",
+    "seed": 0,
     "should_transform_fn": lambda step: step % 2 == 0,
     "transforms": {"table": SGD, "other": optax.adam(0.1)},
 }
@@ -132,6 +133,8 @@ def may_be_a_transformation(value):
         return hasattr(value, "update")
     if not inspect.isroutine(getattr(value, "func", value)) and not hasattr(value, "lower"):
         return False
+    if value.__module__.startswith("optax.losses"):
+        return False
     result = inspect.signature(value).return_annotation
     return result is inspect.Signature.empty or "Transformation" in str(result)
 
@@ -152,8 +155,9 @@ def installed(names):
 def build(name):
     parameters = inspect.signature(FACTORIES[name]).parameters
     required = {key: ARGUMENTS[key] for key, p in parameters.items() if p.default is p.empty}
-    seed = {"key": 0} if "key" in parameters else {}
-    return FACTORIES[name](**required | seed | OPTIMIZERS.get(name, {}))
+    optional = {"key": 0, "weight_dimension_numbers": contrib.MuonDimensionNumbers()}
+    optional = {key: value for key, value in optional.items() if key in parameters}
+    return FACTORIES[name](**required | optional | OPTIMIZERS.get(name, {}))
 
 
 def final_losses(tx):
@@ -189,6 +193,7 @@ def test_every_transformation_in_optax_is_classified():
     assert {"adam", "dog", "nadam", "MultiSteps"} <= FACTORIES.keys()
 
 
+@pytest.mark.filterwarnings("ignore:.seed. is deprecated:DeprecationWarning")
 @pytest.mark.parametrize("name", installed(REASONS))
 def test_refused(name):
     tx, extra_args = build(name), {"value": 1.0} if name.startswith("momo") else {}

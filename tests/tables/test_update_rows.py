@@ -179,6 +179,15 @@ def test_checkify_reports_an_id_past_the_end():
     assert "ids must be less than 13" in error.get()
 
 
+def test_a_traced_rate_does_not_leak():
+    def step(rate):
+        tx = optax.sgd(rate)
+        return update_rows(tx, TABLE, tx.init(TABLE), [1], TABLE[1:2])[0]
+
+    with jax.checking_leaks():
+        assert_same(jax.jit(step)(0.5)[1], TABLE[1] / 2)
+
+
 def test_a_second_eager_call_does_not_compile():
     step = functools.partial(update_rows, SGD, TABLE, SGD.init(TABLE), [1], TABLE[:1])
     step()

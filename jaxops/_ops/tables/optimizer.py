@@ -49,7 +49,8 @@ def snapshot(
         state_layout(tx, table)  # L-BFGS raises for missing arguments. Report its state instead.
         raise
     except AttributeError as error:  # Lookahead wants a pair of tables.
-        raise ValueError(f"tx must run on a table that is one array: {error}. {_TRY}") from error
+        problem = f"it raised {error!r}"
+        raise ValueError(f"tx must run on one array, the table, but {problem}. {_TRY}") from error
 
 
 def state_layout(tx: Transformation, table: Array) -> Any:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
@@ -76,7 +77,7 @@ _RANDOM = _names("random_bits random_split")
 _MAKE_ROWS = _names("broadcast_in_dim iota tile") | _RANDOM
 _SUMS = _names("dot_general reduce_sum")
 _EXTREMES = _names("reduce_and reduce_max reduce_min reduce_or")
-_CALLS = _names("checkpoint closed_call custom_jvp_call custom_vjp_call jit remat2")
+_CALLS = _names("checkpoint closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit remat2")
 _LOOPS = _names("custom_linear_solve scan while")
 
 
@@ -98,6 +99,10 @@ def follow(jaxpr: Jaxpr, inputs: Sequence[Value], consts: Sequence[Value] = ()) 
 
 def _results(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
     name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+    if name == "call_hi_primitive":  # JAX's coming form of `custom_jvp` and `checkpoint`.
+        call = jax.jit(lambda *args: equation.primitive.bind(*args, **equation.params))
+        lowered = call.trace(*(atom.aval for atom in equation.invars)).lojax
+        return follow(lowered.jaxpr.jaxpr, operands)
     if name in _CALLS:
         return follow(inner[0], operands)
     if name == "cond":
