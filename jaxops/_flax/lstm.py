@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._checks import check
 from jaxops._ops.recurrent import stack
+from jaxops._ops.recurrent.options import check_cell
 from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike
 from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, lstm_init, zero_carry
 
@@ -134,10 +135,11 @@ def from_weights(
         "peephole": per_layer([layer[0].peephole is not None for layer in layers]),
         "param_dtype": param_dtype,
     }
-    return attributes, tree
+    # Until the copies are done, JAX may be reading the caller's NumPy arrays.
+    return attributes, jax.block_until_ready(tree)
 
 
-def to_weights(layers: Sequence[Layer], read: Callable[[str, str], Array]) -> Layers:
+def read_weights(layers: Sequence[Layer], read: Callable[[str, str], Array]) -> Layers:
     """The weights, given a function from the names of a direction and a field to the array."""
 
     def direction(name: str, peephole: bool) -> LSTMWeights:
@@ -145,6 +147,36 @@ def to_weights(layers: Sequence[Layer], read: Callable[[str, str], Array]) -> La
         return LSTMWeights(*(read(name, field) for field in fields))
 
     return tuple(tuple(direction(name, layer.peephole) for name in layer.names) for layer in layers)
+
+
+def to_weights(module: Any, layers: Layers, fold_forget_bias: bool, raw: bool) -> Layers:
+    """A copy of a module's weights, unless they alone would be another model."""
+    cell = check_cell(module.forget_bias, module.cell_clip, module.gate_fn, module.activation_fn)
+    fold = check.boolean("fold_forget_bias", fold_forget_bias)
+    is_set = {
+        "forget_bias": cell.forget_bias and not fold,
+        "cell_clip": cell.cell_clip,
+        "gate_fn": cell.gate_fn.name != "sigmoid",
+        "activation_fn": cell.activation_fn.name != "tanh",
+        "reverse": module.reverse,
+    }
+    lost = [name for name, value in is_set.items() if value]
+    if not check.boolean("raw", raw) and lost:
+        folding = "fold_forget_bias=True to add forget_bias to the biases, or "
+        folding = folding if "forget_bias" in lost else ""
+        raise ValueError(
+            f"the weights do not hold this LSTM's {', '.join(lost)}, so alone they are another "
+            f"model. Pass {folding}raw=True and set the same options wherever the weights go"
+        )
+
+    def copy(weights: LSTMWeights) -> LSTMWeights:
+        weights = jax.tree.map(jnp.array, weights)  # A step may donate the parameters.
+        if not fold:
+            return weights
+        i, f, g, o = jnp.split(weights.bias, 4)
+        return weights._replace(bias=jnp.concatenate([i, f + cell.forget_bias, g, o]))
+
+    return jax.block_until_ready(tuple(tuple(map(copy, layer)) for layer in layers))
 
 
 def zero_carries(module: Any, layers: Sequence[Layer], batch_shape: int | Sequence[int]) -> Carries:
@@ -171,7 +203,7 @@ def run(
     return stack.stacked_lstm(
         layers,
         x,
-        dropout=0 if key is None else module.dropout,
+        dropout=0 if key is None or len(layers) == 1 else module.dropout,  # The module has warned.
         key=key,
         initial_carry=None if initial_carry is None else stack.nest_like(initial_carry, carries),
         **flags,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from flax.nnx.nn.recurrent import flip_sequences
+from flax.linen.recurrent import flip_sequences
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -39,6 +39,13 @@ def resolve_options(rnn: Any, **overrides: Any) -> RNNOptions:
     """Takes each option from the call, or from the module where the call gave None."""
     built = RNNOptions(*(getattr(rnn, name) for name in RNNOptions._fields))
     return built._replace(**{name: value for name, value in overrides.items() if value is not None})
+
+
+def is_complex(cell: Any, *arrays: Any) -> bool:
+    """Whether the cell would compute in complex numbers, which only Flax's loop can."""
+    types = [getattr(x, "dtype", None) for x in (cell, *jax.tree.leaves(arrays))]
+    types.append(cell.param_dtype)
+    return any(t is not None and jnp.issubdtype(t, jnp.complexfloating) for t in types)
 
 
 def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: RNNOptions) -> None:
@@ -84,6 +91,10 @@ def run_lstm(
     # Flax multiplies the gates into c, so float32 parameters give float32 results whatever `dtype`.
     result_dtype = jnp.result_type(dtype, c0)
 
+    steps = inputs.shape[0 if options.time_major else -2]
+    if seq_lengths is not None:
+        seq_lengths = _broadcast_lengths(seq_lengths, tuple(batch_shape), steps)
+
     (c, h), outputs = lstm(
         jax.tree.map(lambda w: w.astype(dtype), weights),
         jnp.asarray(inputs, dtype),
@@ -97,10 +108,9 @@ def run_lstm(
         implementation=options.implementation,
     )
 
-    steps = inputs.shape[0 if options.time_major else -2]
     lengths = None
     if seq_lengths is not None:  # Clamped, exactly as `lstm` has read them.
-        lengths = check.steps_within("seq_lengths", jnp.asarray(seq_lengths), steps).sum(axis=0)
+        lengths = check.steps_within("seq_lengths", seq_lengths, steps).sum(axis=0)
     if options.reverse and not options.keep_order:
         outputs = flip_sequences(outputs, lengths, inputs.ndim - 2, options.time_major)
     outputs = outputs.astype(result_dtype)
@@ -110,3 +120,14 @@ def run_lstm(
     # An empty row hands back its h as it came, not rounded to `dtype`.
     h = jnp.where(steps > 0 if lengths is None else lengths[..., None] > 0, h, h0)
     return (c.astype(result_dtype), h.astype(result_dtype)), outputs
+
+
+def _broadcast_lengths(value: Any, batch_shape: tuple[int, ...], steps: int) -> Array:
+    """As in Flax, one length may stand for all the rows along an axis."""
+    shape = check.array("seq_lengths", value).shape
+    pairs = zip(reversed(shape), reversed(batch_shape), strict=False)
+    if len(shape) > len(batch_shape) or any(size not in (1, rows) for size, rows in pairs):
+        shape = batch_shape
+    meaning = "the batch axes of inputs, or a shape that broadcasts to them"
+    lengths: Any = check.lengths("seq_lengths", value, shape, meaning, steps=steps)
+    return lengths if shape == batch_shape else jnp.broadcast_to(lengths, batch_shape)

@@ -9,7 +9,7 @@ from jaxops._ops.recurrent.block import BLOCK_GATES, as_lstm_weights, check_bloc
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
 from jaxops._ops.recurrent.weights import reorder_gates
 from jaxops.convert._reading import weight
-from jaxops.convert._writing import only_layer
+from jaxops.convert._writing import copied, only_layer
 
 
 def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
@@ -51,4 +51,4 @@ def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None
         )
     w = jnp.concatenate([kernel, recurrent_kernel])
     w, b = (reorder_gates(array, "ifgo", BLOCK_GATES) for array in (w, bias))
-    return w, b, None if peephole is None else tuple(peephole)
+    return copied((w, b, None if peephole is None else tuple(peephole)))

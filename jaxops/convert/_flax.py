@@ -11,7 +11,7 @@ from jaxops._checks import check
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
 from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import listing, lstm_weights, weight
-from jaxops.convert._writing import only_layer, refuse_peepholes
+from jaxops.convert._writing import copied, only_layer, refuse_peepholes
 
 FlaxCellName = Literal[
     "linen.LSTMCell", "linen.OptimizedLSTMCell", "nnx.LSTMCell", "nnx.OptimizedLSTMCell"
@@ -75,6 +75,7 @@ def to_flax(layers: LayersLike, cell: FlaxCellName = "linen.LSTMCell") -> dict[s
     check.one_of("cell", cell, get_args(FlaxCellName))
     refuse_peepholes(layers, "Flax's LSTM")
     cells = [_write_cell(weights, cell) for weights in only_layer(layers, "a Flax cell")]
+    cells = copied(cells)
     if len(cells) == 1:
         return cells[0]
     return {name: {"cell": params} for name, params in zip(_DIRECTIONS, cells, strict=True)}

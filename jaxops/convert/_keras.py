@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from jaxops._checks import check
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
@@ -92,11 +93,23 @@ def _read_lstms(name: str, arrays: Sequence[Any]) -> Iterator[LSTMWeights]:
         if len(rest) == 1:
             raise ValueError(f"{rest[0][0]} has no recurrent kernel after it; {_ONLY_LSTMS}")
         count = 3 if len(rest) > 2 and rest[2][1].ndim == 1 else 2
+        if count == 3:
+            _refuse_cudnn(*rest[2], recurrent_kernel=rest[1][1])
         try:
             yield lstm_weights(*rest[:count])
         except ValueError as error:
             raise ValueError(f"{error}; {_ONLY_LSTMS}") from None
         del rest[:count]
+
+
+def _refuse_cudnn(name: str, bias: Array, *, recurrent_kernel: Array) -> None:
+    hidden = len(bias) / 8
+    if hidden and recurrent_kernel.shape == (hidden, 4 * hidden):
+        raise ValueError(
+            f"{name} is a bias of 8H = {len(bias)}, as in the layout of CuDNNLSTM. That orders its "
+            "kernels differently too, so adding the halves is not enough: load the saved file "
+            "into Keras 2's LSTM, whose load_weights converts it, and pass that layer's weights"
+        )
 
 
 def _stacks(lstms: tuple[LSTMWeights, ...], in_features: int) -> Iterator[Layers]:

@@ -27,8 +27,10 @@ def weight(name: str, value: Any, axes: Sequence[str]) -> Array:
 
 
 def _adopt(value: Any) -> Any:
-    """A NumPy copy of another framework's array. Anything else is left as it is."""
-    if isinstance(value, Array) or not hasattr(value, "__array__"):
+    """A copy of an array, on the host unless it is JAX's. Anything else is left as it is."""
+    if isinstance(value, Array):
+        return jnp.copy(value)  # A step may donate the original.
+    if not hasattr(value, "__array__"):
         return value
     if hasattr(value, "detach"):  # PyTorch's tensors give NumPy no gradients, GPUs or bfloat16.
         value = value.detach().cpu()

@@ -17,13 +17,19 @@ from jaxops.convert._writing import named_weights, refuse_biases, refuse_peephol
 _KERNELS, _BIASES = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh")
 _DIRECTIONS = ("", "_reverse")
 _PARAMETER = re.compile(r"(?:weight|bias)_(?:ih|hh)(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?$")
+# What weight dropout, pruning, and weight or spectral normalization compute a parameter from.
+_SOURCE = re.compile(
+    r"(?:parametrizations\.|raw_)(?:weight|bias)_(?:ih|hh)"
+    r"|(?:weight|bias)_(?:ih|hh)(?:_l\d+(?:_reverse)?)?+_[^.]+$"
+)
 
 
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
     """The layers of a `torch.nn.LSTM` or `torch.nn.LSTMCell`.
 
     The two biases are added, and a model without them gets zeros. A projection raises
-    `ValueError`, as does any other key under `prefix` that would be left behind.
+    `ValueError`, as does any other key under `prefix` that would be left behind. So do the raw
+    weights of weight dropout, pruning or a parametrization, even in a wrapper around the LSTM.
 
     Args:
         state_dict: Tensors or arrays by name, as from `state_dict()` or a safetensors file.
@@ -46,6 +52,7 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
             f"state_dict has quantized weights, which jaxops cannot hold: {listing(quantized)}; "
             "convert the model as it was before quantization"
         )
+    _refuse_sources(state_dict, prefix)
     found = [match for key in keys if (match := _PARAMETER.match(key, len(prefix)))]
     if not found:
         raise ValueError(f"state_dict has no LSTM at prefix {prefix!r}. {_contents(state_dict)}")
@@ -62,8 +69,7 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
     if unknown := [key for key in keys if key not in expected]:
         raise ValueError(
             f"state_dict has keys under prefix {prefix!r} that a plain LSTM does not have: "
-            f"{listing(unknown)}. Remove them if they belong to another layer; if they come from "
-            "pruning or weight normalization, make that permanent first"
+            f"{listing(unknown)}. Remove them if they belong to another layer"
         )
     if missing := [key for key in expected if key not in keys]:
         raise ValueError(f"state_dict lacks {listing(missing)}")
@@ -121,6 +127,18 @@ def to_torch(
 def _check_prefix(prefix: Any) -> None:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string such as 'encoder.lstm.', got {prefix!r}")
+
+
+def _refuse_sources(state_dict: Mapping[str, Any], prefix: str) -> None:
+    """A wrapper keeps the trained weights in itself, which is outside the LSTM's prefix."""
+    matches = (_SOURCE.search(key) for key in map(str, state_dict))
+    if sources := [m.string for m in matches if m and prefix.startswith(m.string[: m.start()])]:
+        raise ValueError(
+            f"state_dict has raw weights, which a plain LSTM does not have: {listing(sources)}. "
+            "The LSTM's own are computed from them, and may be stale or dropped out. After weight "
+            "dropout, move each raw weight to the LSTM's key; make pruning, normalization or a "
+            "parametrization permanent with its remove function in torch.nn.utils"
+        )
 
 
 def _suffixes(found: list[re.Match[str]]) -> list[list[str]]:

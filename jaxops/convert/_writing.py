@@ -1,11 +1,19 @@
-"""Refusals of what another framework's LSTM cannot hold."""
+"""Copies for another framework's LSTM, and refusals of what it cannot hold."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._ops.recurrent.stack import LayersLike
 from jaxops._ops.recurrent.weights import LSTMWeights
+
+
+def copied(arrays: Any) -> Any:
+    """Finished copies: JAX may still be reading a NumPy array that the caller then overwrites."""
+    return jax.block_until_ready(jax.tree.map(jnp.copy, arrays))
 
 
 def only_layer(layers: LayersLike, target: str) -> Sequence[LSTMWeights]:

@@ -14,7 +14,14 @@ from jaxops._dispatch.choice import Implementation
 from jaxops._flax import lstm
 from jaxops._ops.dense.activations import ActivationLike
 from jaxops._ops.recurrent.lstm import check_sequences
-from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
+from jaxops._ops.recurrent.stack import (
+    Carries,
+    CarriesLike,
+    Layers,
+    LayersLike,
+    check_dropout,
+    warn_of_unused_dropout,
+)
 
 
 class LSTM(nn.Module):
@@ -61,6 +68,9 @@ class LSTM(nn.Module):
         for name in "features", "bidirectional", "peephole":
             if isinstance(value := getattr(self, name), list):
                 object.__setattr__(self, name, tuple(value))
+        is_new = self.dropout and not isinstance(self.dropout, _WarnedRate)
+        if is_new and warn_of_unused_dropout(check_dropout(self.dropout), len(self._layout())):
+            object.__setattr__(self, "dropout", _WarnedRate(self.dropout))
         super().__post_init__()
 
     @classmethod
@@ -82,8 +92,16 @@ class LSTM(nn.Module):
         sizes, tree = lstm.from_weights(layers, "features", param_dtype)
         return cls(**sizes, **options), {"params": tree}
 
-    def to_weights(self) -> Layers:
-        """A bound module's parameters, for `jaxops.stacked_lstm` or `jaxops.convert`."""
+    def to_weights(self, *, fold_forget_bias: bool = False, raw: bool = False) -> Layers:
+        """A copy of a bound module's parameters, for `jaxops.stacked_lstm` or `jaxops.convert`.
+
+        Weights do not hold `forget_bias`, `cell_clip`, the activations or `reverse`, so if one of
+        those is not the default, this raises `ValueError`.
+
+        Args:
+            fold_forget_bias: add `forget_bias` to the biases. Run the result without it.
+            raw: give the weights whatever the options, which you then pass on yourself.
+        """
         if self.scope is None:
             raise ValueError("to_weights needs variables: call model.bind(variables).to_weights()")
         params = nn.meta.unbox(self.variables.get("params", {}))
@@ -93,7 +111,7 @@ class LSTM(nn.Module):
                 raise ValueError(f"the variables bound to this LSTM lack params/{name}/{field}")
             return params[name][field]
 
-        return lstm.to_weights(self._layout(), read)
+        return lstm.to_weights(self, lstm.read_weights(self._layout(), read), fold_forget_bias, raw)
 
     @nn.nowrap
     def zero_carry(self, batch_shape: int | Sequence[int] = ()) -> Carries:
@@ -132,13 +150,17 @@ class LSTM(nn.Module):
             if not check.boolean("deterministic", deterministic):
                 key = self.make_rng("dropout")
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        layers = lstm.to_weights(layout, lambda name, field: tree[name][field])
+        layers = lstm.read_weights(layout, lambda name, field: tree[name][field])
         return lstm.run(self, layers, inputs, initial_carry, key, **flags)
 
     @nn.nowrap
     def _layout(self) -> tuple[lstm.Layer, ...]:
         sizes = self.features, self.num_layers, self.bidirectional, self.peephole
         return lstm.layout("features", *sizes)
+
+
+class _WarnedRate(float):
+    """Linen builds a module anew from its attributes at each `apply`, and one warning is enough."""
 
 
 class _Direction(nn.Module):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.core.scope import in_filter
+from flax.linen.module import _global_interceptor_stack
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -61,7 +62,8 @@ class RNN(nn.RNN):
         options = rnn.resolve_options(self, implementation=implementation, **flax_options)
         cell: Any = self.cell
         steps_share_params = in_filter(self.variable_broadcast, "params")
-        if not (_is_plain_lstm(cell) and steps_share_params):
+        is_plain = steps_share_params and _is_plain_lstm(cell)
+        if not is_plain or rnn.is_complex(cell, inputs, initial_carry):
             rnn.check_flax_can_run(cell, resets, options)
             return super().__call__(
                 inputs,
@@ -86,6 +88,8 @@ class RNN(nn.RNN):
 def _is_plain_lstm(cell: Any) -> bool:
     """Whether the cell computes an LSTM step from its gates' parameters and nothing else."""
     if type(cell).__call__ not in (nn.LSTMCell.__call__, nn.OptimizedLSTMCell.__call__):
+        return False
+    if _global_interceptor_stack:  # `nn.intercept_methods` must see the cell's layers called.
         return False
     return not any(isinstance(fn, nn.Module) for fn in (cell.gate_fn, cell.activation_fn))
 

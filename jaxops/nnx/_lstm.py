@@ -13,7 +13,14 @@ from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import lstm
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.stack import Carries, CarriesLike, Layers, LayersLike, check_dropout
+from jaxops._ops.recurrent.stack import (
+    Carries,
+    CarriesLike,
+    Layers,
+    LayersLike,
+    check_dropout,
+    warn_of_unused_dropout,
+)
 
 
 class LSTM(nnx.Module):
@@ -34,7 +41,7 @@ class LSTM(nnx.Module):
         num_layers: None is the length of such a list, or else 1.
         bidirectional: whether a layer also runs backwards, which doubles its outputs.
         peephole: whether a layer has peepholes. They start at zero.
-        dropout: the rate between layers.
+        dropout: the rate between layers. With one layer it does nothing, and warns.
         deterministic: turns dropout off. `eval`, `train` and `nnx.view` set it.
         dtype: of the computation and the outputs, or None to promote. `c` stays at least float32.
         param_dtype: of the parameters.
@@ -78,6 +85,7 @@ class LSTM(nnx.Module):
         self.num_layers = len(self._layout)
         self.out_features = self._layout[-1].out_features
         self.dropout = check_dropout(dropout)
+        warn_of_unused_dropout(self.dropout, self.num_layers)
         self.deterministic = deterministic
         self.reverse = reverse
         self.time_major = time_major
@@ -132,13 +140,17 @@ class LSTM(nnx.Module):
         module._keep_stream(rngs)
         return module
 
-    def to_weights(self) -> Layers:
-        """The parameters as `layers`, for `jaxops.stacked_lstm` or `jaxops.convert`."""
+    def to_weights(self, *, fold_forget_bias: bool = False, raw: bool = False) -> Layers:
+        """A copy of the parameters as `layers`, for `jaxops.stacked_lstm` or `jaxops.convert`.
 
-        def read(name: str, field: str) -> Array:
-            return getattr(getattr(self, name), field)[...]
+        Weights do not hold `forget_bias`, `cell_clip`, the activations or `reverse`, so if one of
+        those is not the default, this raises `ValueError`.
 
-        return lstm.to_weights(self._layout, read)
+        Args:
+            fold_forget_bias: add `forget_bias` to the biases. Run the result without it.
+            raw: give the weights whatever the options, which you then pass on yourself.
+        """
+        return lstm.to_weights(self, self._weights(), fold_forget_bias, raw)
 
     def zero_carry(self, batch_shape: int | Sequence[int] = ()) -> Carries:
         """Zeros with the types that a call returns, so that a `scan` can start from them.
@@ -168,7 +180,7 @@ class LSTM(nnx.Module):
         if self.dropout and not check.boolean("deterministic", deterministic):
             key = _next_key(self.rngs if rngs is None else rngs)
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        return lstm.run(self, self.to_weights(), inputs, initial_carry, key, **flags)
+        return lstm.run(self, self._weights(), inputs, initial_carry, key, **flags)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Used by `nnx.view`.
@@ -178,6 +190,12 @@ class LSTM(nnx.Module):
         """
         if deterministic is not None:
             self.deterministic = deterministic
+
+    def _weights(self) -> Layers:
+        def read(name: str, field: str) -> Array:
+            return getattr(getattr(self, name), field)[...]
+
+        return lstm.read_weights(self._layout, read)
 
     def _keep_stream(self, rngs: nnx.Rngs | None) -> None:
         """Without dropout, the module's state is its parameters and nothing else."""

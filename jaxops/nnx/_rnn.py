@@ -67,8 +67,9 @@ class RNN(nnx.RNN):
         }
         options = rnn.resolve_options(self, implementation=implementation, **flax_options)
         cell: Any = self.cell
-        weights = _lstm_weights(cell)
-        if weights is None:
+        steps_share_state = not any(isinstance(axis, int) for axis in self.state_axes.values())
+        weights = _lstm_weights(cell) if steps_share_state else None
+        if weights is None or rnn.is_complex(cell, inputs, initial_carry):
             rnn.check_flax_can_run(cell, resets, options)
             return super().__call__(
                 inputs,

@@ -61,6 +61,26 @@ def test_from_torch(changes, message):
         convert.from_torch(state_dict)
 
 
+@pytest.mark.parametrize("prefix", ["rnns.0.module.", "rnns.0."])
+@pytest.mark.parametrize(
+    "raw",
+    [
+        "weight_hh_l0_raw",
+        "weight_ih_l0_reverse_orig",
+        "weight_hh_l0_g",
+        "weight_hh_raw",
+        "raw_weight_hh_l0",
+        "parametrizations.weight_hh_l0.original",
+    ],
+)
+def test_raw_weights_in_a_wrapper_are_named(prefix, raw):
+    state_dict = convert.to_torch(BOTH, "rnns.0.module.") | convert.to_torch(BOTH, "rnns.1.")
+    state_dict[f"rnns.0.{raw}"] = state_dict["rnns.0.module.weight_hh_l0"]
+    with refused(f"raw weights, which a plain LSTM does not have: 'rnns.0.{raw}'"):
+        convert.from_torch(state_dict, prefix)
+    assert len(convert.from_torch(state_dict, "rnns.1.")[0]) == 2
+
+
 def test_a_checkpoint_without_an_lstm_lists_its_keys():
     with refused("No key is an LSTM's; it has 'epoch', 'model'"):
         convert.from_torch({"epoch": 3, "model": convert.to_torch(ONE)})
@@ -83,6 +103,7 @@ LSTM = (3, 20), (5, 20), (20,)
             zeros(*LSTM, *LSTM, (5, 20), (5, 20)),
             "3 -> 5, 3 -> 5, 5 -> 5, which do not form a stack",
         ),
+        (zeros(*LSTM[:2], (40,)), "arrays[2] is a bias of 8H = 40, as in the layout of CuDNNLSTM"),
         ([zeros(*LSTM * 3)], "arrays[0] must be one layer, but holds 3 LSTMs"),
     ],
 )

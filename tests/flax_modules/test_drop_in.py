@@ -104,6 +104,33 @@ def test_lengths_with_two_batch_axes(cell):
     assert_same(ours(params, fold(X), seq_lengths=fold(LENGTHS), **options), expected)
 
 
+@both_apis
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        (jnp.array([4]), {"reverse": True, "keep_order": True}),
+        (np.array([4]), {"reverse": True}),
+        (4, {}),
+    ],
+)
+@pytest.mark.version_independent
+def test_one_length_for_the_whole_batch(cell, lengths, options):
+    params, theirs, ours = modules(cell)
+    options = options | {"seq_lengths": lengths, "return_carry": True}
+    carry, outputs = theirs(params, X, **options)
+    assert_same(ours(params, X, **options), (carry, outputs.at[:, 4:].set(0)))
+
+
+@both_apis
+@pytest.mark.version_independent
+def test_lengths_broadcast_along_either_batch_axis(cell):
+    params, _, ours = modules(cell)
+    x = X.reshape(2, 2, STEPS, FEATURES)
+    for lengths in np.array([[2], [5]]), np.array([2, 5]):
+        expected = ours(params, x, seq_lengths=np.broadcast_to(lengths, (2, 2)))
+        assert_same(ours(params, x, seq_lengths=lengths), expected, 0)
+
+
 @every_cell
 @pytest.mark.version_independent(except_for="nnx.Optimized|linen.LSTMCell")
 def test_bidirectional_values_and_gradients_match_flax(cell):
@@ -266,6 +293,10 @@ def test_errors_name_the_argument(cell):
         ours(params, X[..., :2])
     with pytest.raises(TypeError, match=r"initial_carry\.h must be an array"):
         ours(params, X, initial_carry=(CARRY[0], None))
+    with pytest.raises(ValueError, match=r"seq_lengths must have shape \(4,\) .* broadcasts"):
+        ours(params, X, seq_lengths=[1, 2])
+    with pytest.raises(ValueError, match="seq_lengths must be between 0 and 6, got 7"):
+        ours(params, X, seq_lengths=[7])
 
 
 def test_nnx_draws_random_carries_as_flax_does():

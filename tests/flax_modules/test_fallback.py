@@ -15,7 +15,9 @@ from tests.flax_modules.pairs import (
     HIDDEN,
     LENGTHS,
     REAL,
+    STEPS,
     X,
+    both_apis,
     chosen,
     modules,
     nnx_cell,
@@ -105,3 +107,37 @@ def test_modified_linen_cells_run_in_flax(cell, options):
     shapes = jax.eval_shape(theirs.init, jax.random.key(0), X)
     params = jax.tree.map(lambda p: normal(4, *p.shape), shapes)
     assert_same(ours.apply(params, X), theirs.apply(params, X), 0)
+
+
+@pytest.mark.parametrize("cell_type", [nnx.LSTMCell, nnx.OptimizedLSTMCell])
+@pytest.mark.version_independent(except_for="Optimized")
+def test_nnx_weights_for_each_step_run_in_flax(cell_type):
+    cell = nnx_cell(cell_type)
+    shared = jaxops.nnx.RNN(cell, state_axes={nnx.Param: None})
+    assert len(chosen(lambda rnn: rnn(X), shared)) == 1
+    nnx.update(cell, jax.tree.map(lambda p: normal(4, STEPS, *p.shape), nnx.state(cell, nnx.Param)))
+    theirs, ours = (rnn(cell, state_axes={nnx.Param: 0}) for rnn in (nnx.RNN, jaxops.nnx.RNN))
+    assert_same(ours(X), theirs(X), 0)
+
+
+@both_apis
+@pytest.mark.version_independent
+def test_complex_numbers_run_in_flax(cell):
+    params, theirs, ours = modules(cell)
+    x, carry = X * 0.1j, tuple(part.astype(jnp.complex64) for part in CARRY)
+    expected = theirs(params, x, initial_carry=carry)
+    assert expected.imag.any()
+    assert (ours(params, x, initial_carry=carry) == expected).all()
+
+
+def test_a_linen_interceptor_sees_the_cells_layers():
+    def double_dense(call, args, kwargs, context):
+        result = call(*args, **kwargs)
+        return 2 * result if isinstance(context.module, nn.Dense) else result
+
+    params, theirs, ours = modules("linen.LSTMCell")
+    plain = ours(params, X)
+    with nn.intercept_methods(double_dense):
+        actual, expected = ours(params, X), theirs(params, X)
+    assert_same(actual, expected, 0)
+    assert not jnp.allclose(actual, plain, atol=0.01)

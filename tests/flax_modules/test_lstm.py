@@ -132,6 +132,86 @@ def test_a_step_may_donate_the_parameters_and_leave_the_callers_weights(api):
     assert_identical(weights, LAYERS[0][0])
 
 
+@both_apis
+def test_the_weights_given_back_outlive_a_step_that_donates_the_parameters(api):
+    model = ported(api)
+    layers = model.to_weights()
+    for leaf in jax.tree.leaves(nnx.state(model) if api == "nnx" else model.variables):
+        leaf.delete()
+    assert_identical(layers, LAYERS)
+
+
+@both_apis
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"forget_bias": 1.0},
+        {"cell_clip": 3.0},
+        {"gate_fn": jax.nn.hard_sigmoid},
+        {"activation_fn": "relu"},
+        {"reverse": True},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_to_weights_leaves_no_option_behind_unasked(api, option):
+    model = ported(api, **option)
+    with pytest.raises(ValueError, match=rf"do not hold this LSTM's {next(iter(option))}, .*raw="):
+        model.to_weights()
+    assert_identical(model.to_weights(raw=True), LAYERS)
+
+
+@both_apis
+def test_options_that_equal_the_defaults_are_not_refused(api):
+    model = ported(api, cell_clip=-1.0, gate_fn=jax.nn.sigmoid, activation_fn=jnp.tanh)
+    assert_identical(model.to_weights(), LAYERS)
+
+
+@both_apis
+def test_a_folded_forget_bias_gives_the_same_model(api):
+    model, clipped = ported(api, forget_bias=1.5), ported(api, forget_bias=1.5, cell_clip=0.5)
+    with pytest.raises(ValueError, match="Pass fold_forget_bias=True"):
+        model.to_weights()
+    layers = model.to_weights(fold_forget_bias=True)
+    assert_close(jaxops.stacked_lstm(layers, X), model(X))
+    with pytest.raises(ValueError, match="LSTM's cell_clip, so alone"):
+        clipped.to_weights(fold_forget_bias=True)
+    assert_identical(clipped.to_weights(fold_forget_bias=True, raw=True), layers)
+
+
+class Encoder(nn.Module):
+    lstm: nn.Module
+
+    def __call__(self, x):
+        return self.lstm(x, deterministic=False)
+
+
+def train_nnx(model):
+    return nnx.clone(model)(X, rngs=KEY), model(X, rngs=KEY)
+
+
+def train_linen(lstm):
+    model, rngs = nn.remat(Encoder)(lstm), {"params": KEY, "dropout": KEY}
+    return model.apply(model.init(rngs, X), X, rngs=rngs)
+
+
+ONE_LAYER = LAYERS[:1]
+WITH_UNUSED_DROPOUT = {
+    "nnx": lambda: train_nnx(jaxops.nnx.LSTM(3, 4, dropout=0.5, rngs=nnx.Rngs(0))),
+    "nnx, ported": lambda: train_nnx(jaxops.nnx.LSTM.from_weights(ONE_LAYER, dropout=0.5)),
+    "linen": lambda: train_linen(jaxops.linen.LSTM(4, dropout=0.5)),
+    "linen, ported": lambda: train_linen(jaxops.linen.LSTM.from_weights(ONE_LAYER, dropout=0.5)[0]),
+    "function": lambda: jaxops.stacked_lstm(ONE_LAYER, X, dropout=0.5, key=KEY),
+}
+
+
+@pytest.mark.parametrize("name", WITH_UNUSED_DROPOUT)
+def test_dropout_in_one_layer_warns_once_at_the_callers_line(name):
+    run = WITH_UNUSED_DROPOUT[name]
+    with pytest.warns(UserWarning, match="dropout=0.5 does nothing in an LSTM of one") as caught:
+        jax.eval_shape(run)
+    assert [(w.filename, w.lineno) for w in caught] == [(__file__, run.__code__.co_firstlineno)]
+
+
 def test_linen_with_lists_can_be_a_static_argument():
     lists = {name: [True, False] for name in ("bidirectional", "peephole")}
     tuples = {name: tuple(values) for name, values in lists.items()}

@@ -4,12 +4,14 @@ import os
 
 os.environ["KERAS_BACKEND"] = "jax"
 
+import jax
 import keras
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops import convert
-from tests.convert.stacks import HIDDEN, LENGTHS, STEPS, X, outputs
+from tests.convert.stacks import HIDDEN, LENGTHS, STEPS, X, outputs, random_layers
 from tests.support.cases import assert_close
 
 pytestmark = pytest.mark.optimize(False)
@@ -64,3 +66,14 @@ def test_variables_by_layer_with_a_mask():
 def test_go_backwards_is_reverse_with_the_outputs_flipped():
     model = randomize(lstm(go_backwards=True))
     assert_close(outputs(convert.from_keras(model.weights), reverse=True)[:, ::-1], model(X))
+
+
+def test_hard_sigmoid_is_jaxs():
+    model = randomize(lstm(recurrent_activation="hard_sigmoid"))
+    assert_close(outputs(convert.from_keras(model.weights), gate_fn=jax.nn.hard_sigmoid), model(X))
+
+
+def test_a_folded_forget_bias_gives_keras_the_same_model():
+    ours, model = jaxops.nnx.LSTM.from_weights(random_layers(1), forget_bias=1.0), randomize(lstm())
+    model.set_weights(convert.to_keras(ours.to_weights(fold_forget_bias=True)))
+    assert_close(ours(X)[1], model(X))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import jaxops
 from jaxops import convert
@@ -73,7 +74,7 @@ def test_the_weights_do_not_follow_the_tensors_they_came_from():
 
 
 def test_other_recurrent_modules_are_refused():
-    normalized = torch.nn.utils.parametrizations.weight_norm(module(), "weight_hh_l0")
+    normalized = parametrizations.weight_norm(module(), "weight_hh_l0")
     for model, message in [
         (module(proj_size=2), "projection .* 'weight_hr_l0'"),
         (module(torch.nn.GRU), "as in a GRU"),
@@ -82,6 +83,26 @@ def test_other_recurrent_modules_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             convert.from_torch(model.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
+@pytest.mark.parametrize(
+    ("apply", "remove"),
+    [
+        (lambda *args: prune.l1_unstructured(*args, amount=0.5), prune.remove),
+        (torch.nn.utils.weight_norm, torch.nn.utils.remove_weight_norm),
+        (torch.nn.utils.spectral_norm, torch.nn.utils.remove_spectral_norm),
+        (parametrizations.orthogonal, parametrize.remove_parametrizations),
+    ],
+)
+def test_computed_weights_are_refused_until_they_are_permanent(apply, remove):
+    lstm = module(batch_first=True).eval()
+    apply(lstm, "weight_hh_l0")
+    expected = lstm(torch.from_numpy(X))[0].detach().numpy()
+    with pytest.raises(ValueError, match=r"raw weights, .*weight_hh_l0"):
+        convert.from_torch(lstm.state_dict())
+    remove(lstm, "weight_hh_l0")
+    assert_close(outputs(convert.from_torch(lstm.state_dict())), expected)
 
 
 @pytest.mark.parametrize("target", [torch.float8_e4m3fn, "meta"])

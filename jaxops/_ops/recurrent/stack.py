@@ -1,6 +1,8 @@
 """Layers of LSTMs, each in one direction or both, with dropout between them."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +58,7 @@ def stacked_lstm(
         layers: For each layer, `(forward,)` or `(forward, backward)`, each an `LSTMWeights`.
         x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
         dropout: The chance of zeroing each output of every layer but the last. The rest are scaled
-            up to keep their mean. Static, so pass 0 to evaluate.
+            up to keep their mean. Static, so pass 0 to evaluate. With one layer it warns.
         key: From `jax.random.key`. Needed unless `dropout` is 0.
         initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
             one or for all, is zeros.
@@ -82,6 +84,7 @@ def stacked_lstm(
     dropout = check_dropout(dropout)
     if dropout and key is None:
         raise ValueError(f"dropout={dropout} needs a key; to evaluate, pass dropout=0")
+    warn_of_unused_dropout(dropout, len(layers))
     keys = split_key(key, len(layers) - 1) if dropout else None
     run = functools.partial(
         lstm,
@@ -155,6 +158,21 @@ def check_dropout(dropout: Any) -> float:
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must be between 0 and 1, got {dropout}")
     return dropout
+
+
+def warn_of_unused_dropout(dropout: float, num_layers: int) -> bool:
+    """Whether it warned. The warning points past Flax's constructors, at the caller's own line."""
+    if not dropout or num_layers > 1:
+        return False
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("flax", "jax", "jaxops"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(
+        f"dropout={dropout} does nothing in an LSTM of one layer, since it comes only between "
+        "layers. Pass dropout=0, and apply dropout to the outputs if you want it there.",
+        stacklevel=level,
+    )
+    return True
 
 
 def hidden_size(weights: LSTMWeights) -> int:
