@@ -16,6 +16,7 @@ pytestmark = pytest.mark.optimize(False)
 
 TABLE, MATRIX, IDS = normal(7, 4), normal(4, 4, seed=1), np.array([3, 5, 4])
 GRADS = -np.abs(normal(3, 4, seed=2))  # All below the zeros of the rows that are not named.
+SCHEDULE = optax.linear_schedule(0.3, 0.1, 4)
 
 
 def norm(x):
@@ -125,10 +126,19 @@ def test_jaxs_coming_forms_of_a_call_are_opened(flag):
         jax.config.update(flag, before)
 
 
-def test_the_state_may_hold_the_first_weights():
-    tx = optax.GradientTransformation(jnp.copy, lambda g, first, p: (first - p - g, first))
+@pytest.mark.parametrize(
+    ("init", "update", "rate"),
+    [
+        (jnp.copy, lambda g, first, p: (first - p - g, first), SCHEDULE),
+        (jnp.copy, lambda g, last, p: (0.9 * (p - last) - g, p), 0.5),
+        (lambda p: 0 * p, lambda g, trace, _: (trace - g, trace / 2 - g), SCHEDULE),
+    ],
+    ids=["decay to the start", "heavy ball", "zeros"],
+)
+def test_the_state_may_start_from_the_table(init, update, rate):
+    tx = optax.chain(optax.GradientTransformation(init, update), optax.sgd(rate))
     dense = dense_gradient(TABLE, IDS, GRADS)
-    assert_same(step(tx, TABLE), lazy_step(tx, TABLE, TABLE, *dense))
+    assert_same(step(tx, TABLE), lazy_step(tx, TABLE, tx.init(TABLE), *dense))
 
 
 def test_a_norm_of_the_updates_may_be_recorded_but_not_learned_from():

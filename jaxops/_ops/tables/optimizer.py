@@ -21,6 +21,7 @@ from jaxops._ops.tables.row_flow import EXTREME, GRADIENT, PARTIAL, ROW_STATE, T
 _TRY = "Try sgd, adagrad, adam or rmsprop, or train this table with a dense optimizer."
 # The state of `optax.MultiSteps` and `optax.apply_every`, which looks row-wise by its shape.
 _DEFERRED_GRADIENTS = (".acc_grads", ".grad_acc")
+_SHARED = "state that all the rows share"
 _ARGUMENT = Value(frozenset({"argument"}))  # It may differ at each step.
 
 
@@ -118,7 +119,7 @@ def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any)
     inputs = [
         Value(frozenset({GRADIENT}), idle_zero=True),
         *(
-            Value(frozenset({ROW_STATE}), x.idle_zero) if is_by_row else Value(frozenset({name}))
+            Value(frozenset({name, ROW_STATE if is_by_row else _SHARED}), is_by_row and x.idle_zero)
             for name, is_by_row, x in zip(names, by_row, first, strict=True)
         ),
         weights,
@@ -130,13 +131,14 @@ def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any)
     if len(last) != len(names):
         raise ValueError(f"tx must return a state like that from tx.init, but it does not. {_TRY}")
     for name, is_by_row, start, end in zip(names, by_row, first, last, strict=True):
-        if is_by_row and TABLE in start.sources and end.sources & {GRADIENT, TABLE}:
+        is_trained_copy = is_by_row and TABLE in start.sources and end.sources & {GRADIENT, TABLE}
+        if is_trained_copy and {name, _SHARED} <= updates.sources:  # As in SAM and schedule-free.
             raise ValueError(
                 f"tx must train one copy of the table, but {name} is a second, which falls out of "
                 f"step in the rows that a batch does not name. {_TRY}"
             )
         readers = [updates, *(x for other, x in zip(names, last, strict=True) if other != name)]
-        if PARTIAL in end.sources and any(name in x.sources for x in readers):
+        if not is_by_row and PARTIAL in end.sources and any(name in x.sources for x in readers):
             raise ValueError(
                 f"tx must not learn from a total over the table, but {name} keeps one for later "
                 f"steps, and each step sees other rows. {_TRY}"

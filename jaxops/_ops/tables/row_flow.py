@@ -126,6 +126,8 @@ def _result(equation: JaxprEqn, operands: list[Value]) -> Value:
     name, sources = equation.primitive.name, _sources(*operands)
     if name == "dim_as_value" and _counts_rows(equation.params["dim"]):
         raise NotRowWiseError("uses the number of rows, as a mean over the table does")
+    if name == "mul" and any(isinstance(x, Literal) and not np.any(x.val) for x in equation.invars):
+        sources = frozenset()  # `0 * table` is no copy of it.
     before, after = _row_sizes(equation.invars), _row_sizes(equation.outvars)
     idle_zero = _is_idle_zero(equation, [operand.idle_zero for operand in operands])
 
