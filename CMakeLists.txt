@@ -3,6 +3,7 @@ project(jaxops LANGUAGES CXX)
 
 option(JAXOPS_WERROR "Treat warnings as errors" OFF)
 option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(JAXOPS_PORTABLE_AVX512 "Build the AVX-512 code for AVX2, to test it" OFF)
 set(JAXOPS_WIDTHS "baseline;avx2;avx512" CACHE STRING "The vector widths to build, where they apply")
 
 if(MSVC)
@@ -26,7 +27,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-set(src jaxops/_simd/src)
+set(src ${PROJECT_SOURCE_DIR}/jaxops/_simd/src)
 include_directories(${src})
 include_directories(SYSTEM "${jaxlib_dir}/include")
 link_libraries(Threads::Threads)
@@ -40,10 +41,32 @@ if(JAXOPS_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+# The compiler's libstdc++ may be newer than the one that Python loads, as under conda, so each
+# library has a private copy where the linker can make one. The sanitizers need the shared one.
+if(NOT JAXOPS_SANITIZE)
+  include(CheckCXXSourceCompiles)
+  set(private_runtime -static-libstdc++ -static-libgcc -Wl,--gc-sections
+    -Wl,--version-script=${src}/exports.map)
+  set(CMAKE_REQUIRED_LINK_OPTIONS -shared ${private_runtime})
+  check_cxx_source_compiles("int main() { throw new int; }" JAXOPS_CAN_LINK_STATICALLY)
+  if(JAXOPS_CAN_LINK_STATICALLY)
+    add_link_options(${private_runtime})
+  endif()
+endif()
+
+# The loader declines a library whose hash is not that of the sources beside the Python. An edit
+# reruns CMake, and the hash has a target of its own so that nothing else is recompiled for it.
+file(GLOB_RECURSE hashed CONFIGURE_DEPENDS ${src}/*.cc ${src}/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hashed} jaxops/_simd/sources.py)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -I "${PROJECT_SOURCE_DIR}/jaxops/_simd/sources.py"
+  OUTPUT_VARIABLE source_hash)
+add_library(queries OBJECT ${src}/cpu.cc)
+target_compile_definitions(queries PRIVATE JAXOPS_SOURCE_HASH="${source_hash}")
+
 # These are compiled once and linked into every library. They must not depend on the vector width,
 # so vector.h refuses to compile under JAXOPS_ANY_WIDTH.
 add_library(common OBJECT
-  ${src}/cpu.cc
   ${src}/handler.cc
   ${src}/memory.cc
   ${src}/team.cc
@@ -76,7 +99,7 @@ function(add_width width)
   add_library(${target} MODULE ${vector_sources})
   set_target_properties(${target} PROPERTIES PREFIX lib SUFFIX .so)
   target_compile_options(${target} PRIVATE ${ARGN})
-  target_link_libraries(${target} PRIVATE common)
+  target_link_libraries(${target} PRIVATE common queries)
   # Parsing these headers takes longer than compiling most of the sources.
   target_precompile_headers(${target} PRIVATE
     <cmath> <deque> <numeric> <vector> ${src}/handler.h ${src}/vector.h)
@@ -87,5 +110,11 @@ endfunction()
 add_width(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_width(avx2 -mavx2 -mfma)
-  add_width(avx512 -mavx512f -mfma)
+  if(JAXOPS_PORTABLE_AVX512)
+    target_compile_definitions(queries PRIVATE JAXOPS_PORTABLE_AVX512)
+    add_width(avx512 -mavx2 -mfma -Wno-psabi
+      -include ${PROJECT_SOURCE_DIR}/tests/simd/portable_avx512.h)
+  else()
+    add_width(avx512 -mavx512f -mfma)
+  endif()
 endif()

@@ -41,6 +41,9 @@ from jaxops._ops.tensors.arrays import (
 from jaxops._ops.tensors.patches import col2vol, vol2col
 from jaxops._ops.top_k.classification_error import classification_error
 from jaxops._ops.top_k.top_k import top_k
+from jaxops._simd import loading as _loading
+
+_loading.register_early()
 
 __all__ = [
     "ACTIVATIONS",

@@ -4,6 +4,7 @@ import argparse
 import importlib.metadata
 import platform
 import sys
+import warnings
 from collections.abc import Sequence
 
 import jax
@@ -28,13 +29,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    devices = jax.devices()
     rows = {name: _version(name) for name in ("jaxops", "jax", "jaxlib", "flax")}
     rows["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    rows["devices"] = f"{len(devices)} x {devices[0].device_kind}"
+    try:
+        devices = jax.devices()
+        rows["devices"] = f"{len(devices)} x {devices[0].device_kind}"
+    except RuntimeError as error:
+        devices, rows["devices"] = [], f"none: {error}"
     rows["SIMD kernel"] = library.describe()
     for name, value in rows.items():
         print(f"{name:12} {value}")
+    if not devices:
+        return 1
 
     print("\nAn LSTM with T = 256, B = 16 and I = H = 128 runs on:")
     for dtype in jnp.float32, jnp.bfloat16:
@@ -52,7 +58,9 @@ def _version(distribution: str) -> str:
 
 def _typical_choice(dtype: jax.typing.DTypeLike) -> jaxops.Choice:
     weights = jax.eval_shape(lambda: jaxops.lstm_init(jax.random.key(0), 128, 128, dtype=dtype))
-    return jaxops.explain(jaxops.lstm, weights, jax.ShapeDtypeStruct((16, 256, 128), dtype))[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "jaxops runs on XLA")  # The choice says as much.
+        return jaxops.explain(jaxops.lstm, weights, jax.ShapeDtypeStruct((16, 256, 128), dtype))[0]
 
 
 if __name__ == "__main__":

@@ -73,10 +73,11 @@ def test_every_operation_is_in_a_family():
     assert [path.name for path in ROOT.glob("jaxops/_ops/*.py")] == ["__init__.py"]
 
 
-def test_importing_jaxops_loads_no_flax_no_kernel_and_no_backend():
+def test_importing_jaxops_loads_no_flax_no_kernel_module_and_no_backend():
     program = (
         "import sys, jax, jaxops\n"
-        "heavy = {'flax', 'optax', 'pallas_kernels', 'jaxops._simd', 'jax.experimental.pallas'}\n"
+        "heavy = {'flax', 'optax', 'pallas_kernels', 'jax.experimental.pallas'}\n"
+        "heavy |= {'jaxops._simd.call'}  # Each CPU kernel's module imports it.\n"
         "assert not heavy & set(sys.modules), heavy & set(sys.modules)\n"
         "jax.config.update('jax_num_cpu_devices', 2)  # This raises once a backend has started.\n"
         "assert jaxops.nnx.RNN\n"

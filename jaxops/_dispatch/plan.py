@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxops._dispatch.choice import Choice, Implementation, record
 from jaxops._dispatch.guard import Function, Guard, guarded
 from jaxops._dispatch.lookup import Rule
 from jaxops._dispatch.target import Target
+from jaxops._simd import library
 
 
 class Offer(NamedTuple):
@@ -44,10 +46,14 @@ class Plan(NamedTuple):
     reason: str
     function: Callable[..., Any] | None = None
     config: Hashable = None
+    lacks_library: bool = False  # Whether XLA runs only because the CPU kernels are unavailable.
 
     @property
     def kernel(self) -> Function | None:
         """The kernel with its configuration, or None for XLA."""
+        # Not when the plan is made: one for a derivative may never be used.
+        if self.lacks_library:
+            _warn_once(self.reason)
         return self.function and functools.partial(self.function, config=self.config)
 
     @property
@@ -123,7 +129,8 @@ def choose(
     if isinstance(outcome, Plan):
         return outcome
     if requested is None:
-        return plan("xla", outcome)
+        is_offered = cpu is not None and target.platform == "cpu"
+        return plan("xla", outcome, lacks_library=is_offered and outcome == library.unavailable())
     raise ValueError(
         f"implementation={requested!r} cannot run this {op}: {outcome}. "
         "Use implementation=None to get the best one that can."
@@ -135,6 +142,11 @@ def too_old_for_pallas() -> str | None:
     if jax.__version_info__ >= (0, 11, 2):
         return None
     return f"the Pallas kernels need jax 0.11.2 and Python 3.12; this is jax {jax.__version__}"
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"jaxops runs on XLA, slower than on its CPU kernels: {reason}", stacklevel=1)
 
 
 def _load_gpu(chosen: Plan, offer: Offer, target: Target) -> Plan | str:

@@ -1,13 +1,9 @@
-"""Finds the compiled kernels and registers them with XLA.
+"""Chooses which of the compiled libraries to call, or says why none can be."""
 
-There is one library for each vector width, all built from the same source.
-"""
-
-import ctypes
 import functools
-import importlib.metadata
-import importlib.resources
+import os
 import platform
+import re
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,18 +12,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-_KERNELS = (
-    "extremum",
-    "lstm_backward",
-    "lstm_forward",
-    "rows",
-    "sequence_softmax",
-    "sparse",
-    "top_k",
-)
+from jaxops._simd import loading
+from jaxops._simd.loading import target as target
+
 _FLOATS = ("float32", "bfloat16", "float16")
-_INTERFACE = 2  # Must equal `jaxops_interface` in src/cpu.cc.
-_BASELINE = "baseline"  # The width that every processor of the architecture can run.
+# The widths that each value of `--xla_cpu_max_isa` rules out. XLA's other values allow them all.
+_ABOVE_CAP = {"SSE4_2": ("avx2", "avx512"), "AVX": ("avx2", "avx512"), "AVX2": ("avx512",)}
 _lock = threading.Lock()
 
 
@@ -46,9 +36,11 @@ def widest(*, floats: Sequence[np.dtype] = ()) -> SimdConfig | str:
 
 
 def widths() -> tuple[str, ...]:
-    """The vector widths that are built and that this processor runs, widest first."""
+    """The vector widths that are built, and that this processor and XLA allow, widest first."""
     loaded = _load()
-    return () if isinstance(loaded, str) else loaded
+    if isinstance(loaded, str):
+        return ()
+    return tuple(width for width in loaded.by_width if width not in _ABOVE_CAP.get(_cap(), ()))
 
 
 def unavailable() -> str | None:
@@ -59,60 +51,31 @@ def unavailable() -> str | None:
 
 def describe() -> str:
     """One line on the state of the kernels."""
-    if reason := unavailable():
-        return f"unavailable: {reason}"
+    loaded = _load()
+    if isinstance(loaded, str):
+        return f"unavailable: {loaded}"
     width = widths()[0]
     baseline = {"x86_64": "SSE2", "aarch64": "NEON", "arm64": "NEON"}.get(platform.machine())
     name = {"avx512": "AVX-512", "avx2": "AVX2"}.get(width, baseline or "portable")
-    return f"{name} ({_find(width)})"
+    capped = "" if widths() == tuple(loaded.by_width) else f", under --xla_cpu_max_isa={_cap()}"
+    return f"{name}{capped} ({loading.path(loaded.folder, width)})"
 
 
-def target(kernel: str, width: str) -> str:
-    """The name to give `jax.ffi.ffi_call`."""
-    return f"jaxops_{kernel}_{width}"
-
-
-def _load() -> tuple[str, ...] | str:
+def _load() -> loading.Libraries | str:
+    try:
+        # Once the backend has started, a refusal of the library cannot take it down.
+        jax.devices("cpu")
+    except RuntimeError as error:
+        return f"JAX cannot start its CPU backend: {error}"
     with _lock:
-        return _load_once()
+        return loading.register()
 
 
 @functools.cache
-def _load_once() -> tuple[str, ...] | str:
-    baseline = _find(_BASELINE)
-    if baseline is None:
-        return (
-            "the C++ kernels were not built; install a C++20 compiler (GCC or Clang), "
-            "then reinstall jaxops"
-        )
-    try:
-        # Registration waits for the backend to start, and a refusal then takes the backend down
-        # with it. Once it has started, a refusal is an exception here.
-        jax.devices("cpu")
-        supported = ctypes.CDLL(baseline).jaxops_supported_widths
-        supported.restype = ctypes.c_char_p
-        paths = {width: path for width in supported().decode().split() if (path := _find(width))}
-        for width, path in paths.items():
-            library = ctypes.CDLL(path)
-            # Arrays are passed by position, so another version's kernels would misread them.
-            if library.jaxops_interface() != _INTERFACE:
-                return f"the C++ kernels in {path} are from another version; install jaxops again"
-            _register(width, library)
-    except (OSError, AttributeError, RuntimeError) as error:
-        return f"the C++ kernels did not load ({error}); reinstall or upgrade jaxops"
-    return tuple(paths)
-
-
-def _register(width: str, library: ctypes.CDLL) -> None:
-    for kernel in _KERNELS:
-        handler = jax.ffi.pycapsule(getattr(library, f"jaxops_{kernel}"))
-        jax.ffi.register_ffi_target(target(kernel, width), handler, platform="cpu")
-
-
-def _find(width: str) -> str | None:
-    name = f"_simd/lib/libjaxops_{width}.so"
-    paths = [str(importlib.resources.files("jaxops").joinpath(name))]
-    # Python started in the root of a clone imports the checkout, which holds no library.
-    for distribution in importlib.metadata.distributions(name="jaxops"):
-        paths.append(str(distribution.locate_file(f"jaxops/{name}")))
-    return next((path for path in paths if Path(path).is_file()), None)
+def _cap() -> str:
+    """XLA's limit on the instruction set. As XLA does, read it once the backend starts."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if os.path.isfile(flags):  # noqa: PTH113, as Path raises on a name that is too long.
+        flags = Path(flags).read_text(errors="replace")
+    values = re.findall(r"(?<!\S)--xla_cpu_max_isa=(\S*)", flags)
+    return values[-1].strip("'\"").upper() if values else ""

@@ -1,38 +1,14 @@
-"""What happens when the library is missing or broken, or when memory runs out."""
+"""Failures inside a kernel, which reach Python through C++ exceptions."""
 
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
-import jaxops
-
-RUN_AN_LSTM = """
-import importlib.metadata
-import jaxops, numpy as np
-
-importlib.metadata.distributions = lambda **_: []  # Hide any installed copy of the library.
-weights = jaxops.LSTMWeights(np.ones((1, 4)), np.ones((1, 4)), np.ones(4))
-x = np.ones((2, 3, 1))
-assert jaxops.lstm(weights, x)[1].any()
-(choice,) = jaxops.explain(jaxops.lstm, weights, x)
-print(choice.implementation, choice.reason)
-try:
-    jaxops.lstm(weights, x, implementation="simd")
-except ValueError as error:
-    assert "implementation='simd' cannot run" in str(error) and choice.reason in str(error), error
-else:
-    raise AssertionError("forcing the kernel raised nothing")
-"""
-
-LOAD_AS_A_LATER_VERSION = """
 from jaxops._simd import library
-
-library._INTERFACE += 1
-library.widths()
-"""
+from jaxops._simd.call import call
+from tests.support.processes import run_python
 
 RUN_OUT_OF_MEMORY = """
 import resource
@@ -60,34 +36,16 @@ assert (run() == expected).all()
 """
 
 
-def run_python(code, directory):
-    command = [sys.executable, "-c", f"import os; os.environ['JAX_PLATFORMS'] = 'cpu'\n{code}"]
-    result = subprocess.run(command, cwd=directory, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-@pytest.mark.parametrize(
-    ("contents", "reason"), [(None, "were not built"), (b"not a library", "did not load")]
-)
-@pytest.mark.version_independent
-def test_without_a_working_library_the_lstm_runs_on_xla_and_says_why(contents, reason, tmp_path):
-    package = tmp_path / "jaxops"
-    shutil.copytree(Path(jaxops.__file__).parent, package, ignore=shutil.ignore_patterns("lib"))
-    if contents:
-        (package / "_simd/lib").mkdir()
-        (package / "_simd/lib/libjaxops_baseline.so").write_bytes(contents)
-    assert run_python(RUN_AN_LSTM, tmp_path).startswith(f"xla the C++ kernels {reason}")
-
-
-@pytest.mark.version_independent
-def test_a_library_from_another_version_is_declined(simd):
-    output = run_python(LOAD_AS_A_LATER_VERSION + RUN_AN_LSTM, Path(jaxops.__file__).parents[1])
-    assert output.startswith("xla the C++ kernels in ")
-    assert "from another version; install jaxops again" in output
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the address space")
 def test_a_failed_allocation_is_a_python_error_and_the_next_call_works(simd):
-    output = run_python(RUN_OUT_OF_MEMORY, Path(jaxops.__file__).parents[1])
+    output = run_python(RUN_OUT_OF_MEMORY)
     assert "Out of memory for a jaxops kernel" in output
+
+
+def test_an_error_that_xlas_header_formats_reaches_python(simd):
+    """It goes through the streams of the library's own libstdc++."""
+    x = np.zeros((2, 5), np.float32)
+    like = x, x.astype(np.int32)
+    run = jax.jit(lambda x: call("top_k", library.widths()[0], like, x, {"largest": np.int32(1)}))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Wrong scalar data type"):
+        jax.block_until_ready(run(x))
