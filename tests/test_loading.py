@@ -243,11 +243,12 @@ def test_a_stale_library_is_declined_and_hides_no_other(age, built, look_in, tmp
     assert str(built) in library.describe()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a libstdc++ to link")
 def test_the_libraries_need_no_libstdcxx_and_export_none_of_it(built):
     def output(*command):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
+    if sys.platform != "linux" or "/" not in output("c++", "-print-file-name=libstdc++.a"):
+        pytest.skip("this compiler has no static libstdc++")
     for file in built.glob("*.so"):
         needed = re.findall(r"NEEDED +(\S+)", output("objdump", "-p", file))
         assert needed
