@@ -168,6 +168,7 @@ def through_mirrors(count, x, key, dropout):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.filterwarnings("ignore:dropout=0.25 does nothing in an LSTM of one layer")
 @pytest.mark.version_independent
 def test_dropout_comes_between_layers_with_a_new_mask_for_each(count):
     carries, ys = jax.device_get(through_mirrors(count, np.ones((40, 50, 8), "f4"), KEY, 0.25))
@@ -292,6 +293,7 @@ BAD_CALLS = [
     ({"initial_carry": CARRIES[:1]}, ValueError, "an item for each layer.*2 in all, got 1"),
     ({"initial_carry": CARRIES[::-1]}, ValueError, r"initial_carry\[0\] .* each direction"),
     ({"initial_carry": [None, CARRIES[0][:1]]}, ValueError, r"initial_carry\[1\]\[0\].c must"),
+    ({"gate_fn": "hard_sigmoid"}, ValueError, "gate_fn must be one of .* pass a function"),
     ({"dropout": 0.5}, ValueError, "dropout=0.5 needs a key"),
     ({"dropout": 0.5, "key": 0}, TypeError, "key must be one key"),
     ({"dropout": -0.1, "key": KEY}, ValueError, "dropout must be between 0 and 1"),

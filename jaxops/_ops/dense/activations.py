@@ -101,7 +101,11 @@ class CustomActivation(NamedTuple):
 def resolve(name: str, value: ActivationLike) -> Activation | CustomActivation:
     """The activation that the argument called `name` stands for."""
     if isinstance(value, str):
-        check.one_of(name, value, list(ACTIVATIONS))
+        if value not in ACTIVATIONS:
+            raise ValueError(
+                f"{name} must be one of {', '.join(map(repr, ACTIVATIONS))}, got {value!r}. For "
+                "any other, pass a function, such as jax.nn.hard_sigmoid"
+            )
         return ACTIVATIONS[value]
     function = value.forward if isinstance(value, Activation) else value
     if not callable(function):
