@@ -18,8 +18,11 @@ STAGES = [
     "tests",
     "sanitize",
     "thread-sanitize",
+    "avx512",
     "integration",
     "newest-jax",
+    "next-jax",
+    "lowest",
     "gpu",
     "gpu-oldest-jax",
     "no-compiler",
@@ -41,7 +44,8 @@ class Rule(NamedTuple):
 ALWAYS = "lint tests:tests/docs/test_manual.py"
 PACKAGE = "sdist types tests"
 GPU = "gpu gpu-oldest-jax"
-IMPORTERS = f"sanitize integration newest-jax {GPU} no-compiler"  # Each imports the package.
+VERSIONS = "newest-jax next-jax lowest"
+IMPORTERS = f"sanitize avx512 integration {VERSIONS} {GPU} no-compiler"  # Each imports the package.
 KERNEL = "sdist types tests:tests/test_package.py"
 KERNEL_USERS = f"tests integration newest-jax {GPU}"
 
@@ -51,9 +55,11 @@ RULES = [
     Rule("CHANGELOG.md docs/*", "tests:tests/docs newest-jax:tests/docs"),
     Rule(".clang-format", ""),
     Rule(".ci/sanitize", "sanitize"),
+    Rule(".ci/avx512 tests/simd/portable_avx512.h", "avx512"),
     Rule(".ci/thread-sanitize tests/*.cc tests/*.h", "thread-sanitize"),
-    Rule("CMakeLists.txt", "sdist tests sanitize thread-sanitize no-compiler", IMPORTERS),
-    Rule("jaxops/_simd/src/*", "sdist tests sanitize thread-sanitize", IMPORTERS),
+    Rule("CMakeLists.txt", "sdist tests sanitize thread-sanitize avx512 no-compiler", IMPORTERS),
+    Rule("build_backend.py", "sdist tests no-compiler"),
+    Rule("jaxops/_simd/src/*", "sdist tests sanitize thread-sanitize avx512", IMPORTERS),
     Rule("jaxops/_simd/*", f"{PACKAGE} sanitize", IMPORTERS),
     Rule("jaxops/_ops/*/*", f"{PACKAGE} newest-jax:tests/{{folder}}", IMPORTERS),
     Rule("jaxops/convert/*", f"{PACKAGE} integration:tests/integration/test_convert*", IMPORTERS),
@@ -77,10 +83,10 @@ RULES = [
     Rule("tests/integration/test_*", "integration:{path}"),
     Rule("tests/integration/*", "integration"),
     # The sanitizers and the GPU report run these too.
-    Rule("tests/simd/test_*", "tests:{path} newest-jax:{path}", "sanitize integration"),
+    Rule("tests/simd/test_*", "tests:{path} newest-jax:{path}", "sanitize avx512 integration"),
     Rule("tests/recurrent/test_*", "tests:{path} newest-jax:{path}", "sanitize"),
-    Rule("tests/test_*.py tests/*/test_*.py", "tests:{path} newest-jax:{path}"),
-    Rule("tests/*", "tests", f"sanitize integration newest-jax {GPU}"),
+    Rule("tests/test_*.py tests/*/test_*.py", "tests:{path} newest-jax:{path}", "next-jax lowest"),
+    Rule("tests/*", "tests", f"sanitize avx512 integration {VERSIONS} {GPU}"),
 ]
 
 

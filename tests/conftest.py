@@ -54,6 +54,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if config.getoption("--no-simd"):
+        config.addinivalue_line("filterwarnings", "ignore:jaxops runs on XLA")
+
+
 def depends_on_versions(item):
     mark = item.get_closest_marker("version_independent")
     if mark is None:
