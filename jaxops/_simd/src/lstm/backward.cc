@@ -12,6 +12,36 @@ constexpr Matrix Weights<Matrix>::* kWeightFields[] = {
     &Weights<Matrix>::kernel, &Weights<Matrix>::recurrent_kernel, &Weights<Matrix>::bias,
     &Weights<Matrix>::peephole};
 
+// `multiply` adds to its result as often as once in 16 slots, so a longer sum would drift.
+constexpr Index kSlotsPerSum = 1 << 15;
+
+// Uninitialised room for a part of the weights' gradients.
+struct PartialSums {
+  explicit PartialSums(const Weights<Matrix>& like) : weights(like) {
+    for (auto field : kWeightFields) {
+      Matrix& sum = weights.*field;
+      if (sum) sum.data = memory.emplace_back(allocate_floats(sum.rows * sum.cols)).get();
+    }
+  }
+
+  Weights<Matrix> weights;
+  std::vector<Floats> memory;
+};
+
+void zero_weights(const Weights<Matrix>& weights) {
+  for (auto field : kWeightFields) {
+    const Matrix matrix = weights.*field;
+    for (Index row = 0; row < matrix.rows; ++row) zero_row(matrix, row);
+  }
+}
+
+void add_weights(Team& team, const Weights<Matrix>& sums, const Weights<Matrix>& terms) {
+  for (auto field : kWeightFields) {
+    const Matrix sum = sums.*field, term = terms.*field;
+    team.for_each(sum.rows, [&](Index row) { add_row(sum[row], 1, term[row], sum.cols); });
+  }
+}
+
 // The backward pass of one group. The constructor allocates all that `run` needs.
 class Backward {
  public:
@@ -30,20 +60,24 @@ class Backward {
         x_(schedule.largest_chunk, in.x.cols),
         h_before_(schedule.largest_chunk, in.hidden()),
         d_gates_(schedule.largest_chunk, 4 * in.hidden()),
-        d_peephole_(schedule.largest_chunk, in.weights.peephole ? 3 * in.hidden() : 0) {}
+        d_peephole_(schedule.largest_chunk, in.weights.peephole ? 3 * in.hidden() : 0),
+        earlier_(std::ssize(schedule.positions) > kSlotsPerSum ? d_in.weights : Weights<Matrix>{}) {
+  }
 
   Team& team() { return team_; }
 
   void run() {
     const std::vector<Range>& chunks = schedule_.chunks;
+    zero_weights(earlier_.weights);
     for (auto chunk = chunks.rbegin(); chunk != chunks.rend(); ++chunk) {
       for (Index round = chunk->last - 1; round >= chunk->first; --round) {
         run_round(round, schedule_.rows_in(*chunk, round));
       }
-      sum_weight_gradients(schedule_.slots(*chunk), /*accumulate=*/chunk != chunks.rbegin());
+      sum_weight_gradients(schedule_.slots(*chunk));
       if (d_in_.x) write_x_gradient(schedule_.slots(*chunk));
     }
-    if (chunks.empty()) zero_weight_gradients();
+    if (chunks.empty()) zero_weights(d_in_.weights);
+    if (earlier_.weights.bias) add_weights(team_, d_in_.weights, earlier_.weights);
     d_carry_.write(schedule_, d_in_.carry);
     zero_padding(team_, schedule_, d_in_.x);
   }
@@ -86,25 +120,32 @@ class Backward {
     return before.c;
   }
 
-  void sum_weight_gradients(Range slots, bool accumulate) {
+  void sum_weight_gradients(Range slots) {
+    gather_x(team_, in_, schedule_, slots, x_);
+    for (Index row = 0; row < slots.size();) {
+      if (summed_ == kSlotsPerSum) {
+        add_weights(team_, earlier_.weights, d_in_.weights);
+        summed_ = 0;
+      }
+      const Index count = std::min(slots.size() - row, kSlotsPerSum - summed_);
+      sum_rows({row, row + count}, /*accumulate=*/summed_ > 0);
+      row += count;
+      summed_ += count;
+    }
+  }
+
+  void sum_rows(Range rows, bool accumulate) {
     const auto sum_over_slots = [&](Matrix sum, ConstMatrix left, ConstMatrix right) {
-      multiply(team_, sum, transposed(left.top(slots.size())), right.top(slots.size()),
+      multiply(team_, sum, transposed(left.slice(rows)), right.slice(rows),
                accumulate ? sum : Matrix{});
     };
     const float one = 1;
-    const ConstMatrix ones = {.data = &one, .rows = slots.size(), .cols = 1, .stride = 0};
+    const ConstMatrix ones = {.data = &one, .rows = rows.last, .cols = 1, .stride = 0};
     const Weights<Matrix>& d = d_in_.weights;
-    sum_over_slots(d.kernel, gather_x(team_, in_, schedule_, slots, x_), d_gates_);
+    sum_over_slots(d.kernel, x_, d_gates_);
     sum_over_slots(d.recurrent_kernel, h_before_, d_gates_);
     sum_over_slots(d.bias, ones, d_gates_);
     if (d.peephole) sum_over_slots({d.peephole.data, 1, d_peephole_.cols}, ones, d_peephole_);
-  }
-
-  void zero_weight_gradients() {
-    for (auto field : kWeightFields) {
-      const Matrix gradient = d_in_.weights.*field;
-      for (Index row = 0; row < gradient.rows; ++row) zero_row(gradient, row);
-    }
   }
 
   void write_x_gradient(Range slots) {
@@ -125,19 +166,9 @@ class Backward {
   RankedCarry d_carry_;
   const std::vector<float> zeros_;
   Scratch x_, h_before_, d_gates_, d_peephole_;  // A row for each slot of a chunk.
-};
-
-// Each group after the first sums its weight gradients into one of these.
-struct PartialSums {
-  explicit PartialSums(const Weights<Matrix>& like) : weights(like) {
-    for (auto field : kWeightFields) {
-      Matrix& sum = weights.*field;
-      if (sum) sum.data = memory.emplace_back(allocate_floats(sum.rows * sum.cols)).get();
-    }
-  }
-
-  Weights<Matrix> weights;
-  std::vector<Floats> memory;
+  // `d_in_.weights` holds the sums over the latest `summed_` slots, and `earlier_` the rest.
+  Index summed_ = 0;
+  const PartialSums earlier_;
 };
 
 }  // namespace
@@ -149,22 +180,14 @@ void backward(const ThreadPool& pool, const Inputs& in, ConstMatrix saved,
                                  transposed(in.weights.recurrent_kernel));
   Team leaders(pool, plan.groups.size());
   std::deque<Backward> groups;
-  std::deque<PartialSums> partials;
+  std::deque<PartialSums> partials;  // For each group after the first.
   for (const Schedule& schedule : plan.groups) {
     Gradients d_group = d_in;
     if (!groups.empty()) d_group.weights = partials.emplace_back(d_in.weights).weights;
     groups.emplace_back(pool, plan, in, transposes, schedule, saved, d_out, d_group);
   }
   run_groups(leaders, groups);
-
-  for (auto field : kWeightFields) {
-    const Matrix total = d_in.weights.*field;
-    leaders.for_each(total.rows, [&](Index row) {
-      for (const PartialSums& partial : partials) {
-        add_row(total[row], 1, (partial.weights.*field)[row], total.cols);
-      }
-    });
-  }
+  for (const PartialSums& partial : partials) add_weights(leaders, d_in.weights, partial.weights);
 }
 
 }  // namespace jaxops::lstm

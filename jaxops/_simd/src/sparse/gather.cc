@@ -8,6 +8,9 @@ namespace {
 constexpr int kTileVectors = 8;  // How many vectors of sums stay in registers.
 constexpr Index kTileColumns = kTileVectors * kLanes, kBlockRows = 16;
 
+template <class T>
+void sum_halves(Structure row, Values values, View<const T> inner, Index first, Matrix out);
+
 // The loops below take their arguments by value, so that the compiler keeps them in registers.
 
 // Computes the `out.cols` columns that start at column `first`.
@@ -24,8 +27,12 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
   const T* const tile = inner.data + first;
 
   for (Index row = 0; row < structure.rows; ++row) {
-    Vector sums[kVectors] = {};
     const Range entries = structure.entries(row);
+    if (entries.size() > kLongestSum) [[unlikely]] {
+      sum_halves(structure.as_one_row(entries), values, inner, first, out.slice({row, row + 1}));
+      continue;
+    }
+    Vector sums[kVectors] = {};
     for (Index entry = entries.first; entry < entries.last; ++entry) {
       prefetch_row(tile, structure.upcoming_index(entry) * inner.stride, kVectors * kLanes);
       const Index index = structure.indices[entry];
@@ -54,8 +61,12 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
 template <class T>
 void sum_column(Structure structure, Values values, View<const T> inner, Matrix out) {
   for (Index row = 0; row < structure.rows; ++row) {
-    float sum = 0;
     const Range entries = structure.entries(row);
+    if (entries.size() > kLongestSum) [[unlikely]] {
+      sum_halves(structure.as_one_row(entries), values, inner, 0, out.slice({row, row + 1}));
+      continue;
+    }
+    float sum = 0;
     for (Index entry = entries.first; entry < entries.last; ++entry) {
       const Index index = structure.indices[entry];
       if (static_cast<std::size_t>(index) < static_cast<std::size_t>(inner.rows)) [[likely]] {
@@ -69,14 +80,30 @@ void sum_column(Structure structure, Values values, View<const T> inner, Matrix 
 }
 
 template <class T>
+void sum_columns(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
+  if (inner.cols == 1) return sum_column(structure, values, inner, out);
+  sum_tile<kTileVectors>(structure, values, inner, first, out);
+}
+
+// Pairwise summation of one long row.
+template <class T>
+[[gnu::noinline]] void sum_halves(Structure row, Values values, View<const T> inner, Index first,
+                                  Matrix out) {
+  float second[kTileColumns];
+  const auto half = [&](Index i) { return row.as_one_row(even_part(row.entries(), 2, i)); };
+  sum_columns(half(0), values, inner, first, out);
+  sum_columns(half(1), values, inner, first, {second, 1, out.cols});
+  add_row(out[0], 1, second, out.cols);
+}
+
+template <class T>
 struct Gather {
   Structure structure;
   Values values;
   View<const T> inner;
 
   void sum_block(Structure part, Index first, Matrix out) const {
-    if (inner.cols == 1) return sum_column(part, values, inner, out);
-    sum_tile<kTileVectors>(part, values, inner, first, out);
+    sum_columns(part, values, inner, first, out);
   }
 
   template <class Half>

@@ -20,11 +20,18 @@ JAXOPS_INLINE float dot(const float* x, const T* y, Index size, Vector x_tail, B
   return sum_lanes(even + odd);
 }
 
+constexpr Index kLongestDot = 2 * kLanes * kLongestSum;
+
+// For a row that cannot be overread, or is too long for `dot`.
 template <class T>
-[[gnu::noinline]] float masked_dot(const float* x, const T* y, Index size) {
+[[gnu::noinline]] float careful_dot(const float* x, const T* y, Index size) {
+  double total = 0;
+  for (; size >= kLongestDot; size -= kLongestDot, x += kLongestDot, y += kLongestDot) {
+    total += dot(x, y, kLongestDot, load(x + kLongestDot - kLanes), ~Bits{});
+  }
   Vector sum = {};
   for_each_vector(size, [&](Lanes at) { sum += at.load(x) * load_first(y + at.offset, at.count); });
-  return sum_lanes(sum);
+  return total + sum_lanes(sum);
 }
 
 // Takes its arguments by value, so that the compiler keeps them in registers.
@@ -34,7 +41,7 @@ void sample_part(Structure structure, Range part, ConstMatrix outer, View<const 
   const Index last_vector = round_up(inner.cols, kLanes) - kLanes;
   const Lanes tail = {last_vector, static_cast<int>(inner.cols - last_vector)};
   const Bits tail_mask = Bits(lane_numbers() < tail.count);
-  const std::size_t overreadable_rows = count_overreadable_rows(inner);
+  const std::size_t easy_rows = inner.cols <= kLongestDot ? count_overreadable_rows(inner) : 0;
 
   Index entry = part.first;
   for (Index row = structure.row_of(entry); entry < part.last; ++row) {
@@ -44,13 +51,13 @@ void sample_part(Structure structure, Range part, ConstMatrix outer, View<const 
       if (!kOneColumn)
         prefetch_row(inner.data, structure.upcoming_index(entry) * inner.stride, inner.cols);
       const Index index = structure.indices[entry];
-      if (static_cast<std::size_t>(index) < overreadable_rows) [[likely]] {
+      if (static_cast<std::size_t>(index) < easy_rows) [[likely]] {
         values[entry] = kOneColumn ? x_tail[0] * to_float(inner.data[index])
                                    : dot(x, inner[index], inner.cols, x_tail, tail_mask);
       } else {
         values[entry] = index < 0             ? 0.0f
                         : index >= inner.rows ? kNaN
-                                              : masked_dot(x, inner[index], inner.cols);
+                                              : careful_dot(x, inner[index], inner.cols);
       }
     }
   }

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <random>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -20,12 +22,12 @@ struct Term {
   float value;
 };
 using Terms = std::span<const Term>;
+constexpr std::size_t kBlockTerms = 512;
 
 // Calls take(Terms) with all the terms for these rows, a block at a time.
 template <class Take>
 void find_terms(Structure structure, Values values, Range rows, const Take& take) {
-  constexpr std::size_t kBlock = 512;
-  Term block[kBlock];
+  Term block[kBlockTerms];
   std::size_t count = 0;
   for (std::int32_t from = 0; from < structure.rows; ++from) {
     const Range entries = structure.entries(from);
@@ -33,7 +35,7 @@ void find_terms(Structure structure, Values values, Range rows, const Take& take
       const std::int32_t to = structure.indices[entry];
       block[count] = {from, to, values[entry]};
       count += (rows.first <= to) & (to < rows.last);  // A branch would be mispredicted.
-      if (count == kBlock) take(Terms(block, std::exchange(count, 0)));
+      if (count == kBlockTerms) take(Terms(block, std::exchange(count, 0)));
     }
   }
   take(Terms(block, count));
@@ -70,10 +72,42 @@ void add_terms(Terms terms, View<const T> outer, Matrix inner) {
   }
 }
 
+// The earlier part of a long sum of rows, kept in doubles so that the floats can start again.
+class Subtotal {
+ public:
+  void take_from(float* row, Index size) {
+    sums_.resize(size);
+    for (Index i = 0; i < size; ++i) sums_[i] += std::exchange(row[i], 0.0f);
+  }
+  void add_to(float* row) const {
+    for (std::size_t i = 0; i < sums_.size(); ++i) row[i] += sums_[i];
+  }
+
+ private:
+  std::vector<double> sums_;
+};
+
+// Counting every row's terms would cost as much as adding them. So one term of each block is
+// drawn, and a row that keeps being drawn is emptied into a subtotal each time. On average that is
+// once in a block's worth of its own terms, wherever they lie.
 template <class T>
 void scatter_part(Structure structure, Values values, View<const T> outer, Matrix inner,
                   Range rows) {
-  find_terms(structure, values, rows, [&](Terms terms) { add_terms(terms, outer, inner); });
+  constexpr int kFreeDraws = 3;
+  std::vector<std::uint8_t> draws(structure.entries().size() / 128 | 1);  // Rows share counters.
+  std::unordered_map<std::int32_t, Subtotal> subtotals;
+  std::minstd_rand random;  // Its seed is fixed, so the results repeat.
+  find_terms(structure, values, rows, [&](Terms terms) {
+    add_terms(terms, outer, inner);
+    if (terms.size() < kBlockTerms) return;
+    const std::int32_t to = terms[random() % kBlockTerms].to;
+    if (std::uint8_t& count = draws[to % draws.size()]; count < kFreeDraws) {
+      ++count;
+    } else {
+      subtotals[to].take_from(inner[to], inner.cols);
+    }
+  });
+  for (const auto& [to, subtotal] : subtotals) subtotal.add_to(inner[to]);
 }
 
 // A 16-bit row must be rounded only once, so its terms are grouped and summed in floats first.
@@ -86,10 +120,15 @@ void scatter_part(Structure structure, Values values, View<const T> outer, View<
   for (std::size_t i = 0; i < terms.size();) {
     const Index to = terms[i].to;
     zero_row(scratch, 0);
-    for (; i < terms.size() && terms[i].to == to; ++i) {
+    Subtotal subtotal;
+    for (Index count = 1; i < terms.size() && terms[i].to == to; ++i, ++count) {
       prefetch_after(terms, i, outer, inner);
       add_row(sum, terms[i].value, outer[terms[i].from], inner.cols);
+      if (count % kLongestSum == 0) [[unlikely]] {
+        subtotal.take_from(sum, inner.cols);
+      }
     }
+    subtotal.add_to(sum);
     add_row(sum, 1.0f, inner[to], inner.cols);
     store_row(inner[to], sum, inner.cols);
   }

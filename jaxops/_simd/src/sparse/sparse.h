@@ -51,6 +51,9 @@ struct Values {
   float operator[](Index entry) const { return data ? data[entry] : 1.0f; }
 };
 
+// A running sum of n equal floats is off by up to n / 2^25, so a longer one is taken in parts.
+constexpr Index kLongestSum = 1024;
+
 constexpr Index kTasksPerThread = 8;  // Lets other threads steal from one that starts late.
 
 // How many threads are worth waking for `visits` accesses to rows of this width.
