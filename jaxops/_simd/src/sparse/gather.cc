@@ -8,9 +8,6 @@ namespace {
 constexpr int kTileVectors = 8;  // How many vectors of sums stay in registers.
 constexpr Index kTileColumns = kTileVectors * kLanes, kBlockRows = 16;
 
-template <class T>
-void sum_halves(Structure row, Values values, View<const T> inner, Index first, Matrix out);
-
 // The loops below take their arguments by value, so that the compiler keeps them in registers.
 
 // Computes the `out.cols` columns that start at column `first`.
@@ -27,12 +24,8 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
   const T* const tile = inner.data + first;
 
   for (Index row = 0; row < structure.rows; ++row) {
-    const Range entries = structure.entries(row);
-    if (entries.size() > kLongestSum) [[unlikely]] {
-      sum_halves(structure.as_one_row(entries), values, inner, first, out.slice({row, row + 1}));
-      continue;
-    }
     Vector sums[kVectors] = {};
+    const Range entries = structure.entries(row);
     for (Index entry = entries.first; entry < entries.last; ++entry) {
       prefetch_row(tile, structure.upcoming_index(entry) * inner.stride, kVectors * kLanes);
       const Index index = structure.indices[entry];
@@ -61,12 +54,8 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
 template <class T>
 void sum_column(Structure structure, Values values, View<const T> inner, Matrix out) {
   for (Index row = 0; row < structure.rows; ++row) {
-    const Range entries = structure.entries(row);
-    if (entries.size() > kLongestSum) [[unlikely]] {
-      sum_halves(structure.as_one_row(entries), values, inner, 0, out.slice({row, row + 1}));
-      continue;
-    }
     float sum = 0;
+    const Range entries = structure.entries(row);
     for (Index entry = entries.first; entry < entries.last; ++entry) {
       const Index index = structure.indices[entry];
       if (static_cast<std::size_t>(index) < static_cast<std::size_t>(inner.rows)) [[likely]] {
@@ -79,20 +68,34 @@ void sum_column(Structure structure, Values values, View<const T> inner, Matrix 
   }
 }
 
+// The first row that is too long for a running sum, or `structure.rows` if none is.
+Index first_long_row(Structure structure) {
+  constexpr Index kAtOnce = 16;
+  for (Index first = 0; first < structure.rows; first += kAtOnce) {
+    const Index last = std::min(first + kAtOnce, structure.rows);
+    if (structure.start(last) - structure.start(first) <= kLongestSum) continue;
+    for (Index row = first; row < last; ++row) {
+      if (structure.entries(row).size() > kLongestSum) return row;
+    }
+  }
+  return structure.rows;
+}
+
 template <class T>
-void sum_columns(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
+[[gnu::noinline]] void sum_short_rows(Structure structure, Values values, View<const T> inner,
+                                      Index first, Matrix out) {
   if (inner.cols == 1) return sum_column(structure, values, inner, out);
   sum_tile<kTileVectors>(structure, values, inner, first, out);
 }
 
-// Pairwise summation of one long row.
+// Pairwise summation of one row.
 template <class T>
-[[gnu::noinline]] void sum_halves(Structure row, Values values, View<const T> inner, Index first,
-                                  Matrix out) {
+void sum_halves(Structure row, Values values, View<const T> inner, Index first, Matrix out) {
+  if (row.entries().size() <= kLongestSum) return sum_short_rows(row, values, inner, first, out);
   float second[kTileColumns];
   const auto half = [&](Index i) { return row.as_one_row(even_part(row.entries(), 2, i)); };
-  sum_columns(half(0), values, inner, first, out);
-  sum_columns(half(1), values, inner, first, {second, 1, out.cols});
+  sum_halves(half(0), values, inner, first, out);
+  sum_halves(half(1), values, inner, first, {second, 1, out.cols});
   add_row(out[0], 1, second, out.cols);
 }
 
@@ -103,7 +106,13 @@ struct Gather {
   View<const T> inner;
 
   void sum_block(Structure part, Index first, Matrix out) const {
-    sum_columns(part, values, inner, first, out);
+    for (Index row = 0; row < part.rows;) {
+      const Index short_rows = first_long_row(part.slice({row, part.rows}));
+      const Range rows = {row, row + std::max<Index>(short_rows, 1)};
+      const auto run = short_rows ? sum_short_rows<T> : sum_halves<T>;
+      run(part.slice(rows), values, inner, first, out.slice(rows));
+      row = rows.last;
+    }
   }
 
   template <class Half>

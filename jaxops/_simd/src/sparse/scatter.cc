@@ -26,7 +26,8 @@ constexpr std::size_t kBlockTerms = 512;
 
 // Calls take(Terms) with all the terms for these rows, a block at a time.
 template <class Take>
-void find_terms(Structure structure, Values values, Range rows, const Take& take) {
+[[gnu::noinline]] void find_terms(Structure structure, Values values, Range rows,
+                                  const Take& take) {
   Term block[kBlockTerms];
   std::size_t count = 0;
   for (std::int32_t from = 0; from < structure.rows; ++from) {
@@ -60,7 +61,7 @@ JAXOPS_INLINE void prefetch_after(Terms terms, std::size_t i, View<From> outer, 
 }
 
 template <class T>
-void add_terms(Terms terms, View<const T> outer, Matrix inner) {
+[[gnu::noinline]] void add_terms(Terms terms, View<const T> outer, Matrix inner) {
   if (inner.cols == 1) {
     for (const Term term : terms)
       inner.data[term.to] += term.value * to_float(outer.data[term.from]);
@@ -90,24 +91,43 @@ class Subtotal {
 // Counting every row's terms would cost as much as adding them. So one term of each block is
 // drawn, and a row that keeps being drawn is emptied into a subtotal each time. On average that is
 // once in a block's worth of its own terms, wherever they lie.
+class LongRows {
+ public:
+  LongRows(Matrix sums, Index terms) : sums_(sums), draws_(terms / 128 | 1) {}
+
+  // Call it once the terms have been added. Inlined, it would slow down the loop that finds them.
+  [[gnu::noinline]] void draw_from(Terms terms) {
+    if (terms.size() < kBlockTerms) return;
+    const std::int32_t to = terms[random_() % kBlockTerms].to;
+    if (std::uint8_t& count = draws_[to % draws_.size()]; count < kFreeDraws) {
+      ++count;
+    } else {
+      subtotals_[to].take_from(sums_[to], sums_.cols);
+    }
+  }
+
+  void finish() const {
+    for (const auto& [to, subtotal] : subtotals_) subtotal.add_to(sums_[to]);
+  }
+
+ private:
+  static constexpr int kFreeDraws = 3;
+
+  const Matrix sums_;
+  std::vector<std::uint8_t> draws_;  // Rows share these counters.
+  std::unordered_map<std::int32_t, Subtotal> subtotals_;
+  std::minstd_rand random_;  // Its seed is fixed, so the results repeat.
+};
+
 template <class T>
 void scatter_part(Structure structure, Values values, View<const T> outer, Matrix inner,
                   Range rows) {
-  constexpr int kFreeDraws = 3;
-  std::vector<std::uint8_t> draws(structure.entries().size() / 128 | 1);  // Rows share counters.
-  std::unordered_map<std::int32_t, Subtotal> subtotals;
-  std::minstd_rand random;  // Its seed is fixed, so the results repeat.
+  LongRows long_rows(inner, structure.entries().size());
   find_terms(structure, values, rows, [&](Terms terms) {
     add_terms(terms, outer, inner);
-    if (terms.size() < kBlockTerms) return;
-    const std::int32_t to = terms[random() % kBlockTerms].to;
-    if (std::uint8_t& count = draws[to % draws.size()]; count < kFreeDraws) {
-      ++count;
-    } else {
-      subtotals[to].take_from(inner[to], inner.cols);
-    }
+    long_rows.draw_from(terms);
   });
-  for (const auto& [to, subtotal] : subtotals) subtotal.add_to(inner[to]);
+  long_rows.finish();
 }
 
 // A 16-bit row must be rounded only once, so its terms are grouped and summed in floats first.
