@@ -20,7 +20,10 @@ struct Buffer {
   Index rows = 0, cols = 0;
   std::string bytes = {};
 
-  Array view() { return {bytes.empty() ? nullptr : bytes.data(), type, rows, cols}; }
+  Array view() {
+    if (bytes.empty()) return {};
+    return {bytes.data(), type, rows, cols, std::ssize(bytes) / (rows * cols)};
+  }
   bool operator==(const Buffer&) const = default;
 };
 const Buffer kAbsent;
@@ -178,6 +181,13 @@ void check_sparse() {
   product("sparse gather", 1, values, dense);
   product("sparse scatter", 2, values, dense);
   product("sparse scatter in bfloat16", 2, values, bfloat16s(kRows, kWidth));
+
+  const Buffer two_rows = ints(kEntries, [](Index i) { return i % 2 * (kRows - 1); });
+  check({"sparse scatter into long sums",
+         handle_sparse,
+         {{"want", 2}},
+         {two_rows, offsets, values, dense, kAbsent},
+         {dense}});
 
   const Buffer distinct = ints(kEntries, [](Index i) { return i * 7 % kEntries; });
   const Buffer table = floats(kEntries, kWidth);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <string>
 #include <type_traits>
 
 #include "matrix.h"
@@ -22,15 +23,33 @@ inline constexpr Type kTypeOf<std::int32_t> = XLA_FFI_DataType_S32;
 template <>
 inline constexpr Type kTypeOf<float> = XLA_FFI_DataType_F32;
 
+// Kernels check no bounds, so each handler first requires that what it was given fits together.
+inline void require(bool fits, const char* name) {
+  if (fits) return;
+  throw std::invalid_argument(
+      std::string("A jaxops kernel got the wrong shape, type or value for ") + name + ".");
+}
+
+// For an `Array` or a `View`.
+inline bool has_shape(const auto& matrix, Index rows, Index cols) {
+  return matrix.rows == rows && matrix.cols == cols;
+}
+
 // An array seen as a matrix: the last axis is the columns, and the other axes are flattened into
 // rows. Python passes an absent array as an empty one, which has null data here.
 struct Array {
   void* data = nullptr;
   Type type = XLA_FFI_DataType_INVALID;
   Index rows = 0, cols = 0;
+  Index item_size = 0;  // In bytes.
+
+  Index size() const { return rows * cols; }
 
   // The same elements in rows of `width`, as for a table whose rows have several axes.
-  Array with_cols(Index width) const { return {data, type, rows * cols / width, width}; }
+  Array with_cols(Index width) const {
+    require(width > 0 && size() % width == 0, "the width of a row");
+    return {data, type, size() / width, width, item_size};
+  }
 
   // Throws unless the elements are of type T.
   template <class T>

@@ -5,8 +5,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "halves.h"
 #include "handler.h"
-#include "vector.h"
 
 namespace jaxops::extremum {
 namespace {
@@ -167,10 +167,15 @@ void jaxops::handle_extremum(const ThreadPool& pool, Call& call) {
   const Options options = {call.int64_attribute("length"), call.int64_attribute("inner"),
                            call.int32_attribute("mantissa_bits"), call.bool_attribute("largest")};
   const Array x = call.input(), out = call.output();
-  Team team(pool, pool.threads_for(x.rows * x.cols, kElementsPerThread));
+  const int bits = x.type == kTypeOf<float> ? 23 : x.type == kTypeOf<Float16> ? 10 : 7;
+  require(bits != 7 || x.type == kTypeOf<BFloat16>, "x");
+  require(options.mantissa_bits == bits, "mantissa_bits");
+  require(options.length > 0 && x.size() % options.length == 0, "length");
+  require(out.type == x.type && out.size() == x.size() / options.length, "the result");
+  require(options.inner > 0 && out.size() % options.inner == 0, "inner");
+  Team team(pool, pool.threads_for(x.size(), kElementsPerThread));
   const auto run = [&]<class T>(T) {
-    reduce(team, static_cast<const T*>(x.data), out.rows * out.cols, options,
-           static_cast<T*>(out.data));
+    reduce(team, static_cast<const T*>(x.data), out.size(), options, static_cast<T*>(out.data));
   };
   x.type == kTypeOf<float> ? run(std::int32_t{}) : run(std::int16_t{});
 }

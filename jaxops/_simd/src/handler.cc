@@ -23,7 +23,8 @@ Array as_array(const ffi::AnyBuffer& buffer) {
   const Index size = buffer.element_count();
   if (size == 0) return {};
   const Index cols = buffer.dimensions().size() ? buffer.dimensions().back() : 1;
-  return {buffer.untyped_data(), static_cast<Type>(buffer.element_type()), size / cols, cols};
+  return {buffer.untyped_data(), static_cast<Type>(buffer.element_type()), size / cols, cols,
+          static_cast<Index>(buffer.size_bytes()) / size};
 }
 
 class XlaCall final : public Call {

@@ -50,9 +50,10 @@ std::vector<IndexedId> sorted_entries(Ids ids, Index limit) {
 // Once the ids are sorted, the sums are the product of a sparse matrix of ones with the rows.
 void merge(const ThreadPool& pool, Ids ids, Index limit, Array rows, View<std::int32_t> distinct,
            Array sums) {
-  if (distinct.cols < std::min(ids.cols, limit)) {
-    throw std::invalid_argument("The distinct ids may not fit.");
-  }
+  require(0 < limit && limit <= INT32_MAX, "limit");
+  require(rows.rows == ids.cols, "rows");
+  require(distinct.rows == 1 && distinct.cols >= std::min(ids.cols, limit), "the distinct ids");
+  require(sums.rows == distinct.cols, "the sums");
   const std::vector<IndexedId> entries = sorted_entries(ids, limit);
   std::vector<std::int32_t> positions(entries.size()), offsets(distinct.cols + 1);
   std::int32_t count = 0, last = -1, end = 0;
@@ -129,21 +130,28 @@ void jaxops::handle_rows(const ThreadPool& pool, Call& call) {
   const Index item_size = call.int64_attribute("item_size");  // In bytes.
   const auto matrix = [&](Array array) { return array.with_cols(width); };
   const auto bytes = [&](Array array) {
+    require(!array.data || array.item_size == item_size, "item_size");
     return View<std::byte>{static_cast<std::byte*>(array.data), matrix(array).rows,
                            width * item_size};
   };
   const Ids ids = call.input();
+  require(ids.rows <= 1 && ids.cols <= INT32_MAX, "ids");
   const Array first = call.input(), result = call.output();
+  const auto one_for_each_id = [&](Array rows) {
+    require(matrix(rows).rows == ids.cols, "rows");
+    return matrix(rows);
+  };
   switch (Operation(call.int32_attribute("operation"))) {
     case Operation::kMerge:
       return merge(pool, ids, limit, matrix(first), result, matrix(call.output()));
     case Operation::kGather:
-      return gather(pool, ids, bytes(first), bytes(result));
+      return gather(pool, ids, bytes(first), bytes(one_for_each_id(result)));
     case Operation::kScatter:
-      return scatter(pool, ids, bytes(result), bytes(call.input()));
+      return scatter(pool, ids, bytes(result), bytes(one_for_each_id(call.input())));
     case Operation::kScatterAdd:
       return with_float_type(result.type, [&]<class T>(T) {
-        scatter_add(pool, ids, matrix(result).as<T>(), matrix(call.input()));
+        scatter_add(pool, ids, matrix(result).as<T>(), one_for_each_id(call.input()));
       });
   }
+  require(false, "operation");
 }

@@ -149,6 +149,10 @@ void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
   const View<const std::int32_t> given = call.input();
   const ConstMatrix in = call.input(), dy = call.input();
   const Matrix out = call.output();
+  require(given.rows == 1, "offsets");
+  require(in.rows == 1, "the scores");
+  require(!is_backward || has_shape(dy, 1, in.cols), "dy");
+  require(has_shape(out, 1, in.cols), "the result");
   const Offsets checked(given, in.cols);
   const std::int32_t *offsets = checked.data(), *last = offsets + given.cols - 1;
   std::fill(out.data, out.data + *offsets, 0.0f);

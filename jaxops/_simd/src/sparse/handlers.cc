@@ -8,6 +8,8 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   enum class Part : std::int32_t { kValues, kOuter, kInner };
   const View<const std::int32_t> indices = call.input(), offsets = call.input();
   const Index capacity = indices.rows * indices.cols;
+  require(0 < capacity && capacity <= INT32_MAX, "indices");
+  require(!offsets || (offsets.rows == 1 && offsets.cols > 1), "offsets");
   const Offsets checked(offsets, capacity);
   const Structure structure =
       offsets ? Structure{indices.data, capacity, offsets.cols - 1, checked.data()}
@@ -15,15 +17,28 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   // `first` and `second` are the two parts other than "want", in the order of `Part`.
   const Array first = call.input(), second = call.input(), initial = call.input();
   Array result = call.output();  // Aliases `initial`, if that is present.
-  // A table may have any rank. Read it as a matrix with the rows' width.
-  if (initial.data && second.data) result = result.with_cols(second.cols);
+  const Index width = second.cols;
+  require(width > 0, "the dense operand");
+  if (initial.data) {
+    require(initial.type == result.type && initial.size() == result.size(), "initial");
+    result = result.with_cols(width);  // A table may have any rank.
+  }
+  const auto values = [&] {
+    require(!first.data || first.size() == capacity, "values");
+    return Values{first.as<const float>().data};
+  };
   switch (Part(call.int32_attribute("want"))) {
     case Part::kValues:
+      require(has_shape(first, structure.rows, width), "outer");
+      require(result.size() == capacity, "the result");
       return sample(pool, structure, first, second, result.as<float>().data);
     case Part::kOuter:
-      return gather(pool, structure, {first.as<const float>().data}, second, result);
+      require(has_shape(result, structure.rows, width), "the result");
+      return gather(pool, structure, values(), second, result);
     case Part::kInner:
-      return scatter(pool, structure, {first.as<const float>().data}, second, result,
-                     !initial.data);
+      require(second.rows == structure.rows, "outer");
+      require(result.cols == width, "the result");
+      return scatter(pool, structure, values(), second, result, !initial.data);
   }
+  require(false, "want");
 }
