@@ -13,6 +13,7 @@ from jaxops._dispatch.choice import CpuImplementation
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._dispatch.plan import Offer, choose
 from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.sparse import summation
 
 
 def sequence_softmax(
@@ -62,6 +63,6 @@ def _plain(x: Array, offsets: Array) -> Array:
     inside = (sequence > 0) & (sequence < offsets.size)
     x = jnp.where(inside, x, 0)
     largest = jax.ops.segment_max(lax.stop_gradient(x), sequence, count, indices_are_sorted=True)
-    weights = jnp.exp(x - largest[sequence])
-    totals = jax.ops.segment_sum(weights, sequence, count, indices_are_sorted=True)
-    return jnp.where(inside, weights / totals[sequence], 0)
+    weights = jnp.exp(x - summation.take_sorted(largest, sequence))
+    totals = summation.segment_sum(weights, sequence, count)
+    return jnp.where(inside, weights / summation.take_sorted(totals, sequence), 0)

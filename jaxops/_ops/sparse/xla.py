@@ -15,6 +15,8 @@ from jax.core import max_dim, min_dim
 
 from jaxops._checks import dtypes, ids
 from jaxops._checks.check import INT32_MAX
+from jaxops._ops.sparse import summation
+from jaxops._ops.sparse.chunks import for_each_chunk, ids_at
 from jaxops._ops.sparse.structure import Structure, coordinates
 
 # The most numbers in a chunk. A CPU wants it in its cache, and other devices want few launches.
@@ -56,7 +58,8 @@ def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Arr
         return _in_chunks(_sum_bags, bags, length * width, zeros, indices, values, inner)
     targets, sources = coordinates(structure)
     args = zeros, sources, targets, values.ravel(), inner
-    return _in_chunks(_add_rows, indices.size, width, *args)
+    is_short = not summation.may_drift(indices.shape[-1], zeros.dtype)
+    return _in_chunks(functools.partial(_add_rows, is_short=is_short), indices.size, width, *args)
 
 
 def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Array) -> Array:
@@ -64,7 +67,7 @@ def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Arr
     one_each = structure.is_bags and indices.shape[1] == 1
     outer_is_terms = one_each and values is None and outer.dtype == sums.dtype == wide
     if outer_is_terms:
-        return sums.at[ids.unwrapped(indices[:, 0])].add(outer, mode="drop")
+        return summation.scatter_add(sums, ids.unwrapped(indices[:, 0]), outer)
     values = jnp.ones_like(indices, wide) if values is None else values
     add = _add_rows if sums.dtype == wide else _add_merged_rows
     args = sums, *coordinates(structure), values.ravel(), outer
@@ -94,7 +97,7 @@ def _sum_bags(chunk: int, sums: Array, indices: Array, values: Array, inner: Arr
         totals = _bag_sums(rows, weights, inner, sums.dtype)
         return sums.at[bags].set(totals, mode="drop", unique_indices=True)
 
-    return _for_each_chunk(step, sums, indices.shape[0], chunk)
+    return for_each_chunk(step, sums, indices.shape[0], chunk)
 
 
 def _bag_sums(indices: Array, values: Array, inner: Array, dtype: Any) -> Array:
@@ -106,24 +109,38 @@ def _sample(
     chunk: int, values: Array, outer_ids: Array, inner_ids: Array, outer: Array, inner: Array
 ) -> Array:
     def step(values: Array, entries: Array) -> Array:
-        rows, columns = _ids_at(outer_ids, entries), _ids_at(inner_ids, entries)
+        rows, columns = ids_at(outer_ids, entries), ids_at(inner_ids, entries)
         products = _read(outer, rows, values.dtype) * _read(inner, columns, values.dtype)
+        if summation.may_drift(inner.shape[1], values.dtype):
+            # On a CPU, jax 0.10.2 fuses the bare product of one row into a sum that drifts.
+            products = jnp.where(rows[:, None] == INT32_MAX, 0, products)
         sums = jnp.where(rows == INT32_MAX, 0, products.sum(1, dtype=values.dtype))
         return values.at[entries].set(sums, mode="drop", unique_indices=True)
 
-    return _for_each_chunk(step, values, outer_ids.size, chunk)
+    return for_each_chunk(step, values, outer_ids.size, chunk)
 
 
 def _add_rows(
-    chunk: int, sums: Array, sources: Array, targets: Array, values: Array, dense: Array
+    chunk: int,
+    sums: Array,
+    sources: Array,
+    targets: Array,
+    values: Array,
+    dense: Array,
+    *,
+    is_short: bool = False,
 ) -> Array:
-    """`sums[targets] += values * dense[sources]`."""
+    """`sums[targets] += values * dense[sources]`. `is_short` promises few terms for each row."""
 
-    def step(sums: Array, entries: Array) -> Array:
-        terms = _terms(entries, sources, values, dense, sums.dtype)
-        return sums.at[_ids_at(targets, entries)].add(terms, mode="drop")
+    def feed(add: summation.Add, state: Any, targets: Array, *operands: Array) -> Any:
+        def step(state: Any, entries: Array) -> Any:
+            terms = _terms(entries, *operands, dtype=sums.dtype)
+            return add(state, ids_at(targets, entries), entries, terms)
 
-    return _for_each_chunk(step, sums, targets.size, chunk)
+        return for_each_chunk(step, state, targets.size, chunk)
+
+    args = sums, targets, sources, values, dense
+    return feed(summation.add_directly, *args) if is_short else summation.accumulate(feed, *args)
 
 
 def _add_merged_rows(
@@ -135,23 +152,27 @@ def _add_merged_rows(
 
     def step(carry: tuple[Array, Array], entries: Array) -> tuple[Array, Array]:
         bits, unfinished = carry
-        rows = _ids_at(targets, entries)
-        is_last = rows != _ids_at(targets, entries + 1)
+        rows = ids_at(targets, entries)
+        is_last = rows != ids_at(targets, entries + 1)
         run = jnp.cumulative_sum(is_last, dtype=jnp.int32, include_initial=True)
         terms = _terms(entries, sources, values, dense, wide)
-        totals = jnp.pad(unfinished[None], ((0, chunk), (0, 0))).at[run[:-1]].add(terms)
+        totals = jnp.pad(unfinished[None], ((0, chunk), (0, 0)))
+        if summation.may_drift(targets.size, wide):
+            totals += summation.segment_sum(terms, run[:-1], chunk + 1)
+        else:
+            totals = totals.at[run[:-1]].add(terms)
         before = bits.at[rows].get(mode="clip").view(sums.dtype)
         after = (before.astype(wide) + totals[run[:-1]]).astype(sums.dtype).view(bits.dtype)
         return bits.at[jnp.where(is_last, rows, INT32_MAX)].set(after, mode="drop"), totals[run[-1]]
 
     # On a CPU, XLA would widen all of a narrow float array at every update.
     start = sums.view(f"uint{8 * sums.itemsize}"), jnp.zeros_like(sums[0], wide)
-    return _for_each_chunk(step, start, targets.size, chunk)[0].view(sums.dtype)
+    return for_each_chunk(step, start, targets.size, chunk)[0].view(sums.dtype)
 
 
 def _terms(entries: Array, sources: Array, values: Array, dense: Array, dtype: Any) -> Array:
     weights = values.at[entries].get(mode="clip").astype(dtype)
-    return weights[:, None] * _read(dense, _ids_at(sources, entries), dtype)
+    return weights[:, None] * _read(dense, ids_at(sources, entries), dtype)
 
 
 def _read(dense: Array, rows: Array, dtype: Any) -> Array:
@@ -161,19 +182,3 @@ def _read(dense: Array, rows: Array, dtype: Any) -> Array:
         return jnp.full_like(dense, missing, dtype, (*rows.shape, dense.shape[1]))
     found = dense.at[rows].get(mode="clip").astype(dtype)
     return jnp.where(rows[..., None] < dense.shape[0], found, missing)
-
-
-def _ids_at(indices: Array, entries: Array) -> Array:
-    return indices.at[entries].get(mode="fill", fill_value=INT32_MAX)
-
-
-def _for_each_chunk(step: Callable[[Any, Array], Any], carry: Any, total: int, chunk: int) -> Any:
-    """The last chunk may run past `total`. Positions are unsigned so that they do not overflow."""
-    within = jnp.arange(chunk, dtype=jnp.uint32)
-
-    def body(i: Array, carry: Any) -> Any:
-        return step(carry, i.astype(jnp.uint32) * jnp.uint32(chunk) + within)
-
-    return (
-        step(carry, within) if chunk == total else lax.fori_loop(0, -(-total // chunk), body, carry)
-    )

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxops._checks import dtypes
 from jaxops._checks.check import INT32_MAX
+from jaxops._ops.sparse import summation
 
 
 def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Array]:
@@ -22,6 +23,8 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     distinct = (-1 - jnp.arange(size, dtype=jnp.int32)).at[places].set(keys, mode="drop")
     terms = rows[order].astype(dtypes.accumulator(rows.dtype))
     sums = jnp.zeros_like(terms, shape=(size, *rows.shape[1:]))
+    if summation.may_drift(ids.size, sums.dtype):
+        return distinct, summation.scatter_add(sums, places, terms)
     return distinct, sums.at[places].add(terms, mode="drop", indices_are_sorted=True)
 
 
