@@ -11,7 +11,7 @@ from jaxops._checks import check, dtypes, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.sharding import auto_sharded
-from jaxops._ops.sparse import compressed, structure
+from jaxops._ops.sparse import compressed, structure, summation
 from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
 from jaxops._ops.top_k.order import order_keys
 
@@ -47,10 +47,7 @@ def _add_stored(s: Compressed, dense: Array) -> Array:
     is_first = jnp.zeros_like(order, bool).at[order].set(structure.is_first(*position))
     # Wide, because the gradient of a broadcast operand is a long sum.
     wide = jnp.atleast_2d(dense).astype(dtypes.accumulator(dtype))
-    sums = (
-        values.astype(wide.dtype)
-        + wide[jnp.minimum(rows, wide.shape[0] - 1), jnp.minimum(cols, wide.shape[1] - 1)]
-    )
+    sums = values.astype(wide.dtype) + summation.take_broadcast(wide, rows, cols)
     sums = jnp.where(is_first & (rows != INT32_MAX), sums.astype(dtype), values)
     return indexing.spoil(compressed.loses_entries(s), sums)
 
@@ -97,5 +94,5 @@ def _merge_repeats(values: Array, rows: Array, cols: Array) -> tuple[Array, Arra
     is_first, values = structure.is_first(rows, cols), values[order]
     first = lax.cummax(jnp.where(is_first, jnp.arange(rows.size, dtype=jnp.int32), 0))
     wide = compressed.as_terms(values)
-    sums = indexing.add(wide, (jnp.where(is_first, -1, first),), wide)
+    sums = summation.scatter_add(wide, jnp.where(is_first, INT32_MAX, first), wide)
     return sums.astype(values.dtype), jnp.where(is_first, rows, INT32_MAX), cols

@@ -16,7 +16,7 @@ from jaxops._checks import check, dtypes, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import auto_sharded
 from jaxops._display import brief
-from jaxops._ops.sparse import building
+from jaxops._ops.sparse import building, summation
 from jaxops._ops.sparse.compressed import (
     LEAVES,
     Compressed,
@@ -237,7 +237,9 @@ for _format in CSR, CSC:
 @auto_sharded
 def _to_dense(matrix: Compressed) -> Array:
     values = as_terms(values_of(matrix))
-    dense = indexing.add(jnp.zeros(matrix.shape, values.dtype), rows_and_columns(matrix), values)
+    dense = jnp.zeros(matrix.shape, values.dtype)
+    if dense.size != 0:
+        dense = summation.scatter_add_2d(dense, *rows_and_columns(matrix), values)
     return indexing.spoil(loses_entries(matrix), dense.astype(matrix.dtype))
 
 
@@ -267,6 +269,6 @@ def _sum(matrix: Compressed, *, axis: int | None) -> Array:
     sums = jnp.sum(values, where=where[0] != INT32_MAX)
     if axis is not None:
         zeros = jnp.zeros(matrix.shape[1 - axis], sums.dtype)
-        sums = indexing.add(zeros, (where[1 - axis],), values.astype(sums.dtype))
+        sums = summation.scatter_add(zeros, where[1 - axis], values.astype(sums.dtype))
     sums = indexing.spoil(loses_entries(matrix), sums)
     return sums.astype(matrix.dtype) if jnp.issubdtype(matrix.dtype, jnp.floating) else sums
