@@ -18,6 +18,7 @@ from pallas_kernels import lanes
 from pallas_kernels.lanes import Vector
 from pallas_kernels.launch import Ref
 from pallas_kernels.reduce.tiling import ReduceTiling
+from pallas_kernels.sums import sum_in_parts
 
 Reader = Callable[[Array], Vector]  # Loads a thread's vector of one item at a given step.
 
@@ -134,7 +135,7 @@ def _accumulate(
 
     rounds = pl.cdiv(vectors, tiling.splits * tiling.group_size * tiling.unroll)
     start = [[lanes.full(monoid.identity, jnp.float32)] * tiling.width] * len(readers)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(rounds), add_round, start)
+    return sum_in_parts(rounds, tiling.unroll, add_round, start, monoid.combine)
 
 
 def _to_float32(vector: Vector) -> Vector:

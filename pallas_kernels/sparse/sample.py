@@ -13,6 +13,7 @@ from pallas_kernels.launch import Ref
 from pallas_kernels.sparse import tiles
 from pallas_kernels.sparse.groups import ThreadGroups, aligned_size, load_many, store_many
 from pallas_kernels.sparse.tiles import Entries, SparseTiling, StagedTile
+from pallas_kernels.sums import sum_in_parts
 
 _UNROLL, _LOADS = 4, 2  # With both operands, a thread has 16 loads in flight.
 
@@ -66,9 +67,9 @@ def _sample_tile(
                 for xs, ys, dot in zip(outer_rows, inner_rows, dots, strict=True)
             ]
 
-        slices = jnp.int32(pl.cdiv(width, groups.columns))
-        dots = [lanes.full(0, jnp.float32)] * tiling.unroll
-        dots = lax.fori_loop(jnp.int32(0), slices, add_slice, dots)
+        zeros = [lanes.full(0, jnp.float32)] * tiling.unroll
+        slices, terms = pl.cdiv(width, groups.columns), groups.loads * groups.vector_size
+        dots = sum_in_parts(slices, terms, add_slice, zeros, jnp.add)
         dots = lanes.reduce(jnp.add, dots, groups.size)
         # Put the results in place of the weights, so that the global stores below are coalesced.
         weights = load_many(staged.weights, (slot,), tiling.unroll, leads)
