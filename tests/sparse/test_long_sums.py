@@ -55,7 +55,8 @@ def test_a_hot_id_in_each_operation_on_a_table(implementation):
             table + jax.vjp(lambda table: jaxops.embedding_lookup(table, ids), table)[1](rows)[0],
         ), jaxops.embedding_bag(table * TERM, ids, combiner="mean", **options)
 
-    tables, mean = run(np.full((3, 2), 1000, np.float32), ids, np.full((N, 2), TERM))
+    with jax.numpy_dtype_promotion("strict"):
+        tables, mean = run(np.full((3, 2), 1000, np.float32), ids, np.full((N, 2), TERM))
     for table in tables:
         assert_right(table, 1000 + np.array([[0.02], [0.06], [0]]) * N)
     assert_right(mean, 100)
@@ -83,9 +84,8 @@ def test_every_term_reaches_its_own_row(implementation):
     ids = np.minimum(random.zipf(1.3, 60_000), 302).astype(np.int32) - 2  # From -1 to 300.
     table, rows = (random.integers(-9, 9, (n, 3)).astype(np.float32) for n in (300, ids.size))
     rows[(ids < 0) | (ids == 300)] = np.nan
-    found = jaxops.embedding_scatter_add(
-        table, jnp.asarray(np.where(ids == 300, -7, ids)), rows, implementation=implementation
-    )
+    add = quick_jit(functools.partial(jaxops.embedding_scatter_add, implementation=implementation))
+    found = add(table, ids, rows)
     real = (ids >= 0) & (ids < 300)
     np.add.at(table, ids[real], rows[real])
     np.testing.assert_array_equal(found, table)
@@ -162,6 +162,12 @@ def test_an_export_with_symbolic_sizes():
     exported = jax.export.export(jax.jit(run))(*jax.export.symbolic_args_specs((s,), (sizes,)))
     for pair in zip(exported.call(s), (dense, dense.sum(1), 10 / N), strict=True):
         assert_right(*pair)
+
+
+def test_a_long_sum_with_jit_disabled():
+    with jax.disable_jit():
+        found = summation.scatter_add(jnp.zeros(2), jnp.ones(20_000, int), jnp.full(20_000, TERM))
+    assert_right(found, [0, 2000])
 
 
 def test_what_other_devices_run(monkeypatch):

@@ -18,7 +18,7 @@ def for_each_chunk(step: Callable[[Any, Array], Any], carry: Any, total: int, ch
     within = jnp.arange(chunk, dtype=jnp.uint32)
 
     def body(i: Array, carry: Any) -> Any:
-        return step(carry, i.astype(jnp.uint32) * jnp.uint32(chunk) + within)
+        return step(carry, lax.convert_element_type(i, jnp.uint32) * jnp.uint32(chunk) + within)
 
     return (
         step(carry, within) if chunk == total else lax.fori_loop(0, -(-total // chunk), body, carry)

@@ -23,9 +23,9 @@ from jaxops._ops.sparse import structure
 from jaxops._ops.sparse.chunks import for_each_chunk, ids_at
 
 _LONGEST = 4096  # A sum of this many equal terms is still within 1e-4.
-_SORTED_BLOCK = 1024  # Sorted ids have a slot for each block of this many,
-_BLOCK = 256  # and others for each block of this many.
-_CHUNK = 2**13  # Numbers.
+_BLOCK = 1024  # There is a slot for every so many terms.
+_DRAW = 256  # Of ids in any order, one in so many is looked at.
+_CHUNK = 2**13  # The numbers that a CPU sends to their slots at once.
 _IN_RANGE: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 Add = Callable[[Any, Array, Array, Array], Any]  # (state, ids, their positions, terms) -> state
@@ -47,7 +47,7 @@ def segment_sum(terms: Array, ids: Array, size: int, *, at_most: int = INT32_MAX
     slots, firsts = _sorted_slots(ids, size)
     sums = jnp.zeros_like(terms, shape=(size + firsts.size, *terms.shape[1:]))
     sums = sums.at[slots].add(terms, **_IN_RANGE)
-    return sums[:size] + segment_sum(sums[size:], firsts, size, at_most=at_most // _SORTED_BLOCK)
+    return sums[:size] + segment_sum(sums[size:], firsts, size, at_most=at_most // _BLOCK)
 
 
 def take_sorted(values: Array, ids: Array) -> Array:
@@ -67,16 +67,16 @@ def _take_sorted_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     def take(values: Array, ids: Array, at_most: int) -> Array:
         if at_most > _LONGEST and may_drift(ids.size, values.dtype):
             ids, firsts = _sorted_slots(ids, values.shape[0])
-            values = jnp.concatenate([values, take(values, firsts, at_most // _SORTED_BLOCK)])
+            values = jnp.concatenate([values, take(values, firsts, at_most // _BLOCK)])
         return values.at[ids].get(**_IN_RANGE)
 
     return _take_sorted(*primals), take(tangents[0], primals[1], INT32_MAX)
 
 
 def _sorted_slots(ids: Array, size: int) -> tuple[Array, Array]:
-    firsts = lax.slice(ids, (0,), ids.shape, (_SORTED_BLOCK,))
-    first = lax.broadcast_in_dim(firsts, (firsts.size, _SORTED_BLOCK), (0,)).ravel()[: ids.size]
-    block = lax.div(jnp.arange(ids.size, dtype=jnp.int32), jnp.int32(_SORTED_BLOCK))
+    firsts = lax.slice(ids, (0,), ids.shape, (_BLOCK,))
+    first = lax.broadcast_in_dim(firsts, (firsts.size, _BLOCK), (0,)).ravel()[: ids.size]
+    block = lax.div(jnp.arange(ids.size, dtype=jnp.int32), jnp.int32(_BLOCK))
     return jnp.where(ids == first, size + block, ids), firsts
 
 
@@ -87,16 +87,14 @@ def scatter_add(sums: Array, ids: Array, terms: Array) -> Array:
     """`sums[ids] += terms`, in place where XLA can arrange it."""
     if not may_drift(ids.size, sums.dtype):
         return add_directly(sums, ids, None, terms)
-    return _scatter_add(*vary_alike((ids, sums, terms)))
-
-
-_add_linearly = linear(
-    lambda ids, sums, terms: accumulate(_all_at_once, sums, ids, terms, cpu_feed=_in_chunks),
-    lambda ids, sums, terms: add_directly(sums, ids, None, terms),
-)
-# A tangent is as long a sum as the value, and the transpose is a plain gather.
-_scatter_add = jax.custom_jvp(_add_linearly)
-_scatter_add.defjvp(lambda args, d: (_add_linearly(*args), _add_linearly(args[0], *d[1:])))
+    # A tangent is as long a sum as the value, but the transpose is a plain gather.
+    run = linear(
+        lambda ids, sums, terms: accumulate(_all_at_once, sums, ids, terms, cpu_feed=_in_chunks),
+        lambda ids, sums, terms: add_directly(sums, ids, None, terms),
+    )
+    with_jvp = jax.custom_jvp(run)
+    with_jvp.defjvp(lambda args, tangents: (run(*args), run(args[0], *tangents[1:])))
+    return with_jvp(*vary_alike((ids, sums, terms)))
 
 
 def scatter_add_2d(sums: Array, rows: Array, cols: Array, terms: Array) -> Array:
@@ -117,7 +115,12 @@ def take_broadcast(matrix: Array, rows: Array, cols: Array) -> Array:
     if 1 not in matrix.shape or not may_drift(rows.size, matrix.dtype):
         return matrix.at[rows, cols].get(mode="clip")
     ids = jnp.minimum(cols if matrix.shape[0] == 1 else rows, matrix.size - 1)
-    return with_reference(_take, _clipped)(*vary_alike((matrix.ravel(), ids)))
+    take = jax.custom_vjp(_clipped)
+    take.defvjp(
+        lambda values, ids: (_clipped(values, ids), (values, ids)),
+        lambda saved, terms: (scatter_add(jnp.zeros_like(saved[0]), saved[1], terms), None),
+    )
+    return with_reference(take, _clipped)(*vary_alike((matrix.ravel(), ids)))
 
 
 def accumulate(
@@ -125,9 +128,9 @@ def accumulate(
 ) -> Array:
     """`scatter_add` of the terms that `feed` makes. `cpu_feed` replaces it for long sums on a CPU.
 
-    Counting or sorting the ids would cost more than the sums. So one id is drawn from each block,
-    and each draw is a slot for that id. Then a slot gets about a block's worth of terms however
-    often its id occurs, and an id that is never drawn is all but certain to have few terms.
+    Counting or sorting the ids would cost more than the sums. So a few are drawn, and the slots go
+    to the ids in proportion to their draws. Then a slot gets about a block's worth of terms however
+    often its id occurs, and an id with no slot is all but certain to have few terms.
     """
     if not may_drift(ids.size, sums.dtype):
         return feed(add_directly, sums, ids, *operands)
@@ -140,8 +143,8 @@ def accumulate(
 
     # Other devices would stop to tell the host which branch to take.
     always = functools.partial(_through_slots, feed, True)
-    blocks = jnp.arange(-(-ids.size // _BLOCK), dtype=jnp.uint32)
-    places = blocks * _BLOCK + _scramble(blocks) % _BLOCK  # A fixed stride could miss a pattern.
+    draw = jnp.arange(-(-ids.size // _DRAW), dtype=jnp.uint32)
+    places = draw * _DRAW + _scramble(draw) % _DRAW  # A fixed stride could miss a pattern.
     args = vary_alike((sums, _clipped(ids, places), ids, *operands))
     return lax.platform_dependent(*args, cpu=if_needed, default=always)
 
@@ -171,34 +174,34 @@ def _in_chunks(add: Add, state: Any, ids: Array, terms: Array) -> Any:
 
 
 def _through_slots(feed: Feed, unroll: bool, sums: Array, draws: Array, *args: Array) -> Array:
-    draws = lax.sort(draws, is_stable=False)
-    ends = _search(draws, draws, jnp.less_equal, unroll)
+    owners = lax.slice(lax.sort(draws, is_stable=False), (0,), draws.shape, (_BLOCK // _DRAW,))
+    ends = _search(owners, owners, jnp.less_equal, unroll)
 
     def add(state: tuple[Array, Array], ids: Array, positions: Array, terms: Array) -> Any:
-        first = _search(draws, ids, jnp.less, unroll)
+        first = _search(owners, ids, jnp.less, unroll)
         count = jnp.maximum(_clipped(ends, first) - first, 1)
         slots = first + lax.rem(_scramble(positions).astype(jnp.int32), count)
-        was_drawn = _clipped(draws, first) == ids
+        has_slot = _clipped(owners, first) == ids
         return (
-            _add_without_wrapping(state[0], jnp.where(was_drawn, INT32_MAX, ids), None, terms),
-            _add_without_wrapping(state[1], jnp.where(was_drawn, slots, INT32_MAX), None, terms),
+            _add_without_wrapping(state[0], jnp.where(has_slot, INT32_MAX, ids), None, terms),
+            _add_without_wrapping(state[1], jnp.where(has_slot, slots, INT32_MAX), None, terms),
         )
 
-    parts = jnp.zeros_like(sums, shape=(draws.size, *sums.shape[1:]))
+    parts = jnp.zeros_like(sums, shape=(owners.size, *sums.shape[1:]))
     sums, parts = feed(add, (sums, parts), *args)
-    if may_drift(draws.size, parts.dtype):
-        parts = segment_sum(parts, ends - 1, draws.size)
-    return sums.at[draws].add(parts, mode="drop", indices_are_sorted=True)
+    if may_drift(owners.size, parts.dtype):
+        parts = segment_sum(parts, ends - 1, owners.size)
+    return sums.at[owners].add(parts, mode="drop", indices_are_sorted=True)
 
 
-def _search(draws: Array, ids: Array, is_before: Callable[..., Array], unroll: bool) -> Array:
-    """How many sorted draws are before each id. `jnp.searchsorted` takes no symbolic size."""
-    most = INT32_MAX // _BLOCK + 1 if jax.export.is_symbolic_dim(draws.size) else draws.size
+def _search(owners: Array, ids: Array, is_before: Callable[..., Array], unroll: bool) -> Array:
+    """How many sorted owners are before each id. `jnp.searchsorted` takes no symbolic size."""
+    most = INT32_MAX // _BLOCK + 1 if jax.export.is_symbolic_dim(owners.size) else owners.size
     steps = most.bit_length()
 
     def halve(i: Array, count: Array) -> Array:
         tried = count + (jnp.int32(1 << steps - 1) >> i)
-        passes = (tried <= draws.size) & is_before(_clipped(draws, tried - 1), ids)
+        passes = (tried <= owners.size) & is_before(_clipped(owners, tried - 1), ids)
         return jnp.where(passes, tried, count)
 
     return lax.fori_loop(np.int32(0), np.int32(steps), halve, jnp.zeros_like(ids), unroll=unroll)
@@ -222,8 +225,9 @@ def _if(flag: Array, update: Callable[..., Array], sums: Array, *args: Array) ->
 def _has_long_sum(draws: Array, size: int) -> Array:
     """Ids share the counters, so this may be true in vain."""
     counters = jnp.zeros_like(draws, shape=(2 * draws.size + 1,))
-    counters = counters.at[lax.rem(draws, jnp.int32(counters.size))].add(draws < size)
-    return counters.max() >= _LONGEST // _BLOCK
+    counts = (draws < size).astype(jnp.int32)
+    counters = counters.at[lax.rem(draws, jnp.int32(counters.size))].add(counts)
+    return counters.max() >= _LONGEST // _DRAW
 
 
 @jax.custom_batching.custom_vmap
@@ -241,10 +245,3 @@ def _scramble(x: Array) -> Array:
     """A hash of uint32."""
     x = x * jnp.uint32(0x9E3779B1)
     return (x ^ x >> 15) * jnp.uint32(0x85EBCA6B) >> 8
-
-
-_take = jax.custom_vjp(_clipped)
-_take.defvjp(
-    lambda values, ids: (_clipped(values, ids), (values, ids)),
-    lambda saved, terms: (scatter_add(jnp.zeros_like(saved[0]), saved[1], terms), None),
-)
