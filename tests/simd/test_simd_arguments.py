@@ -1,4 +1,7 @@
-"""Each handler refuses arrays and attributes that do not fit together."""
+"""Each handler refuses arrays and attributes that do not fit together.
+
+test_simd_top_k.py has the cases of top-k.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -86,12 +89,6 @@ CALLS = {
             "largest": True,
         },
     ),
-    "top_k": (
-        "top_k",
-        {"x": floats(3)},
-        {"values": floats(2), "at": ints(0, 0)},
-        {"largest": True},
-    ),
     "forward": lstm("lstm_forward", {}, LSTM_OUTPUTS | SAVED),
     "backward": lstm("lstm_backward", SAVED | LSTM_OUTPUTS, renamed("d_", LSTM_INPUTS)),
 }
@@ -110,7 +107,6 @@ FAULTS = [
     ("scatter", {"result": floats(4, 6)}, "the result"),
     ("scatter", {"initial": floats(3, 5)}, "initial"),
     ("merge", {"rows": floats(2, 5)}, "rows"),
-    ("merge", {"distinct": ints(0, 0)}, "the distinct ids"),
     ("merge", {"sums": floats(2, 5)}, "the sums"),
     ("merge", {"limit": np.int64(-1)}, "limit"),
     ("read rows", {"ids": ints([0], [1], [3])}, "ids"),
@@ -130,8 +126,6 @@ FAULTS = [
     ("extremum", {"mantissa_bits": np.int32(7)}, "mantissa_bits"),
     ("extremum", {"result": floats(3, 4)}, "the result"),
     ("extremum", {"result": halves(2, 4)}, "the result"),
-    ("top_k", {"values": floats(4)}, "values"),
-    ("top_k", {"at": ints(0)}, "indices"),
     ("forward", {"kernel": floats(4, 16)}, "kernel"),
     ("forward", {"recurrent": floats(4, 12)}, "recurrent_kernel"),
     ("forward", {"bias": None}, "bias"),

@@ -52,7 +52,9 @@ void merge(const ThreadPool& pool, Ids ids, Index limit, Array rows, View<std::i
            Array sums) {
   require(0 < limit && limit <= INT32_MAX, "limit");
   require(rows.rows == ids.cols, "rows");
-  require(distinct.rows == 1 && distinct.cols >= std::min(ids.cols, limit), "the distinct ids");
+  if (distinct.rows != 1 || distinct.cols < std::min(ids.cols, limit)) {
+    throw std::invalid_argument("The distinct ids may not fit.");
+  }
   require(sums.rows == distinct.cols, "the sums");
   const std::vector<IndexedId> entries = sorted_entries(ids, limit);
   std::vector<std::int32_t> positions(entries.size()), offsets(distinct.cols + 1);

@@ -196,9 +196,10 @@ void jaxops::handle_top_k(const ThreadPool& pool, Call& call) {
   using namespace top_k;
   const Array x = call.input(), values = call.output();
   const View<std::int32_t> indices = call.output();
-  require(x.cols <= kHighest, "x");
-  require(values.type == x.type && values.rows == x.rows && values.cols <= x.cols, "values");
-  require(has_shape(indices, values.rows, values.cols), "indices");
+  if (values.type != x.type || values.rows != x.rows || indices.rows != x.rows ||
+      indices.cols != values.cols || values.cols > x.cols || x.cols > kHighest) {
+    throw std::invalid_argument("The arrays of top-k do not fit together.");
+  }
   const Key flip = call.bool_attribute("largest") ? 0 : ~0;
   switch (x.type) {
     case XLA_FFI_DataType_F32:
