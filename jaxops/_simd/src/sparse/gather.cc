@@ -8,11 +8,13 @@ namespace {
 constexpr int kTileVectors = 8;  // How many vectors of sums stay in registers.
 constexpr Index kTileColumns = kTileVectors * kLanes, kBlockRows = 16;
 
-// The loops below take their arguments by value, so that the compiler keeps them in registers.
+// The loops below take their arguments by value and are not inlined, so that the compiler keeps
+// them in registers.
 
 // Computes the `out.cols` columns that start at column `first`.
 template <int kVectors, class T>
-void sum_tile(Structure structure, Values values, View<const T> inner, Index first, Matrix out) {
+[[gnu::noinline]] void sum_tile(Structure structure, Values values, View<const T> inner,
+                                Index first, Matrix out) {
   if constexpr (kVectors > 1) {
     const bool too_wide = out.cols <= (kVectors - 1) * kLanes;
     if (too_wide) return sum_tile<kVectors - 1>(structure, values, inner, first, out);
@@ -52,7 +54,8 @@ void sum_tile(Structure structure, Values values, View<const T> inner, Index fir
 
 // A matrix-vector product has one column, so it is scalar code.
 template <class T>
-void sum_column(Structure structure, Values values, View<const T> inner, Matrix out) {
+[[gnu::noinline]] void sum_column(Structure structure, Values values, View<const T> inner,
+                                  Matrix out) {
   for (Index row = 0; row < structure.rows; ++row) {
     float sum = 0;
     const Range entries = structure.entries(row);
@@ -82,8 +85,8 @@ Index first_long_row(Structure structure) {
 }
 
 template <class T>
-[[gnu::noinline]] void sum_short_rows(Structure structure, Values values, View<const T> inner,
-                                      Index first, Matrix out) {
+void sum_short_rows(Structure structure, Values values, View<const T> inner, Index first,
+                    Matrix out) {
   if (inner.cols == 1) return sum_column(structure, values, inner, out);
   sum_tile<kTileVectors>(structure, values, inner, first, out);
 }
