@@ -88,15 +88,16 @@ def linear(kernel: Function, plain: Function) -> Function:
     return lambda *args: run(*vary_alike(args))
 
 
-def unchecked(function: Function) -> Function:
+def unchecked(function: Function, plain: Function | None = None) -> Function:
     """Return `function(index, *xs)`, linear in `xs`, hidden from `checkify` with its derivatives.
 
     `checkify` reports a padding id even in the mode "drop", and fails on the gradient of
-    `take_along_axis`.
+    `take_along_axis`. If JAX cannot transpose `function`, give `plain`, an equal one that it can.
     """
 
     def run(index: PyTree, *xs: PyTree) -> PyTree:
-        return _apply_linear(function, with_jvp, unchecked(_transposed(function, xs)), index, xs)
+        transpose = unchecked(_transposed(plain or function, xs))
+        return _apply_linear(function, with_jvp, transpose, index, xs)
 
     def jvp_rule(args: tuple, tangents: tuple) -> tuple[PyTree, PyTree]:
         if any(x.dtype == jax.float0 for x in jax.tree.leaves(tangents[1:])):
@@ -105,7 +106,7 @@ def unchecked(function: Function) -> Function:
 
     with_jvp = jax.custom_jvp(run)
     with_jvp.defjvp(jvp_rule)
-    return lambda *args: run(*vary_alike(args))
+    return functools.wraps(function)(lambda *args: run(*vary_alike(args)))
 
 
 def _transposed(function: Function, xs: PyTree) -> Function:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxops._simd import loading
 from jaxops._simd.loading import target as target
 
-_FLOATS = ("float32", "bfloat16", "float16")
+FLOATS = ("float32", "bfloat16", "float16")  # In the order of `FloatType` in src/lstm/lstm.h.
 # The widths that each value of `--xla_cpu_max_isa` rules out. XLA's other values allow them all.
 _ABOVE_CAP = {"SSE4_2": ("avx2", "avx512"), "AVX": ("avx2", "avx512"), "AVX2": ("avx512",)}
 _lock = threading.Lock()
@@ -30,8 +30,8 @@ class SimdConfig(NamedTuple):
 def widest(*, floats: Sequence[np.dtype] = ()) -> SimdConfig | str:
     """The best library for this processor and these operands, or the reason why there is none."""
     for dtype in floats:
-        if dtype.name not in _FLOATS:
-            return f"the SIMD kernel takes {', '.join(_FLOATS)}, not {dtype.name}"
+        if dtype.name not in FLOATS:
+            return f"the SIMD kernel takes {', '.join(FLOATS)}, not {dtype.name}"
     return unavailable() or SimdConfig(widths()[0])
 
 

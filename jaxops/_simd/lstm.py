@@ -93,14 +93,13 @@ def lstm(
     """Run the LSTM over time-major `x`, skipping steps that are not `live`.
 
     The carry is zeroed before each step in `clear`. 16-bit types are computed in float32, with `h`
-    rounded at every step to the type's precision but not to its range: a float16 `h` that
-    overflows or underflows in the output still reaches the next step with float32's range.
+    rounded to the type at every step.
     """
     attributes = {  # `Options` in src/lstm/lstm.h.
         "gate_fn": np.int32(_ACTIVATIONS.index(cell.gate_fn.name)),
         "activation_fn": np.int32(_ACTIVATIONS.index(cell.activation_fn.name)),
         "cell_clip": np.float32(cell.cell_clip or 0),  # 0 is off.
-        "dropped_bits": np.int32(jnp.finfo(jnp.float32).nmant - jnp.finfo(x.dtype).nmant),
+        "h_type": np.int32(library.FLOATS.index(x.dtype.name)),
         "reverse": bool(reverse),
         "time_major": bool(config.time_major),
         "max_groups": np.int64(config.max_groups),

@@ -6,6 +6,7 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental import checkify
 
@@ -13,6 +14,9 @@ import jaxops
 from tests.support.every_op import (
     ARGS,
     CALLS,
+    IDS,
+    TABLE,
+    X,
     assert_leaves_close,
     call_all,
     on_one_device,
@@ -66,6 +70,29 @@ def test_checkify_finds_nothing(run_all):
     error, found = jax.jit(checkify.checkify(run_all, checkify.all_checks))(ARGS)
     assert error.get() is None
     assert_leaves_close(found, on_one_device())
+
+
+def test_checkify_finds_nothing_in_the_paths_for_long_sums():
+    names = "embedding_lookup", "sparse_add_stored", "sparse_matrix methods", "sparse_top_k"
+
+    def run(args):
+        x, ids, table = args
+        weights = jaxops.sequence_softmax(x.ravel(), [3, 3, 5000], implementation="xla")
+        tx = optax.sgd(0.1)
+        table, _ = jaxops.update_rows(
+            tx, table, tx.init(table), ids, jnp.ones((*ids.shape, 6)), implementation="xla"
+        )
+        batches = (ids, x, x, x)
+        return (
+            weights,
+            table,
+            call_all({n: (b, *CALLS[n].shared) for n, b in zip(names, batches, strict=True)}),
+        )
+
+    args = np.tile(X, (300, 1)), np.tile(IDS, (300, 1)), TABLE
+    with configured({"jax_debug_nans": True}):
+        error, _ = jax.jit(checkify.checkify(with_gradients(run), checkify.all_checks))(args)
+    assert error.get() is None
 
 
 def test_the_checks_give_a_step_no_effect():

@@ -233,3 +233,20 @@ def test_the_steps_that_pad_a_gpus_loops_reach_no_gradient(as_for_a_gpu):
     case = case._replace(weights=weights, options={"gate_fn": jnp.cbrt})
     _, grads = case.run_vjp("xla", case.random_cotangents(), quick_jit)
     assert all(np.isfinite(grad).all() for grad in jax.tree.leaves(grads))
+
+
+@pytest.mark.parametrize(("x", "gain"), [(300.0, 1e-3), (1e-4, 6e4)], ids=["over", "under"])
+@pytest.mark.version_independent
+def test_float16_streams_as_in_one_call_when_h_leaves_its_range(x, gain, implementation):
+    """The first h is x^2, and the second step's candidate is `gain` times that."""
+    kernel, recurrent_kernel, bias = np.float16([[[1, 0, 1, 0]], [[0, 0, gain, 0]], [[0, 0, 0, 1]]])
+    weights = jaxops.LSTMWeights(kernel, recurrent_kernel, bias[0])
+    xs = np.float16([[[x], [1e-4]]])
+
+    def run(xs, carry=None):
+        options = {"gate_fn": "relu", "activation_fn": "relu", "implementation": implementation}
+        return jaxops.lstm(weights, xs, initial_carry=carry, **options)
+
+    carry, first = run(xs[:, :1])
+    assert first.item() in (0, np.inf)
+    jax.tree.map(np.testing.assert_array_equal, run(xs)[0], run(xs[:, 1:], carry)[0])

@@ -101,7 +101,7 @@ std::vector<Buffer> check(Case c) {
 void check_lstm(const char* name, Index max_groups, Index max_team) {
   constexpr Index kSteps = 24, kBatch = 6, kFeatures = 5, kHidden = 11, kRows = kSteps * kBatch;
   const Attributes attributes = {
-      {"gate_fn", 0},    {"activation_fn", 2}, {"cell_clip", 0},           {"dropped_bits", 0},
+      {"gate_fn", 0},    {"activation_fn", 2}, {"cell_clip", 0},           {"h_type", 0},
       {"reverse", 0},    {"time_major", 1},    {"max_groups", max_groups}, {"max_team", max_team},
       {"chunk_steps", 8}};
   const Buffer kernel = floats(kFeatures, 4 * kHidden), recurrent = floats(kHidden, 4 * kHidden);

@@ -44,7 +44,7 @@ def rows(operation, arrays, results):
 
 def lstm(name, arrays, results):
     options = {
-        **dict.fromkeys(("gate_fn", "activation_fn", "dropped_bits"), np.int32(0)),
+        **dict.fromkeys(("gate_fn", "activation_fn", "h_type"), np.int32(0)),
         **dict.fromkeys(("max_groups", "max_team", "chunk_steps"), np.int64(1)),
         **{"cell_clip": np.float32(0), "reverse": False, "time_major": True},
     }
@@ -138,7 +138,7 @@ FAULTS = [
     ("forward", {"cs": floats(2, 2, 4)}, "cs"),
     ("forward", {"saved": floats(3, 2, 16)}, "saved"),
     ("forward", {"gate_fn": np.int32(4)}, "an activation"),
-    ("forward", {"dropped_bits": np.int32(32)}, "dropped_bits"),
+    ("forward", {"h_type": np.int32(32)}, "h_type"),
     ("forward", {"max_team": np.int64(0)}, "the number of threads"),
     ("backward", {"saved": None}, "saved"),
     ("backward", {"ys": floats(2, 2, 4)}, "ys"),

@@ -54,7 +54,7 @@ def uses(s, implementation):
 @pytest.mark.version_independent(except_for="integers")
 def test_every_float_from_a_matrix_that_lost_an_entry_is_nan(build, implementation):
     run = quick_jit(lambda n: jax.tree.leaves(uses(build(n), implementation)))
-    assert all(np.isfinite(x).all() for x in run(2))
+    assert not any(np.isnan(x).any() for x in run(2))
     assert [i for i, x in enumerate(run(3)) if not np.isnan(x).all()] == []
 
 

@@ -154,7 +154,7 @@ def test_empty_operands(shape, width, implementation):
 
 
 def test_a_traced_structure_out_of_range(implementation):
-    """Offsets clamp and never fall. An index past the end reads NaN and updates nothing."""
+    """An index past the end spoils the row that reads it. A scatter would lose the entry."""
     ones = np.ones((3, 1), np.float32)
 
     @quick_jit
@@ -167,11 +167,13 @@ def test_a_traced_structure_out_of_range(implementation):
     error, results = run(np.array([0, 3, 1, 2]), np.array([0, 2, 3, 4]))
     assert "indices must be less than 3" in error.get()
     jax.tree.map(
-        assert_close, results, tuple(map(np.array, ([np.nan, 4, 8], [1, 4, 8], [1, np.nan, 1, 1])))
+        assert_close,
+        results,
+        tuple(map(np.array, ([np.nan, 4, 8], [np.nan] * 3, [1, np.nan, 1, 1]))),
     )
     error, results = run(np.array([0, 0, 1, 2]), np.array([-5, 3, 1, 99]))
     assert "indptr must ascend" in error.get()
-    assert [x.tolist() for x in results] == [[7, 0, 8], [3, 4, 8], [1, 1, 1, 1]]
+    assert all(np.isnan(x).all() for x in results)
     assert run(np.array([0, 0, 1, 99]), np.array([0, 1, 2, 3]))[0].get() is None
 
 

@@ -32,6 +32,7 @@ from jaxops._ops.recurrent.reference import (
     drop_rows,
     keep_rows,
 )
+from jaxops._ops.sparse.summation import may_drift
 
 # Each of these functions is s * tanh(s * x) + (1 - s), for this s.
 _TANH_SCALES: dict[str | None, float] = {"sigmoid": 0.5, "tanh": 1.0}
@@ -136,7 +137,7 @@ def _backward(loop: _ScanOptions, residuals: tuple, cotangents: Results) -> tupl
     transposed = recurrent_kernel.T
 
     def step(grads: tuple, inputs: tuple) -> tuple:
-        dc, dh, dpeephole = grads
+        dc, dh, dpeephole, lost = grads
         saved, dy, dc_out, live, clear = inputs
         (_, h), pullback = jax.vjp(functools.partial(_new_state, cell=cell), *saved, peephole)
         dnew_c = keep_rows(live, dc if dc_out is None else dc + dc_out)
@@ -146,11 +147,15 @@ def _backward(loop: _ScanOptions, residuals: tuple, cotangents: Results) -> tupl
         dh = keep_rows(live, drop_rows(clear, dot(dsums, transposed, cell)), dh)
         if isinstance(peephole, tuple):
             dpeephole_here = tuple(keep_rows(live, rows) for rows in dpeephole_here)
-        dpeephole = jax.tree.map(jnp.add, dpeephole, dpeephole_here)
-        return (dc, dh, dpeephole), (_to_bits(dsums), _to_bits(h.astype(x.dtype)))
+        terms = dpeephole_here if lost is None else jax.tree.map(jnp.add, dpeephole_here, lost)
+        total = jax.tree.map(jnp.add, dpeephole, terms)
+        if lost is not None:  # Kahan summation.
+            lost = jax.tree.map(lambda term, new, old: term - (new - old), terms, total, dpeephole)
+        return (dc, dh, total, lost), (_to_bits(dsums), _to_bits(h.astype(x.dtype)))
 
-    grads = dc, dh.astype(wide), jax.tree.map(jnp.zeros_like, peephole)
-    (dc, dh, dpeephole), (dsums, hs) = lax.scan(
+    zeros = jax.tree.map(jnp.zeros_like, peephole)
+    grads = dc, dh.astype(wide), zeros, zeros if may_drift(x.shape[0], wide) else None
+    (dc, dh, dpeephole, _), (dsums, hs) = lax.scan(
         step, grads, (saved, dys, dcs, live, clear), reverse=not reverse, unroll=unroll
     )
     dsums, hs = _from_bits(_materialize(dsums, unroll)), _from_bits(_materialize(hs, unroll))

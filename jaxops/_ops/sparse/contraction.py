@@ -14,6 +14,7 @@ So the derivatives of each, to any order, are these three again. They all keep t
 builds an array of entries x width, which a `custom_vjp` with a plain reference could not promise.
 
 Padding and spare entries take no part. An index past the end reads NaN, and updates nothing.
+Invalid offsets, which a matrix that lost an entry has, make every result NaN.
 On a mesh, call a product inside `sharding.auto_sharded`, with the partition read from outside it.
 """
 
@@ -31,9 +32,10 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, dtypes, indexing
 from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.guard import Function
 from jaxops._dispatch.lookup import Rule
 from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan, choose
@@ -41,7 +43,7 @@ from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
 from jaxops._ops.sparse.sharded import Operands
-from jaxops._ops.sparse.structure import Structure, stack
+from jaxops._ops.sparse.structure import Structure, is_broken, stack
 
 Part = Literal["values", "outer", "inner"]
 PARTS: tuple[Part, ...] = ("values", "outer", "inner")
@@ -188,10 +190,21 @@ def _on_one_device(
     like = jax.ShapeDtypeStruct(shape, result.dtype if narrow else dtypes.accumulator(result.dtype))
     start = [] if initial is None else [initial.astype(like.dtype)]
 
-    run = functools.partial(xla.contract, want=want, like=like)
+    run = _spoiled_if_broken(functools.partial(xla.contract, want=want, like=like))
     if not symbolic and 0 not in sizes:  # vmap may have changed the sizes since the plan.
         run = plan.guarded(run, want=want, like=like)
+        run = _spoiled_if_broken(run) if plan.is_pallas else run  # The CPU kernel sees to it.
     return run(indices, offsets, first, second, *start).astype(result.dtype).reshape(result.shape)
+
+
+def _spoiled_if_broken(product: Function) -> Function:
+    def run(indices: Array, offsets: Array, *parts: Array) -> Array:
+        result = product(indices, offsets, *parts)
+        if offsets.size == 0:
+            return result
+        return indexing.replace_bad(is_broken(offsets, indices.size), result)
+
+    return run
 
 
 def _merge_batch_axes(x: Array) -> Array:
@@ -280,7 +293,12 @@ def _batch_as_rows(operands: Operands, axes: Any, product: _Contraction) -> Arra
     )
     stacked = Operands(structure.indices, None if offsets is None else structure.offsets, *parts)
     result = _contract(product._replace(inner_size=inner_size), stacked)
-    return result.reshape(count, *product.shape(jax.tree.map(_one_of, mapped)))
+    result = result.reshape(count, *product.shape(jax.tree.map(_one_of, mapped)))
+    if offsets is None:
+        return result
+    return jax.vmap(lambda offsets, x: indexing.spoil(is_broken(offsets, indices.shape[1]), x))(
+        offsets, result
+    )
 
 
 def _one_of(batch: Array) -> jax.ShapeDtypeStruct:

@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
+from jaxops._checks import indexing
 from jaxops._checks.check import INT32_MAX
-from jaxops._dispatch.derivatives import linear, with_reference
+from jaxops._dispatch.derivatives import unchecked, with_reference
 from jaxops._dispatch.sharding import vary_alike
 from jaxops._ops.sparse import structure
 from jaxops._ops.sparse.chunks import for_each_chunk, ids_at
@@ -85,35 +86,36 @@ def _sorted_slots(ids: Array, size: int) -> tuple[Array, Array]:
 
 def scatter_add(sums: Array, ids: Array, terms: Array) -> Array:
     """`sums[ids] += terms`, in place where XLA can arrange it."""
-    if not may_drift(ids.size, sums.dtype):
+
+    def careful(ids: Array, sums: Array, terms: Array) -> Array:
+        return accumulate(_all_at_once, sums, ids, terms, cpu_feed=_in_chunks)
+
+    def plain(ids: Array, sums: Array, terms: Array) -> Array:
         return add_directly(sums, ids, None, terms)
+
     # A tangent is as long a sum as the value, but the transpose is a plain gather.
-    run = linear(
-        lambda ids, sums, terms: accumulate(_all_at_once, sums, ids, terms, cpu_feed=_in_chunks),
-        lambda ids, sums, terms: add_directly(sums, ids, None, terms),
-    )
-    with_jvp = jax.custom_jvp(run)
-    with_jvp.defjvp(lambda args, tangents: (run(*args), run(args[0], *tangents[1:])))
-    return with_jvp(*vary_alike((ids, sums, terms)))
+    return unchecked(careful if may_drift(ids.size, sums.dtype) else plain, plain)(ids, sums, terms)
 
 
 def scatter_add_2d(sums: Array, rows: Array, cols: Array, terms: Array) -> Array:
     """`sums[rows, cols] += terms`. A position outside the matrix must be so in its row."""
     if not may_drift(rows.size, sums.dtype):
-        return sums.at[rows, cols].add(terms, mode="drop")
+        return indexing.add(sums, (rows, cols), terms)
     if not jax.export.is_symbolic_dim(sums.size) and sums.size <= INT32_MAX:
         ids = jnp.where(rows < sums.shape[0], rows * sums.shape[1] + cols, INT32_MAX)
         return scatter_add(sums.ravel(), ids, terms).reshape(sums.shape)
     rows, cols, order = structure.sort(rows, cols)
     entry = jnp.arange(rows.size, dtype=jnp.int32)
     first = lax.cummax(jnp.where(structure.is_first(rows, cols), entry, 0))
-    return sums.at[rows, cols].add(segment_sum(terms[order], first, rows.size), mode="drop")
+    return indexing.add(sums, (rows, cols), segment_sum(terms[order], first, rows.size))
 
 
 def take_broadcast(matrix: Array, rows: Array, cols: Array) -> Array:
     """`matrix[rows, cols]`, clipped. Along an axis of 1, `scatter_add` sums the gradient."""
     if 1 not in matrix.shape or not may_drift(rows.size, matrix.dtype):
-        return matrix.at[rows, cols].get(mode="clip")
+        return matrix[
+            jnp.minimum(rows, matrix.shape[0] - 1), jnp.minimum(cols, matrix.shape[1] - 1)
+        ]
     ids = jnp.minimum(cols if matrix.shape[0] == 1 else rows, matrix.size - 1)
     take = jax.custom_vjp(_clipped)
     take.defvjp(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim, min_dim
 
-from jaxops._checks import dtypes, ids
+from jaxops._checks import dtypes, ids, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._ops.sparse import summation
 from jaxops._ops.sparse.chunks import for_each_chunk, ids_at
@@ -57,7 +57,7 @@ def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Arr
         bags, length = indices.shape
         return _in_chunks(_sum_bags, bags, length * width, zeros, indices, values, inner)
     targets, sources = coordinates(structure)
-    args = zeros, sources, targets, values.ravel(), inner
+    args = zeros, _sources(targets, sources), targets, values.ravel(), inner
     is_short = not summation.may_drift(indices.shape[-1], zeros.dtype)
     return _in_chunks(functools.partial(_add_rows, is_short=is_short), indices.size, width, *args)
 
@@ -70,7 +70,8 @@ def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Arr
         return summation.scatter_add(sums, ids.unwrapped(indices[:, 0]), outer)
     values = jnp.ones_like(indices, wide) if values is None else values
     add = _add_rows if sums.dtype == wide else _add_merged_rows
-    args = sums, *coordinates(structure), values.ravel(), outer
+    sources, targets = coordinates(structure)
+    args = sums, _sources(sources, sources), targets, values.ravel(), outer
     return _in_chunks(add, indices.size, outer.shape[1], *args)
 
 
@@ -110,7 +111,8 @@ def _sample(
 ) -> Array:
     def step(values: Array, entries: Array) -> Array:
         rows, columns = ids_at(outer_ids, entries), ids_at(inner_ids, entries)
-        products = _read(outer, rows, values.dtype) * _read(inner, columns, values.dtype)
+        left, right = _sources(rows, rows), _sources(rows, columns)
+        products = _read(outer, left, values.dtype) * _read(inner, right, values.dtype)
         if summation.may_drift(inner.shape[1], values.dtype):
             # On a CPU, jax 0.10.2 fuses the bare product of one row into a sum that drifts.
             products = jnp.where(rows[:, None] == INT32_MAX, 0, products)
@@ -172,13 +174,18 @@ def _add_merged_rows(
 
 def _terms(entries: Array, sources: Array, values: Array, dense: Array, dtype: Any) -> Array:
     weights = values.at[entries].get(mode="clip").astype(dtype)
-    return weights[:, None] * _read(dense, ids_at(sources, entries), dtype)
+    return weights[:, None] * _read(dense, sources.at[entries].get(mode="clip"), dtype)
+
+
+def _sources(outer_ids: Array, ids: Array) -> Array:
+    """`ids`, but -1 for padding and spare entries. Their NaN would stop `jax_debug_nans`."""
+    return jnp.where(outer_ids == INT32_MAX, -1, ids)
 
 
 def _read(dense: Array, rows: Array, dtype: Any) -> Array:
-    """These rows, with NaN for any past the end. Integers have no NaN, and read zero."""
-    missing = jnp.nan if jnp.issubdtype(dtype, jnp.floating) else 0
+    """These rows, with NaN for any past the end. A negative one is left to the caller to mask."""
     if dense.shape[0] == 0:
-        return jnp.full_like(dense, missing, dtype, (*rows.shape, dense.shape[1]))
-    found = dense.at[rows].get(mode="clip").astype(dtype)
-    return jnp.where(rows[..., None] < dense.shape[0], found, missing)
+        found = jnp.zeros_like(dense, dtype, (*rows.shape, dense.shape[1]))
+    else:
+        found = dense.at[rows].get(mode="clip").astype(dtype)
+    return indexing.replace_bad(rows[..., None] >= dense.shape[0], found)

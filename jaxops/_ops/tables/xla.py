@@ -3,12 +3,17 @@
 `merge` gives each row's id once, which the two scatters rely on. A negative id is padding.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import dtypes
+from jaxops._checks import dtypes, indexing
 from jaxops._checks.check import INT32_MAX
+from jaxops._dispatch.derivatives import unchecked
 from jaxops._ops.sparse import summation
+
+_DISTINCT: Any = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
 
 
 def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Array]:
@@ -20,24 +25,22 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     keys, order = lax.sort_key_val(keys, jnp.arange(ids.size, dtype=jnp.int32))
     starts = keys != jnp.concatenate([jnp.full_like(keys[:1], -1), keys[:-1]])
     places = jnp.where(keys < INT32_MAX, jnp.cumsum(starts, dtype=jnp.int32) - 1, INT32_MAX)
-    distinct = (-1 - jnp.arange(size, dtype=jnp.int32)).at[places].set(keys, mode="drop")
+    padding = -1 - jnp.arange(size, dtype=jnp.int32)
+    distinct = scatter(jnp.where(starts, places, INT32_MAX), padding, keys)
     terms = rows[order].astype(dtypes.accumulator(rows.dtype))
     sums = jnp.zeros_like(terms, shape=(size, *rows.shape[1:]))
-    if summation.may_drift(ids.size, sums.dtype):
-        return distinct, summation.scatter_add(sums, places, terms)
-    return distinct, sums.at[places].add(terms, mode="drop", indices_are_sorted=True)
+    return distinct, summation.scatter_add(sums, places, terms)
 
 
 def gather(ids: Array, table: Array) -> Array:
     """`table[ids]`, with zeros for any id outside the table."""
-    if table.shape[0] == 0:
-        return jnp.zeros_like(table, shape=(*ids.shape, *table.shape[1:]))
-    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return indexing.read(table, (ids,))
 
 
+@unchecked
 def scatter(ids: Array, table: Array, rows: Array) -> Array:
     """`table[ids] = rows`, which have the table's type."""
-    return table.at[ids].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return table.at[ids].set(rows, **_DISTINCT)
 
 
 def scatter_add(ids: Array, table: Array, rows: Array) -> Array:
@@ -45,4 +48,6 @@ def scatter_add(ids: Array, table: Array, rows: Array) -> Array:
     if table.dtype != rows.dtype:
         sums = gather(ids, table).astype(rows.dtype) + rows
         return scatter(ids, table, sums.astype(table.dtype))
-    return table.at[ids].add(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return unchecked(lambda ids, table, rows: table.at[ids].add(rows, **_DISTINCT))(
+        ids, table, rows
+    )

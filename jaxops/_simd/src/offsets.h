@@ -24,6 +24,7 @@ class Offsets {
   Offsets(const Offsets&) = delete;
 
   const std::int32_t* data() const { return data_; }
+  bool were_repaired() const { return !repaired_.empty(); }
 
  private:
   const std::int32_t* data_;

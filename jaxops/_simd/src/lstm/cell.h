@@ -2,6 +2,7 @@
 #pragma once
 
 #include "activations.h"
+#include "halves.h"
 #include "lstm/lstm.h"
 
 namespace jaxops::lstm {
@@ -15,12 +16,17 @@ struct Gates {
   T *i, *f, *g, *o, *c;
 };
 
-// h = o * activation(c), rounded to the precision of the caller's type.
+JAXOPS_INLINE Vector round_to(FloatType type, Vector x) {
+  if (type == FloatType::kFloat32) return x;
+  if (type == FloatType::kBFloat16) return round_mantissa(x, 16);
+  return widen(Float16{}, narrow(Float16{}, x));
+}
+
+// h = o * activation(c), rounded as it would be if the caller held it between two calls.
 inline void compute_h(const Inputs& in, const float* o, const float* c, float* h) {
   const Options& options = in.options;
   for_each_vector(in.hidden(), [&](Lanes at) {
-    const Vector exact = at.load(o) * activate(options.activation_fn, at.load(c));
-    at.store(h, options.dropped_bits ? round_mantissa(exact, options.dropped_bits) : exact);
+    at.store(h, round_to(options.h_type, at.load(o) * activate(options.activation_fn, at.load(c))));
   });
 }
 

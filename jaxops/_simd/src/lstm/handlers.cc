@@ -10,7 +10,7 @@ static void check_options(const Options& options) {
   for (const Activation function : {options.gate_fn, options.activation_fn}) {
     require(static_cast<std::uint32_t>(function) < 4, "an activation");
   }
-  require(0 <= options.dropped_bits && options.dropped_bits < 24, "dropped_bits");
+  require(FloatType::kFloat32 <= options.h_type && options.h_type <= FloatType::kFloat16, "h_type");
   require(options.max_groups > 0 && options.max_team > 0, "the number of threads");
 }
 
@@ -40,7 +40,7 @@ static Inputs read_inputs(Call& call) {
   const Options options = {.gate_fn = Activation(call.int32_attribute("gate_fn")),
                            .activation_fn = Activation(call.int32_attribute("activation_fn")),
                            .cell_clip = call.float_attribute("cell_clip"),
-                           .dropped_bits = call.int32_attribute("dropped_bits"),
+                           .h_type = FloatType(call.int32_attribute("h_type")),
                            .reverse = call.bool_attribute("reverse"),
                            .time_major = call.bool_attribute("time_major"),
                            .max_groups = call.int64_attribute("max_groups"),

@@ -15,11 +15,13 @@ enum class Activation : std::int32_t;  // activations.h depends on the vector wi
 
 namespace jaxops::lstm {
 
+enum class FloatType : std::int32_t { kFloat32, kBFloat16, kFloat16 };
+
 // The static options. lstm.py describes them.
 struct Options {
   Activation gate_fn, activation_fn;
   float cell_clip;
-  std::int32_t dropped_bits;
+  FloatType h_type;
   bool reverse, time_major;
   Index max_groups, max_team, chunk_steps;
 };

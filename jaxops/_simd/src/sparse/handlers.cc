@@ -1,4 +1,7 @@
 // The sparse products' entry point. It reads its arrays in the order of sparse.py.
+#include <cstring>
+
+#include "halves.h"
 #include "handler.h"
 #include "offsets.h"
 #include "sparse/sparse.h"
@@ -22,6 +25,12 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
   if (initial.data) {
     require(initial.type == result.type && initial.size() == result.size(), "initial");
     result = result.with_cols(width);  // A table may have any rank.
+  }
+  // Such a matrix has lost entries. All ones is NaN in each float type.
+  if (offsets && (checked.were_repaired() || offsets.data[0] != 0)) {
+    return with_float_type(result.type, [&]<class T>(T) {
+      std::memset(result.data, 0xff, result.size() * sizeof(T));
+    });
   }
   const auto values = [&] {
     require(!first.data || first.size() == capacity, "values");
