@@ -1,20 +1,26 @@
 """The three cross entropies."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.experimental import checkify
 
 import jaxops
 from tests.support import matrix_oracles
+from tests.support.checking import check_transforms
 from tests.support.matrix_cases import assert_close, normal, with_gradients
+from tests.support.meshes import MESH_TYPES, make_mesh
 from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
 with_logits = with_gradients(jaxops.cross_entropy_with_logits)
+smoothed = functools.partial(jaxops.cross_entropy_with_logits, label_smoothing=0.1)
 multi_label = with_gradients(jaxops.multi_label_cross_entropy)
 
 
@@ -37,7 +43,9 @@ def test_onnx_softmax_cross_entropy_loss():
 
 
 @pytest.mark.parametrize("classes", [0, 3, 19])
-@pytest.mark.parametrize("function", [jaxops.cross_entropy, jaxops.cross_entropy_with_logits])
+@pytest.mark.parametrize(
+    "function", [jaxops.cross_entropy, jaxops.cross_entropy_with_logits, smoothed]
+)
 @pytest.mark.version_independent
 def test_padding_gives_zero_and_past_the_end_nan_and_neither_a_gradient(function, classes):
     labels = np.int32([-1, -(2**31), -2, classes, 2**31 - 1])
@@ -82,19 +90,105 @@ def test_bfloat16_is_added_up_in_float32():
     assert multi_label(ones, halves, halves > 0)[0][0] == jnp.bfloat16(4096 * np.log(2))
 
 
+@pytest.mark.parametrize("smoothing", [0, 0.1])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_the_logits_are_not_copied(dtype):
+def test_the_logits_are_not_copied(dtype, smoothing):
     logits, labels = jax.ShapeDtypeStruct((256, 5003), dtype), np.zeros(256, np.int32)
     size = logits.size * logits.dtype.itemsize
 
     def loss(logits, labels):
-        return jaxops.cross_entropy_with_logits(logits, labels).mean()
+        return jaxops.cross_entropy_with_logits(logits, labels, label_smoothing=smoothing).mean()
 
     for function in loss, jax.value_and_grad(loss):
         program = jax.jit(function).lower(logits, labels).compile()
         assert program.memory_analysis().temp_size_in_bytes < size / 20
     saved = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(loss, x, labels)[1], logits))
     assert sum(x.size * x.dtype.itemsize for x in saved) < 1.05 * size
+
+
+@pytest.mark.parametrize(
+    ("batch", "dtype"), [((24, 32), jnp.float32), ((768,), jnp.float32), ((24, 32), jnp.bfloat16)]
+)
+def test_an_output_layer_takes_no_more_memory_than_with_optax(batch, dtype):
+    h, w = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((*batch, 256), (256, 16_000)))
+
+    def temporaries(loss):
+        step = jax.value_and_grad(lambda h, w, y: loss(h @ w, y).mean(), (0, 1))
+        program = jax.jit(step).lower(h, w, np.zeros(batch, np.int32)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    limit = 1.01 * temporaries(optax.softmax_cross_entropy_with_integer_labels)
+    assert temporaries(jaxops.cross_entropy_with_logits) < limit
+    assert temporaries(smoothed) < limit
+
+
+@pytest.mark.parametrize("classes", [5, 3000])
+def test_smoothing_is_optax_s_over_the_classes_that_are_not_ruled_out(classes):
+    logits = normal(4, classes) + np.float32([[0], [1e4], [0], [0]])
+    logits[0, 2:], logits[2, 3], logits[3, 2:] = -np.inf, -np.inf, np.finfo(np.float32).min
+    labels, cotangent = np.int32([1, 4, 0, 1]), normal(4)
+
+    def ours(logits, share):
+        return jaxops.cross_entropy_with_logits(logits, labels, label_smoothing=share)
+
+    def theirs(logits, share):
+        where = logits > -np.inf
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, classes), share, where=where)
+        return optax.softmax_cross_entropy(jnp.where(where, logits, 0), targets, where=where)
+
+    programs = with_gradients(ours), with_gradients(theirs)
+    for share in np.float32([0, 0.1, 1]):
+        found, expected = (program(cotangent, logits, share) for program in programs)
+        assert_close(found[0], expected[0], equal_nan=False)
+        assert_close(found[1], expected[1], equal_nan=False)
+
+
+def test_transforms_of_a_traced_smoothing():
+    labels, mask = np.int32([2, -1, 0]), np.where(np.arange(18) == 5, -np.inf, 0).astype("f4")
+
+    def loss(module, logits, share):
+        return module.cross_entropy_with_logits(logits + mask[None], labels, label_smoothing=share)
+
+    functions = (functools.partial(loss, module) for module in (jaxops, matrix_oracles))
+    check_transforms(*functions, normal(3, 18), np.float32(0.3))
+
+
+@pytest.mark.version_independent
+def test_smoothing_at_the_edges():
+    def loss(logits, share):
+        return jaxops.cross_entropy_with_logits(logits, [0, -1], label_smoothing=share)
+
+    program, ones = with_gradients(loss), np.ones(2, np.float32)
+    logits = np.float32([[-np.inf, 0, 0], [np.nan, 0, 0]])
+    for share in np.float32([0, 0.5, 1]):
+        losses, _, slope = program(ones, logits, share)
+        assert (losses.tolist(), slope) == ([np.inf, 0], 0)
+    for share in np.float32([-0.1, 1.1, np.nan]):
+        np.testing.assert_array_equal(program(ones, normal(2, 3), share)[0], [np.nan, 0])
+        for known in share, float(share), jnp.asarray(share):
+            with pytest.raises(ValueError, match="label_smoothing must be between 0 and 1"):
+                loss(logits, known)
+    with pytest.raises(ValueError, match="label_smoothing must have shape"):
+        loss(logits, ones)
+    with pytest.raises(TypeError, match="label_smoothing must be an array"):
+        loss(logits, None)
+
+
+def test_smoothing_does_not_drift_over_a_million_classes():
+    logits = np.full(10**6, -0.1, np.float32)
+    logits[0] = 30
+    loss = jaxops.cross_entropy_with_logits(logits, 0, label_smoothing=1)
+    assert_close(loss, 30.1, rtol=2e-6)
+
+
+@pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
+def test_smoothing_with_sharded_classes(kind):
+    logits, labels, cotangent = normal(4, 20), np.int32([3, 19, -1, 0]), normal(4)
+    program = with_gradients(smoothed)
+    expected = program(cotangent, logits, labels)
+    with jax.set_mesh(make_mesh(kind, a=2)):
+        found = program(cotangent, jax.device_put(logits, jax.P(None, "a")), labels)
+    jax.tree.map(assert_close, found, expected)
 
 
 @pytest.mark.version_independent

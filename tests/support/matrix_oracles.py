@@ -34,8 +34,13 @@ def cross_entropy(probs, labels):
     return losses
 
 
-def cross_entropy_with_logits(logits, labels):
-    return cross_entropy(softmax(logits), labels)
+def cross_entropy_with_logits(logits, labels, label_smoothing=0.0):
+    probs, allowed = softmax(logits), logits != -np.inf
+    losses = cross_entropy(probs, labels)
+    if label_smoothing == 0:
+        return losses
+    uniform = -np.log(np.where(allowed, probs, 1)).sum(-1) / allowed.sum(-1)
+    return (1 - label_smoothing) * losses + label_smoothing * np.where(labels < 0, 0, uniform)
 
 
 def multi_label_cross_entropy(probs, labels):

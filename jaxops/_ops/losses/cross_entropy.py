@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes, ids
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.sharding import shard_alike
+from jaxops._dispatch.sharding import auto_sharded, explicit_spec, shard_alike, vary_alike
 from jaxops._ops.reduce import rowwise
 from jaxops._ops.sparse.matrix import CSC, CSR
 
@@ -33,12 +33,16 @@ def cross_entropy(probs: ArrayLike, labels: ArrayLike) -> Array:
     return _cross_entropy(*_scores_and_labels("probs", probs, labels))
 
 
-def cross_entropy_with_logits(logits: ArrayLike, labels: ArrayLike) -> Array:
+def cross_entropy_with_logits(
+    logits: ArrayLike, labels: ArrayLike, *, label_smoothing: ArrayLike = 0.0
+) -> Array:
     """`-log(softmax(logits)[..., label])`, computed stably and with no copy of the logits.
 
     Args:
         logits: [*batch, C]. To rule a class out, give it -inf.
         labels: Integers [*batch] below C. A negative label is padding: no loss and no gradient.
+        label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the
+            classes that are not ruled out, the label included. It may be traced.
 
     Returns:
         Losses [*batch].
@@ -47,7 +51,8 @@ def cross_entropy_with_logits(logits: ArrayLike, labels: ArrayLike) -> Array:
     >>> [round(loss, 3) for loss in losses.tolist()]
     [0.693, 0.0]
     """
-    return _cross_entropy_with_logits(*_scores_and_labels("logits", logits, labels))
+    logits, labels = _scores_and_labels("logits", logits, labels)
+    return _cross_entropy_with_logits(logits, labels, _smoothing(label_smoothing))
 
 
 def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -> Array:
@@ -81,6 +86,17 @@ def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple
     return scores, check.shaped("labels", labels, scores.shape[:-1], f"one a row of {name}")
 
 
+def _smoothing(value: ArrayLike) -> ArrayLike | None:
+    """None for a known 0, which needs no sums."""
+    if not isinstance(value, int | float):
+        check.shaped("label_smoothing", value, (), "a scalar")
+    if isinstance(value, jax.core.Tracer):
+        return value
+    if not 0 <= (share := np.asarray(value).item()) <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {share}")
+    return float(share) or None
+
+
 def _shard_alike(scores: Array, labels: Array) -> list[Array]:
     return shard_alike((scores, range(labels.ndim)), (labels, range(labels.ndim)))
 
@@ -89,7 +105,10 @@ def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     if scores.shape[-1] == 0:
         return jnp.full_like(labels, fill, scores.dtype)
     index = ids.unwrapped(labels)[..., None]
-    return jnp.take_along_axis(scores, index, -1, mode="fill", fill_value=fill)[..., 0]
+    take = functools.partial(jnp.take_along_axis, axis=-1, mode="fill", fill_value=fill)
+    if explicit_spec(scores)[-1]:  # JAX has no rule for a gather along a sharded axis.
+        take = auto_sharded(take, jax.typeof(index).sharding.spec)
+    return take(scores, index)[..., 0]
 
 
 def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
@@ -106,11 +125,15 @@ def _cross_entropy(probs: Array, labels: Array) -> Array:
 
 
 @jax.jit
-def _cross_entropy_with_logits(logits: Array, labels: Array) -> Array:
+def _cross_entropy_with_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
     logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
     logits, labels = _shard_alike(logits, ids.reported("labels", labels, classes))
-    return _mask_invalid_labels(_from_logits(logits, labels), labels, classes).astype(dtype)
+    if smoothing is not None:
+        smoothing = smoothing.astype(dtypes.accumulator(dtype))
+        smoothing = jnp.where((smoothing >= 0) & (smoothing <= 1), smoothing, jnp.nan)
+    losses = _from_logits(*vary_alike((logits, labels, smoothing)))
+    return _mask_invalid_labels(losses, labels, classes).astype(dtype)
 
 
 def _shift_and_total(logits: Array) -> tuple[Array, Array]:
@@ -120,41 +143,105 @@ def _shift_and_total(logits: Array) -> tuple[Array, Array]:
     return shift, rowwise.total(lambda x: jnp.exp(x.astype(wide) - shift), logits)
 
 
-def _loss(logits: Array, labels: Array, shift: Array, total: Array) -> Array:
-    chosen = _at_labels(lax.optimization_barrier(logits), labels, 0).astype(shift.dtype)
-    return (shift[..., 0] - chosen) + jnp.log(total[..., 0])
+def _gap(logits: Array, labels: Array, shift: Array) -> Array:
+    """How far the label's logit lies below the largest."""
+    chosen = _at_labels(lax.optimization_barrier(logits), labels, 0)
+    return shift - chosen.astype(shift.dtype)[..., None]
 
 
 @jax.custom_jvp
-def _from_logits(logits: Array, labels: Array) -> Array:
-    return _loss(logits, labels, *_shift_and_total(logits))
+def _mean_gap(logits: Array, shift: Array) -> tuple[Array, Array]:
+    """The mean of `shift - logits` over the classes that are not ruled out, and their number."""
+    allowed, width = logits > -np.inf, jnp.maximum(logits.shape[-1], 1).astype(shift.dtype)
+    gaps = jnp.where(allowed, shift - logits.astype(shift.dtype), 0) / width  # Cannot overflow.
+    # XLA would store the operands of two separate sums, but fuses those of a joint one.
+    total, count = lax.reduce(
+        (gaps, allowed.astype(jnp.int32)),
+        (np.zeros((), shift.dtype), np.int32(0)),
+        lambda x, y: (x[0] + y[0], x[1] + y[1]),
+        [logits.ndim - 1],
+    )
+    count = jnp.maximum(count, 1).astype(shift.dtype)[..., None]
+    return total[..., None] * (width / count), count
+
+
+@_mean_gap.defjvp
+def _mean_gap_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    mean, count = _mean_gap(*primals)
+    moves = jnp.where(primals[0] > -np.inf, tangents[1] - tangents[0].astype(mean.dtype), 0)
+    return (mean, count), (jnp.sum(moves, -1, keepdims=True) / count, jnp.zeros_like(count))
+
+
+def _penalty_and_count(logits: Array, shift: Array, gap: Array) -> tuple[Array, Array]:
+    """What full smoothing adds to the loss, and the number of classes that it spreads over."""
+    logits, shift = lax.optimization_barrier((logits, shift))
+    # A joint sum drifts on long rows, so a second one measures its error.
+    centre = lax.stop_gradient(shift - _mean_gap(logits, shift)[0])
+    error, count = _mean_gap(logits, centre)
+    penalty = (shift - centre) + error - gap
+    return jnp.where(penalty > -np.inf, penalty, 0), count  # An infinite loss stays so.
+
+
+def _stores_exp(logits: Array) -> bool:
+    """Whether to keep exp(logits) for the gradient, which then reuses its buffer.
+
+    float32 does not fit a 16-bit buffer, but XLA stores the exponentials of short rows in any case.
+    """
+    return logits.dtype == dtypes.accumulator(logits.dtype) or rowwise.is_short(logits)
+
+
+@jax.custom_jvp
+def _from_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array:
+    shift, total = _shift_and_total(logits)
+    gap = _gap(logits, labels, shift)
+    if smoothing is not None:
+        gap += smoothing * _penalty_and_count(logits, shift, gap)[0]
+    return (gap + jnp.log(total))[..., 0]
 
 
 @_from_logits.defjvp
 def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    logits, labels = primals
+    logits, labels, smoothing = primals
     shift, total = _shift_and_total(logits)
-    if logits.dtype == shift.dtype:  # Store exp(logits) once. The gradient then reuses its buffer.
-        total = rowwise.total(jnp.positive, jnp.exp(logits - shift))
-    args = logits, labels, shift, total
-    return _loss(*args), _loss_tangent(*args, tangents[0])
+    if _stores_exp(logits):
+        total = rowwise.total(jnp.positive, jnp.exp(logits.astype(shift.dtype) - shift))
+    gap = _gap(logits, labels, shift)
+    along_logits = functools.partial(_loss_tangent, logits, labels, shift, total, tangents[0])
+    if smoothing is None:
+        return (gap + jnp.log(total))[..., 0], along_logits(np.ones((), gap.dtype), None)
+    penalty, count = _penalty_and_count(logits, shift, gap)
+    tangent = along_logits(1 - smoothing, smoothing / count) + tangents[2] * penalty[..., 0]
+    return (gap + smoothing * penalty + jnp.log(total))[..., 0], tangent
 
 
 @functools.partial(jax.checkpoint, prevent_cse=False)  # Save the logits, not their softmax.
 def _loss_tangent(
-    logits: Array, labels: Array, shift: Array, total: Array, tangent: Array
+    logits: Array,
+    labels: Array,
+    shift: Array,
+    total: Array,
+    tangent: Array,
+    on_label: ArrayLike,
+    on_each: Array | None,
 ) -> Array:
-    if logits.dtype != shift.dtype:
-        # XLA reuses the gradient's buffer for exp(logits). float32 does not fit a 16-bit buffer, so
-        # force a recompute.
-        logits, shift = lax.optimization_barrier((logits, shift))
+    """`(softmax - target) . tangent`. The target is `on_each` class, and `on_label` more there."""
+    if not _stores_exp(logits):
+        logits, shift = lax.optimization_barrier((logits, shift))  # Forces a recompute.
     labels, classes = labels[..., None], logits.shape[-1]
+    is_real = (labels >= 0) & (labels < classes)
     # A row of padding may hold NaN. Masking each value vectorises, and masking the row does not.
     weights = jnp.exp(logits.astype(shift.dtype) - shift)
-    scale = jnp.where((labels >= 0) & (labels < classes), 1 / total, 0)
-    probs = jnp.where(weights < np.inf, weights, 0) * scale
+    weights = jnp.where(weights < np.inf, weights, 0)
     chosen = labels == lax.broadcast_to_rank(jnp.arange(classes, dtype=jnp.int32), labels.ndim)
-    return jnp.sum((probs - chosen.astype(probs.dtype)) * tangent.astype(shift.dtype), -1)
+    slope = weights * jnp.where(is_real, 1 / total, 0) - jnp.where(chosen, on_label, 0)
+    if on_each is not None:
+        slope -= jnp.where(logits > -np.inf, jnp.where(is_real, on_each, 0), 0)
+    tangent = tangent.astype(shift.dtype)
+    if logits.dtype == shift.dtype:
+        # XLA never repeats a division, and LLVM removes this one. Without it XLA computes the
+        # gradient anew for each matrix product that reads it, and keeps exp(logits) to do so.
+        tangent /= (chosen | ~chosen).astype(shift.dtype)
+    return jnp.sum(slope * tangent, -1)
 
 
 @jax.jit
