@@ -1,6 +1,7 @@
 """Benchmark the losses, the row-wise functions and the patches against plain JAX."""
 
 import argparse
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -108,6 +109,38 @@ def row_pairs(shape: tuple[int, int], dtype: Any) -> Iterator[FunctionPair]:
         yield FunctionPair(name, ours, theirs, floats, inputs, inputs)
 
 
+def product_pairs(dtype: Any) -> Iterator[FunctionPair]:
+    def head(loss: Callable[..., Array]) -> Callable[..., Array]:
+        return lambda h, w, labels: loss(h @ w, labels).mean()
+
+    def one_hot_loss(logits: Array, labels: Array) -> Array:
+        targets = jax.nn.one_hot(labels, logits.shape[-1], dtype=logits.dtype)
+        return optax.softmax_cross_entropy(logits, optax.smooth_labels(targets, 0.1))
+
+    def all_pairs(a: Array, b: Array) -> Array:
+        return jaxops.cosine_similarity(a[:, None], b)
+
+    def normalised(a: Array, b: Array) -> Array:
+        a, b = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in (a, b))
+        return a @ b.T
+
+    plain = jaxops.cross_entropy_with_logits, optax.softmax_cross_entropy_with_integer_labels
+    smoothed = functools.partial(plain[0], label_smoothing=0.1), one_hot_loss
+    for name, batch, (ours, theirs) in [
+        ("cross_entropy_with_logits", (24, 32), plain),
+        ("cross_entropy_with_logits", (768,), plain),
+        ("cross_entropy_with_logits, smoothed", (24, 32), smoothed),
+    ]:
+        h, w = normal((*batch, 256), dtype), (normal((256, 16_000)) / 16).astype(dtype)
+        labels = (random.integers(0, 16_000, batch, np.int32),)
+        name = f"{name}, {list(h.shape)} @ {list(w.shape)}"
+        yield FunctionPair(name, head(ours), head(theirs), (h, w), labels, labels)
+    for queries, count in (16, 100_000), (2000, 2000):
+        floats = normal((queries, 128), dtype), normal((count, 128), dtype)
+        name = f"cosine_similarity, {queries:,} x {count:,} pairs of 128"
+        yield FunctionPair(name, all_pairs, normalised, floats)
+
+
 def patch_pairs(
     shape: tuple[int, ...], window: int, stride: int, pad: int
 ) -> Iterator[FunctionPair]:
@@ -194,6 +227,10 @@ def rows(args: argparse.Namespace) -> None:
     print_table(args.dtype, columns, args)
 
 
+def products(args: argparse.Namespace) -> None:
+    print_table("With a matrix product", {args.dtype: product_pairs(jnp.dtype(args.dtype))}, args)
+
+
 def patches(args: argparse.Namespace) -> None:
     columns = {"{}, window {}, stride {}".format(*sizes): patch_pairs(*sizes) for sizes in VOLUMES}
     print_table("Patches", columns, args)
@@ -231,9 +268,9 @@ def growth(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    dtype = {"default": "float32", "help": "for the table of rows"}
+    dtype = {"default": "float32", "help": "for the tables of rows and products"}
     only = {"nargs": "+", "default": [""], "help": "prefixes of the rows' names"}
-    tables = sequences, rows, patches, memory, growth
+    tables = sequences, rows, products, patches, memory, growth
     args = parse(__doc__, tables, rounds=5, dtype=dtype, only=only)
     if memory in args.tables:
         resident.set_up()

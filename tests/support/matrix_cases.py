@@ -63,11 +63,15 @@ CASES = [
     MatrixCase("cross_entropy", (_probs(4, 2, 3),), _LABELS, batched=2),
     MatrixCase("cross_entropy_with_logits", (normal(4, 2, 17),), _LABELS, batched=2),
     MatrixCase(
+        "cross_entropy_with_logits", (normal(4, 2, 3),), _LABELS, {"label_smoothing": 0.25}, 2
+    ),
+    MatrixCase(
         "multi_label_cross_entropy", (_probs(4, 3),), {"labels": normal(4, 3, seed=1) > 0}, {}, 2
     ),
     MatrixCase("prelu", (normal(4, 6), normal(2))),
     MatrixCase("add_shared_bias", (normal(4, 6), normal(3)), options={"scale": 0.5}),
     MatrixCase("cosine_similarity", (normal(4, 3), normal(1, 3)), options={"scale": 2.0}),
+    MatrixCase("cosine_similarity", (normal(4, 1, 3), normal(2, 3))),
     MatrixCase("batch_transpose", (normal(4, 2, 3),)),
     MatrixCase("vol2col", (normal(4, 2, 1, 3, 4),), options=_SWEEP),
     MatrixCase("col2vol", (normal(4, 12, 4),), options={"shape": (2, 1, 3, 4), **_SWEEP}),

@@ -12,6 +12,8 @@ from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops.reduce import rowwise
 
+_BLOCK = 8192
+
 
 def cosine_similarity(a: ArrayLike, b: ArrayLike, *, scale: ArrayLike = 1.0) -> Array:
     """`scale * dot(a, b) / (|a| * |b|)` along the last axis.
@@ -47,17 +49,15 @@ def _cosine_similarity(a: Array, b: Array, scale: Array) -> Array:
     wide = dtypes.accumulator(dtype)
     a = record_no_kernel("cosine_similarity", a)
     rows = [lax.broadcast_to_rank(x.astype(dtype), rank) for x in (a, b)]
-    return (scale.astype(wide) * _cosine(*sharding.vary_alike(rows))).astype(dtype)
+    cosine, _ = _cosine_and_norms(*sharding.vary_alike(rows))
+    return (scale.astype(wide) * cosine).astype(dtype)
 
 
-class _Sums(NamedTuple):
-    """The dot products of two rows, after each row was multiplied by its factor."""
+class _InverseNorm(NamedTuple):
+    """1 / the length of each row, as the product of two numbers, since it may not fit in one."""
 
-    ab: Array
-    aa: Array
-    bb: Array
-    a_factor: Array
-    b_factor: Array
+    factor: Array
+    rest: Array
 
 
 def _widened(x: Array) -> Array:
@@ -65,53 +65,112 @@ def _widened(x: Array) -> Array:
 
 
 def _dot(a: Array, b: Array) -> Array:
-    return rowwise.total(lambda a, b: _widened(a) * _widened(b), a, b)
+    return rowwise.total(lambda a, b: _widened(a) * _widened(b), a, b)[..., 0]
 
 
-def _rescaled_sums(a: Array, b: Array) -> _Sums:
-    largest = [_widened(rowwise.largest(jnp.abs, x)) for x in (a, b)]
-    tiny = jnp.finfo(largest[0].dtype).tiny
-    a_factor, b_factor = (1 / jnp.clip(x, tiny, 1 / tiny) for x in largest)
-    a, b = a * a_factor, b * b_factor
-    return _Sums(_dot(a, b), _dot(a, a), _dot(b, b), a_factor, b_factor)
+def _matmul(a: Array, b: Array) -> Array:
+    """`_dot` as a matrix product, whose derivative does not hold a row for each pair."""
+
+    def product(a: Array, b: Array) -> Array:
+        wide = dtypes.accumulator(a.dtype)
+        return jnp.einsum("...n,...n", a, b, precision="highest", preferred_element_type=wide)
+
+    specs = zip(*(sharding.explicit_spec(x)[:-1] for x in (a, b)), strict=True)
+    return sharding.auto_sharded(product, jax.P(*(x or y for x, y in specs)))(a, b)
 
 
-def _sums(a: Array, b: Array) -> _Sums:
-    """Rescaling doubles the cost, so it is done only if some square is near the type's limits."""
-    aa, bb = _dot(a, a), _dot(b, b)
-    plain = _Sums(_dot(a, b), aa, bb, jnp.ones_like(aa), jnp.ones_like(bb))
-    low = jnp.finfo(aa.dtype).tiny ** 0.25
-    a_is_safe, b_is_safe = (jnp.all((x > low) & (x < 1 / low)) for x in (aa, bb))
-    return lax.cond(a_is_safe & b_is_safe, lambda: plain, lambda: _rescaled_sums(a, b))
+def _blocked_matmul(a: Array, b: Array) -> Array:
+    """XLA adds up a matrix product in order, which would drift on long rows."""
+    width = a.shape[-1]
+    if jax.export.is_symbolic_dim(width) or width <= _BLOCK:
+        return _matmul(a, b)
+    if any(sharding.explicit_spec(x)[-1] for x in (a, b)):  # Blocks would cross the devices.
+        return _dot(a, b)
+
+    def block(start: Array | int, size: int) -> Array:
+        return _matmul(*(lax.dynamic_slice_in_dim(x, start, size, x.ndim - 1) for x in (a, b)))
+
+    count, first = divmod(width, _BLOCK)
+    return lax.fori_loop(
+        0, count, lambda i, total: total + block(first + i * _BLOCK, _BLOCK), block(0, first)
+    )
 
 
-def _inverse_norm(squares: Array) -> Array:
-    return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
+def _is_all_pairs(a: Array, b: Array) -> bool:
+    """Whether broadcasting repeats the rows of both."""
+    sizes = [(m, n) for m, n in zip(a.shape, b.shape, strict=True) if m != n]
+    return any(m == 1 for m, _ in sizes) and any(n == 1 for _, n in sizes)
 
 
-def _in_range(cosine: Array) -> Array:
-    """Clip the value and not the derivative. Rounding can exceed 1, where `arccos` is NaN."""
-    return cosine + lax.stop_gradient(jnp.clip(cosine, -1, 1) - cosine)
+def _is_matmul(a: Array, b: Array) -> bool:
+    """Whether rows are shared, as a lone one may be under `vmap`. One short row gains nothing."""
+    return a.ndim == 1 or _is_all_pairs(a, b) or (a.shape != b.shape and not rowwise.is_short(a, b))
+
+
+def _rescaled(x: Array) -> tuple[Array, _InverseNorm]:
+    """Rows of any magnitude as rows of length 1 or 0, and what they were multiplied by."""
+    largest = _widened(rowwise.largest(jnp.abs, x))
+    info = jnp.finfo(largest.dtype)
+    factor = 1 / jnp.clip(largest, info.tiny, 1 / info.tiny)
+    # XLA would store any step that these two shared. Apart, it fuses each into its sum or product.
+    once, twice = x * factor, lax.optimization_barrier(x) * (2 * factor)
+    squares = _dot(once, once)
+    unit = twice * lax.rsqrt(jnp.maximum(_dot(twice, twice), info.tiny))[..., None]
+    return unit, _InverseNorm(factor[..., 0], jnp.where(squares == 0, 0, lax.rsqrt(squares)))
+
+
+@jax.custom_batching.custom_vmap
+def _all(flags: Array) -> Array:
+    """One answer for a whole `vmap`, or `cond` would broadcast its operands and run both ways."""
+    return jnp.all(flags)
+
+
+_all.def_vmap(lambda size, batched, flags: (_all(flags), False))
 
 
 @jax.custom_jvp
-def _cosine(a: Array, b: Array) -> Array:
-    sums = _sums(a, b)
-    return _in_range(sums.ab * _inverse_norm(sums.aa) * _inverse_norm(sums.bb))[..., 0]
+def _cosine_and_norms(a: Array, b: Array) -> tuple[Array, list[_InverseNorm]]:
+    """Rescaling doubles the cost, so it is done only if some square is near the type's limits."""
+    cross = _blocked_matmul if _is_matmul(a, b) else _dot
+    squares = _dot(a, a), _dot(b, b)
+
+    def plain() -> tuple[Array, list[_InverseNorm]]:
+        norms = [_InverseNorm(jnp.ones_like(x), lax.rsqrt(x)) for x in squares]
+        return _in_range(cross(a, b) * norms[0].rest * norms[1].rest), norms
+
+    def rescaled() -> tuple[Array, list[_InverseNorm]]:
+        units, norms = zip(_rescaled(a), _rescaled(b), strict=True)
+        return _in_range(cross(*units)), list(norms)
+
+    low = jnp.finfo(squares[0].dtype).tiny ** 0.25
+    a_is_safe, b_is_safe = (_all((x > low) & (x < 1 / low)) for x in squares)
+    return lax.cond(a_is_safe & b_is_safe, plain, rescaled)
 
 
-@_cosine.defjvp
-def _cosine_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    sums = _sums(*primals)
-    over_a, over_b = _inverse_norm(sums.aa), _inverse_norm(sums.bb)
-    cosine = sums.ab * over_a * over_b
-    a, b = lax.optimization_barrier(primals)  # Or XLA would store 16-bit rows widened.
-    a, b = a * sums.a_factor, b * sums.b_factor
-    da, db = tangents[0] * sums.a_factor, tangents[1] * sums.b_factor
+def _in_range(cosine: Array) -> Array:
+    """Rounding can exceed 1, where `arccos` is NaN."""
+    return jnp.clip(cosine, -1, 1)
 
-    def dot(x: Array, y: Array) -> Array:
-        return jnp.sum(x * y, -1, keepdims=True)
 
-    turn = (dot(da, b) + dot(a, db)) * (over_a * over_b)
-    growth = dot(da, a) * over_a**2 + dot(db, b) * over_b**2
-    return _in_range(cosine)[..., 0], (turn - cosine * growth)[..., 0]
+@_cosine_and_norms.defjvp
+def _cosine_and_norms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    cosine, norms = _cosine_and_norms(*primals)
+    (a, da, a_growth), (b, db, b_growth) = map(_unit_and_moves, primals, tangents, norms)
+    cross = _matmul if _is_matmul(a, b) else lambda x, y: jnp.sum(x * y, -1)
+    if _is_all_pairs(a, b):  # There may be far more pairs than rows.
+        tangent = cross(da - a * a_growth[..., None], b) + cross(a, db - b * b_growth[..., None])
+    else:
+        tangent = cross(da, b) + cross(a, db) - cosine * (a_growth + b_growth)
+    norm_tangents = [
+        _InverseNorm(jnp.zeros_like(norm.factor), -norm.rest * growth)
+        for norm, growth in zip(norms, (a_growth, b_growth), strict=True)
+    ]
+    return (cosine, norms), (tangent, norm_tangents)
+
+
+def _unit_and_moves(x: Array, dx: Array, norm: _InverseNorm) -> tuple[Array, Array, Array]:
+    """The unit row, its move if the length were fixed, and the length's relative growth."""
+    x = lax.optimization_barrier(x)  # Or XLA would store 16-bit rows widened.
+    unit, inverse = x * norm.factor[..., None] * norm.rest[..., None], norm.factor * norm.rest
+    dx *= inverse[..., None]
+    return unit, dx, jnp.sum(dx * lax.optimization_barrier(x), -1) * inverse
