@@ -5,20 +5,19 @@ package. It is a PyTorch model: convolutions on each 32 ms of sound, and an LSTM
 """
 
 import argparse
-import re
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import av
 import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-import soundfile
-import soxr
 from rich.console import Console
-from rich.progress import track
+from rich.progress import wrap_file
 
 import jaxops
 
@@ -32,6 +31,9 @@ MIN_RATE = 4000
 FRAME = 512  # Samples for each probability.
 CONTEXT = 64  # Samples before a frame that the model sees too.
 CHUNK = 256 * FRAME  # Samples for each call, so that memory does not grow with the file.
+
+# PyAV 18, the last for Python 3.11, otherwise refuses a file whose tags are not in UTF-8.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 
 # The makers' defaults. Speech starts above one probability and lasts until it falls below another.
 START_PROBABILITY, END_PROBABILITY = 0.5, 0.35
@@ -142,54 +144,56 @@ def spoken_intervals(probabilities: np.ndarray, seconds: float) -> list[tuple[fl
     return [(start, end) for start, end in intervals if end - start >= MIN_SPEECH_SECONDS]
 
 
-def open_audio(path: Path) -> soundfile.SoundFile:
-    """Exits if the file is not a complete recording of at least one frame."""
+def read_blocks(path: Path) -> Iterator[np.ndarray]:
+    """The mean of the channels at 16 kHz, a block at a time. Exits if the file will not do."""
+    # Recordings that were joined may differ in rate or channels, and a resampler takes one kind.
+    parts = itertools.groupby(decoded(path), lambda x: (x.rate, x.layout.name, x.format.name))
+    for (rate, *_), frames in parts:
+        if rate < MIN_RATE:
+            sys.exit(f"{path} has a rate of {rate} Hz: speech needs at least {MIN_RATE}.")
+        resampler = av.AudioResampler("flt", rate=RATE, frame_size=CHUNK)
+        for frame in itertools.chain(frames, [None]):
+            for resampled in resampler.resample(frame):
+                block = resampled.to_ndarray().reshape(resampled.samples, -1)
+                if not (peak := np.abs(block).max()) < 100:  # A loud mix may pass 1 a little.
+                    sys.exit(f"{path} has a sample of {peak:.0f}, where full scale is 1.")
+                yield block.mean(axis=1)
+
+
+def decoded(path: Path) -> Iterator[av.AudioFrame]:
+    """All the sound that FFmpeg finds in the file, with a progress bar."""
+    console, seconds, gaps = Console(stderr=True), 0.0, []
     try:
-        with path.open("rb") as file:  # soundfile would only say "System error".
-            if not file.seekable():
-                sys.exit(f"{path} is a pipe: save the sound to a file first.")
-            if not file.read(1):
-                sys.exit(f"{path} is empty.")
-        audio = soundfile.SoundFile(path)
+        with (
+            path.open("rb") as file,
+            wrap_file(file, path.stat().st_size, description="Listening", console=console) as read,
+            av.open(read, "r", **ANY_TAGS) as recording,
+        ):
+            if not recording.streams.audio:
+                sys.exit(f"{path} is not audio: it has no sound track.")
+            for packet in recording.demux(recording.streams.audio[0]):
+                try:
+                    frames = packet.decode()
+                except av.InvalidDataError:  # Damage, or the tags between two joined MP3s.
+                    gaps.append(seconds)
+                    continue
+                for frame in frames:
+                    seconds += frame.samples / frame.rate
+                    yield frame
+    except av.FFmpegError as error:
+        problem = f"cannot be read past {seconds:.2f} s" if seconds else "is not audio"
+        sys.exit(f"{path} {problem}. FFmpeg says: {error.strerror}.")
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
-    except (soundfile.LibsndfileError, TypeError) as error:
-        sys.exit(f"{path} is not audio that can be read, such as WAV or FLAC. {error}")
-    # libsndfile only logs this. A WAV written to a pipe claims 2 GB or more, but is complete.
-    log = audio.extra_info
-    sizes = re.search(r"(?:data|SSND|riff|Riff size|Data Size) +: (\d+) \(should be (\d+)\)", log)
-    if sizes and int(sizes[2]) < int(sizes[1]) < 0x7FFF0000:
-        sys.exit(f"{path} is truncated: it has {sizes[2]} of its {sizes[1]} bytes of sound.")
-    if "lacks an end-of-stream bit" in log:
-        sys.exit(f"{path} is truncated: its last page of sound is missing.")
-    if audio.samplerate < MIN_RATE:
-        sys.exit(f"{path} has a rate of {audio.samplerate} Hz: speech needs at least {MIN_RATE}.")
-    if audio.frames * RATE < FRAME * audio.samplerate:
-        sys.exit(f"{path} is too short: its {audio.frames} samples last under 32 ms.")
-    return audio
-
-
-def read_blocks(audio: soundfile.SoundFile) -> Iterator[np.ndarray]:
-    """The mean of the channels at 16 kHz, a block at a time, with a progress bar."""
-    resampler = soxr.ResampleStream(audio.samplerate, RATE, num_channels=1)
-    for start in track(range(0, audio.frames, CHUNK), "Listening", console=Console(stderr=True)):
-        try:
-            block = audio.read(CHUNK, "float32", always_2d=True)
-        except soundfile.LibsndfileError as error:
-            sys.exit(f"{audio.name} is truncated or damaged. {error}")
-        if not len(block):
-            sys.exit(f"{audio.name} is truncated: it ends before {start / audio.samplerate:.0f} s.")
-        if not (peak := np.abs(block).max()) < 100:  # A loud mix may pass 1 a little.
-            sys.exit(f"{audio.name} has a sample of {peak}, where full scale is 1.")
-        yield resampler.resample_chunk(block.mean(axis=1))
-    yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    if gaps:
+        print(
+            f"Skipped data in {path} that is not sound, first at {gaps[0]:.2f} s.", file=sys.stderr
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "wav", metavar="WAV", type=Path, help="or another format that libsndfile reads"
-    )
+    parser.add_argument("wav", metavar="WAV", type=Path, help="or another format that FFmpeg reads")
     parser.add_argument(
         "--weights",
         metavar="FILE",
@@ -198,9 +202,18 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
-    with open_audio(arguments.wav) as audio:
-        probabilities = speech_probabilities(load_model(arguments.weights), read_blocks(audio))
-        seconds = audio.frames / audio.samplerate
+    samples = 0  # Counted, because a header may give the wrong length, or none.
+
+    def counted_blocks() -> Iterator[np.ndarray]:
+        nonlocal samples
+        for block in read_blocks(arguments.wav):
+            samples += len(block)
+            yield block
+
+    probabilities = speech_probabilities(load_model(arguments.weights), counted_blocks())
+    seconds = samples / RATE
+    if samples < FRAME:
+        sys.exit(f"{arguments.wav} is too short: it has {1000 * seconds:.0f} ms of the 32 needed.")
     intervals = spoken_intervals(probabilities, seconds)
     for start, end in intervals:
         print(f"{start:9.2f} s to {end:9.2f} s")

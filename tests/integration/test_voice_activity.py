@@ -3,18 +3,20 @@
 The recording and its labels are the sample in pyannote.audio (MIT), fetched from its wheel.
 """
 
+import io
 import os
 import re
 import subprocess
 import sys
 
+import av
 import numpy as np
 import onnxruntime
 import pytest
 import safetensors.numpy
-import soundfile
-import soxr
 from numpy.lib.stride_tricks import sliding_window_view
+from scipy.io import wavfile
+from scipy.signal import resample_poly
 
 from examples import voice_activity
 from examples.downloads import from_wheel
@@ -33,9 +35,15 @@ def silero():
 
 @pytest.fixture(scope="module")
 def speech(sample):
-    samples, rate = soundfile.read(sample / "sample.wav", dtype="float32")
-    assert rate == RATE
-    return samples
+    rate, samples = wavfile.read(sample / "sample.wav")
+    assert (rate, samples.dtype) == (RATE, np.int16)
+    return samples / np.float32(2**15)
+
+
+@pytest.fixture(scope="module")
+def loud(speech):
+    """The first 20 seconds. Eight bits would lose most of the original."""
+    return speech[: 20 * RATE] / np.abs(speech).max() * 0.9
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +61,26 @@ def run(monkeypatch, capsys):
     return run
 
 
+LABELLED = [(6.69, 7.12), (7.55, 17.92), (18.05, 20)]
+
+
+def encoded(samples, container, codec, rate=RATE, gains=(1,), muxer=None, **options):
+    """The bytes of a file with one channel for each gain. The options are FFmpeg's."""
+    channels = np.outer(resample_poly(samples, rate, RATE), gains).astype(np.float32)
+    layout, file = f"{len(gains)}c", io.BytesIO()
+    frame = av.AudioFrame.from_ndarray(channels.reshape(1, -1), "flt", layout)
+    frame.rate, frame.pts = rate, 0
+    with av.open(file, "w", container, container_options=muxer or {}) as output:
+        stream = output.add_stream(codec, rate, options, layout=layout)
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
+
+
+def assert_all_is_heard(output, atol=0.15):
+    np.testing.assert_allclose(intervals(output), LABELLED, rtol=0, atol=atol)
+    assert float(output.split()[-2]) == pytest.approx(20, abs=atol)
+
+
 def intervals(output):
     return np.array(re.findall(r"([\d.]+) s to +([\d.]+) s", output), float)
 
@@ -61,7 +89,7 @@ def test_the_script_finds_the_labelled_speech(sample):
     command = [sys.executable, voice_activity.__file__, sample / "sample.wav"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert re.search(r"Listening .* 100%", result.stderr)
+    assert re.search(r"Listening .* (\S+)/\1 kB", result.stderr)
     assert re.search(r"Speech: 22\.\d\d s of 30.00 s\n$", result.stdout)
 
     def covered(starts, ends):
@@ -101,26 +129,68 @@ def test_chunk_by_chunk_equals_one_call(model, speech):
 
 
 @pytest.mark.parametrize(
-    ("name", "rate", "subtype", "gains"),
+    ("name", "rate", "codec", "gains"),
     [
-        ("phone.wav", 8000, "ULAW", [1]),
-        ("bytes.wav", 11_025, "PCM_U8", [1]),
-        ("right only.wav", 22_050, "PCM_32", [0, 1]),
-        ("disc.wav", 44_100, "PCM_16", [1, 1]),
-        ("studio.WAV", 48_000, "PCM_24", [1, 0.5]),
-        ("float.wav", 96_000, "FLOAT", [1]),
-        ("packed.flac", 32_000, "PCM_16", [1, 1]),
+        ("phone.wav", 8000, "pcm_mulaw", [1]),
+        ("bytes.wav", 11_025, "pcm_u8", [1]),
+        ("right only.wav", 22_050, "pcm_s32le", [0, 1]),
+        ("disc.wav", 44_100, "pcm_s16le", [1, 1]),
+        ("studio.WAV", 48_000, "pcm_s24le", [1, 0.5]),
+        ("at 10:30.wav", 96_000, "pcm_f32le", [1]),
+        ("array.wav", 16_000, "pcm_s16le", [1] * 8),
+        ("packed.flac", 32_000, "flac", [1, 1]),
     ],
 )
-def test_rates_formats_and_channels(name, rate, subtype, gains, speech, run, tmp_path):
-    loud = speech[: 20 * RATE] / np.abs(speech).max() * 0.9  # Or eight bits would lose most of it.
-    soundfile.write(
-        tmp_path / name, np.outer(soxr.resample(loud, RATE, rate), gains), rate, subtype
-    )
+def test_rates_formats_and_channels(name, rate, codec, gains, loud, run, tmp_path):
+    container = name.split(".")[-1].lower()
+    if codec == "pcm_u8":  # Round down. Rounding to nearest would make the quiet speech silent.
+        loud = loud - 2**-8
+    (tmp_path / name).write_bytes(encoded(loud, container, codec, rate, gains))
     output = run(tmp_path / name)
-    labelled = [(6.69, 7.12), (7.55, 17.92), (18.05, 20)]
-    np.testing.assert_allclose(intervals(output), labelled, rtol=0, atol=0.15)
+    assert_all_is_heard(output)
     assert output.endswith("of 20.00 s\n")
+
+
+def test_a_variable_rate_mp3_with_no_xing_frame(loud, run, tmp_path):
+    # It starts with its largest frames, from which a reader would guess too short a length.
+    bare = {"write_xing": "0", "id3v2_version": "0"}
+    parts = zip(np.split(loud, [RATE]), ["128k", "32k"], strict=True)
+    data = b"".join(encoded(x, "mp3", "mp3", 44_100, muxer=bare, b=bits) for x, bits in parts)
+    (tmp_path / "a.mp3").write_bytes(data)
+    with av.open(tmp_path / "a.mp3") as recording:
+        assert recording.duration < 15 * av.time_base
+    assert_all_is_heard(run(tmp_path / "a.mp3"), atol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "rates"),
+    [
+        ("ogg", "vorbis", [44_100, 44_100]),
+        ("ogg", "libopus", [48_000, 48_000]),
+        ("mp3", "mp3", [44_100, 22_050]),
+    ],
+)
+def test_two_files_joined(container, codec, rates, loud, run, tmp_path):
+    parts = [
+        encoded(x, container, codec, rate, [1, 1], strict="experimental")
+        for x, rate in zip(np.split(loud, [3 * RATE]), rates, strict=True)
+    ]
+    (tmp_path / "joined").write_bytes(b"".join(parts))
+    assert_all_is_heard(run(tmp_path / "joined"), atol=0.2)
+
+
+def test_ffmpeg_s_refusal_of_a_later_part_is_named(loud, run, tmp_path):
+    parts = [encoded(loud[:RATE], "ogg", codec, 48_000) for codec in ("libopus", "flac")]
+    (tmp_path / "a.ogg").write_bytes(b"".join(parts))
+    with pytest.raises(SystemExit, match=r"a\.ogg cannot be read past 1\.0"):
+        run(tmp_path / "a.ogg")
+
+
+def test_tags_that_are_not_utf8(run, tmp_path):
+    data = encoded(np.zeros(RATE), "wav", "pcm_s16le")
+    assert b"Lavf" in data
+    (tmp_path / "a.wav").write_bytes(data.replace(b"Lavf", "Café".encode("latin-1")))
+    assert run(tmp_path / "a.wav") == "Speech: 0.00 s of 1.00 s\n"
 
 
 def test_intervals_bridge_short_pauses_and_leave_out_clicks():
@@ -132,55 +202,51 @@ def test_intervals_bridge_short_pauses_and_leave_out_clicks():
 
 def test_silence_in_a_wav_from_a_pipe_which_does_not_know_its_length(run, tmp_path):
     path = tmp_path / "piped.wav"
-    soundfile.write(path, np.zeros(RATE), RATE)
+    wavfile.write(path, RATE, np.zeros(RATE, np.int16))
     data = path.read_bytes()
     path.write_bytes(data[:40] + (0x7FFFF000).to_bytes(4, "little") + data[44:])
     assert run(path) == "Speech: 0.00 s of 1.00 s\n"
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("a.wav", lambda data: b"", "a.wav is empty"),
-        ("a.wav", lambda data: b"Some notes.\n" * 9, "a.wav is not audio"),
-        ("a.wav", lambda data: data[:20], "a.wav is not audio .* Malformed"),
-        ("a.wav", lambda data: data[:1044], "truncated: it has 1000 of its 960000 bytes"),
-        *(
-            (f"a.{kind}", lambda data: data[:9999], "truncated")
-            for kind in ("flac", "mp3", "rf64", "w64", "au", "ogg")
-        ),
-    ],
-)
-def test_a_damaged_file_is_named(name, damage, message, speech, run, tmp_path):
-    path = tmp_path / name
-    soundfile.write(path, speech, RATE)
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(SystemExit, match=message):
-        run(path)
+@pytest.mark.parametrize("data", [b"", b"Some notes.\n" * 99, b"RIFF\0\0\0\0WAVEfmt "], ids=len)
+@pytest.mark.parametrize("name", ["a.wav", "a.txt"])
+def test_a_file_that_is_not_audio_is_named(name, data, run, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(SystemExit, match=f"{name} is not audio"):
+        run(tmp_path / name)
+
+
+def test_a_cut_file_is_read_as_far_as_it_goes(loud, tmp_path, capsys):
+    data = encoded(loud, "flac", "flac")
+    (tmp_path / "a.flac").write_bytes(data[: len(data) // 2])
+    samples = np.concatenate(list(voice_activity.read_blocks(tmp_path / "a.flac")))
+    assert 5 * RATE < len(samples) < 15 * RATE
+    np.testing.assert_allclose(samples, loud[: len(samples)], rtol=0, atol=1e-4)
+    assert f"not sound, first at {len(samples) / RATE:.2f} s" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("samples", "rate", "message"),
     [
-        (np.zeros(0), RATE, "too short: its 0 samples"),
-        (np.zeros(1500), 48_000, "too short: its 1500 samples"),
+        (np.zeros(0), RATE, "too short: it has 0 ms"),
+        (np.zeros(1500), 48_000, "too short: it has 31 ms"),
         (np.zeros(RATE), 16, "rate of 16 Hz"),
         (np.full(RATE, np.nan), RATE, "a sample of nan"),
-        (np.full(RATE, -32768.0), RATE, "a sample of 32768.0, where full scale is 1"),
+        (np.full(RATE, -32768.0), RATE, "a sample of 32768, where full scale is 1"),
     ],
 )
 def test_unusable_sound_is_named(samples, rate, message, run, tmp_path):
-    soundfile.write(tmp_path / "a.wav", samples, rate, "FLOAT")
+    wavfile.write(tmp_path / "a.wav", rate, samples.astype(np.float32))
     with pytest.raises(SystemExit, match=message):
         run(tmp_path / "a.wav")
 
 
-def test_a_pipe_is_named(run):
+def test_a_pipe(run):
     reading, writing = os.pipe()
-    with os.fdopen(reading, "rb"), os.fdopen(writing, "wb", buffering=0) as pipe:
-        pipe.write(b"RIFF")
-        with pytest.raises(SystemExit, match="is a pipe"):
-            run(f"/dev/fd/{reading}")
+    with os.fdopen(writing, "wb") as pipe:
+        pipe.write(encoded(np.zeros(RATE), "wav", "pcm_s16le"))
+    with os.fdopen(reading, "rb"):
+        assert run(f"/dev/fd/{reading}") == "Speech: 0.00 s of 1.00 s\n"
 
 
 def test_missing_files_and_wrong_weights_are_named(run, sample, silero, tmp_path):
