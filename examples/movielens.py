@@ -3,9 +3,12 @@
 The data is GroupLens's (F. M. Harper and J. A. Konstan, 2015), for research use only.
 """
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import chardet
 
 # In the order of the flags in u.item.
 GENRES = (
@@ -13,6 +16,9 @@ GENRES = (
     *("Documentary", "Drama", "Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance"),
     *("Sci-Fi", "Thriller", "War", "Western"),
 )
+
+# GroupLens's files are in Latin-1, which cp1252 contains. An editor may have saved them again.
+ENCODINGS = ["cp1252", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 Line = tuple[str, list[str]]  # Its place, for errors, and its fields.
 
@@ -47,18 +53,18 @@ class MovieLens(NamedTuple):
 def read(folder: Path) -> MovieLens:
     """Raises `OSError` or `ValueError`, naming the file and the line at fault."""
     if any(folder.glob("u.*")):
-        user_rows = _by_id(_rows(folder / "u.user", "|", 5, "latin-1"))
-        movie_rows = _by_id(_rows(folder / "u.item", "|", 24, "latin-1"))
+        user_rows = _by_id(_rows(folder / "u.user", "|", 5))
+        movie_rows = _by_id(_rows(folder / "u.item", "|", 24))
         movies = {id: _movie(*line) for id, line in movie_rows.items()}
-        rating_rows = _rows(folder / "u.data", "\t", 4, "latin-1")
+        rating_rows = _rows(folder / "u.data", "\t", 4)
     elif any(folder.glob("ml-100k.[iu]*")):
-        user_rows = _by_id(_rows(folder / "ml-100k.user", "\t", 5, "utf-8-sig"))
-        movie_rows = _by_id(_rows(folder / "ml-100k.item", "\t", 4, "utf-8-sig"))
+        user_rows = _by_id(_rows(folder / "ml-100k.user", "\t", 5))
+        movie_rows = _by_id(_rows(folder / "ml-100k.item", "\t", 4))
         movies = {
             id: Movie(id, title, year, genres.split())
             for _, (id, title, year, genres) in movie_rows.values()
         }
-        rating_rows = _rows(folder / "ml-100k.inter", "\t", 4, "utf-8-sig")
+        rating_rows = _rows(folder / "ml-100k.inter", "\t", 4)
     else:
         problem = "has no u.data or ml-100k.inter" if folder.is_dir() else "is not a folder"
         raise FileNotFoundError(f"{folder} {problem}. Name the folder that ml-100k.zip unpacks to.")
@@ -92,11 +98,15 @@ def _by_id(lines: Iterator[Line]) -> dict[str, Line]:
     return found
 
 
-def _rows(path: Path, separator: str, count: int, encoding: str) -> Iterator[Line]:
+def _rows(path: Path, separator: str, count: int) -> Iterator[Line]:
     """The file's lines, without blank ones and RecBole's header."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing.")
-    text = path.read_text(encoding, errors="replace")
+    data = path.read_bytes()
+    found = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=len(data) + 1)
+    if found["encoding"] is None:
+        raise ValueError(f"{path} is not text.")
+    text = io.TextIOWrapper(io.BytesIO(data), found["encoding"], errors="replace").read()
     if not text.strip():
         raise ValueError(f"{path} is empty.")
     for number, line in enumerate(text.split("\n"), 1):

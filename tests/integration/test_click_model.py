@@ -90,6 +90,29 @@ def test_grouplens_s_layout(folder):
     assert ratings == [("1", "2", 3), ("2", "1", 5)] * 500
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8", "utf-8-sig", "utf-16"])
+def test_files_that_an_editor_saved_again(encoding, newline, folder):
+    expected = movielens.read(folder)
+    for path in folder.iterdir():
+        path.write_text(path.read_text("latin-1"), encoding, newline=newline)
+    assert movielens.read(folder) == expected
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-8", "utf-8-sig"])
+def test_the_real_titles_in_either_layout(encoding, data, recbole, folder, tmp_path_factory):
+    lines = [f"{movie.id}|{movie.title}|||{'|0' * 19}\n" for movie in data.movies.values()]
+    (folder / "u.item").write_text("".join(lines), encoding)
+    other = tmp_path_factory.mktemp("recbole")
+    for name in "ml-100k.user", "ml-100k.item":
+        (other / name).write_text((recbole / name).read_text("utf-8"), encoding)
+    (other / "ml-100k.inter").write_text("1\t2\t3\t881250949\n", encoding)
+    for copy in folder, other:
+        titles = [movie.title for movie in movielens.read(copy).movies.values()]
+        assert titles == [movie.title for movie in data.movies.values()]
+        assert "Misérables, Les" in titles
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
@@ -121,5 +144,7 @@ def test_what_is_missing_is_named(folder, run):
     check("has no u.data or ml-100k.inter", folder.parent)
     (folder / "u.item").write_text("\n")
     check("u.item is empty", folder)
+    (folder / "u.item").write_bytes(bytes(range(256)))
+    check("u.item is not text", folder)
     (folder / "u.user").unlink()
     check("u.user is missing", folder)
