@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from av.error import FFmpegError, InvalidDataError
 from rich.console import Console
 from rich.progress import wrap_file
 
@@ -174,13 +175,13 @@ def decoded(path: Path) -> Iterator[av.AudioFrame]:
             for packet in recording.demux(recording.streams.audio[0]):
                 try:
                     frames = packet.decode()
-                except av.InvalidDataError:  # Damage, or the tags between two joined MP3s.
+                except InvalidDataError:  # Damage, or the tags between two joined MP3s.
                     gaps.append(seconds)
                     continue
                 for frame in frames:
                     seconds += frame.samples / frame.rate
                     yield frame
-    except av.FFmpegError as error:
+    except FFmpegError as error:
         problem = f"cannot be read past {seconds:.2f} s" if seconds else "is not audio"
         sys.exit(f"{path} {problem}. FFmpeg says: {error.strerror}.")
     except OSError as error:

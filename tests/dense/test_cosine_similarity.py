@@ -119,7 +119,8 @@ def squares(a, b):
 
 def test_cosine_with_a_shared_bfloat16_row():
     a = np.tile(np.array([1, 0], jnp.bfloat16), (4096, 1))
-    y, _, db = cosine(a[:, 0], a, a[0, ::-1])
+    with jax.numpy_dtype_promotion("strict"):
+        y, _, db = cosine(a[:, 0], a, a[0, ::-1])
     np.testing.assert_array_equal(np.float32(y), 0)
     np.testing.assert_array_equal(np.float32(db), [4096, 0])
 

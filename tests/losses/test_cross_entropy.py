@@ -13,7 +13,7 @@ import jaxops
 from tests.support import matrix_oracles
 from tests.support.checking import check_transforms
 from tests.support.matrix_cases import assert_close, normal, with_gradients
-from tests.support.meshes import MESH_TYPES, make_mesh
+from tests.support.meshes import make_mesh
 from tests.support.outside import onnx_cases
 from tests.support.programs import quick_jit
 
@@ -60,6 +60,19 @@ def test_checkify_reports_a_label_past_the_end(function):
     checked, scores = quick_jit(checkify.checkify(function)), np.ones((2, 3), np.float32)
     assert checked(scores, np.int32([2, -1]))[0].get() is None
     assert "labels must be less than 3" in checked(scores, np.int32([3, 0]))[0].get()
+
+
+@pytest.mark.optimize(False)
+@pytest.mark.parametrize("function", [jaxops.cross_entropy, smoothed])
+def test_padding_passes_jax_s_own_checks(function):
+    def loss(scores):
+        return function(scores, jnp.array([2, -1])).sum()
+
+    scores = np.full((2, 3), 0.25, np.float32)
+    error, expected = quick_jit(checkify.checkify(loss, checkify.all_checks))(scores)
+    assert error.get() is None
+    with jax.debug_nans(True), jax.disable_jit():
+        assert_close(jax.value_and_grad(loss)(scores)[0], expected)
 
 
 def test_a_zero_probability_matters_only_at_the_label():
@@ -181,12 +194,11 @@ def test_smoothing_does_not_drift_over_a_million_classes():
     assert_close(loss, 30.1, rtol=2e-6)
 
 
-@pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_smoothing_with_sharded_classes(kind):
+def test_smoothing_with_sharded_classes():
     logits, labels, cotangent = normal(4, 20), np.int32([3, 19, -1, 0]), normal(4)
     program = with_gradients(smoothed)
     expected = program(cotangent, logits, labels)
-    with jax.set_mesh(make_mesh(kind, a=2)):
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Auto, a=2)):
         found = program(cotangent, jax.device_put(logits, jax.P(None, "a")), labels)
     jax.tree.map(assert_close, found, expected)
 

@@ -113,7 +113,7 @@ def _rescaled(x: Array) -> tuple[Array, _InverseNorm]:
     info = jnp.finfo(largest.dtype)
     factor = 1 / jnp.clip(largest, info.tiny, 1 / info.tiny)
     # XLA would store any step that these two shared. Apart, it fuses each into its sum or product.
-    once, twice = x * factor, lax.optimization_barrier(x) * (2 * factor)
+    once, twice = _widened(x) * factor, _widened(lax.optimization_barrier(x)) * (2 * factor)
     squares = _dot(once, once)
     unit = twice * lax.rsqrt(jnp.maximum(_dot(twice, twice), info.tiny))[..., None]
     return unit, _InverseNorm(factor[..., 0], jnp.where(squares == 0, 0, lax.rsqrt(squares)))
@@ -139,8 +139,8 @@ def _cosine_and_norms(a: Array, b: Array) -> tuple[Array, list[_InverseNorm]]:
         return _in_range(cross(a, b) * norms[0].rest * norms[1].rest), norms
 
     def rescaled() -> tuple[Array, list[_InverseNorm]]:
-        units, norms = zip(_rescaled(a), _rescaled(b), strict=True)
-        return _in_range(cross(*units)), list(norms)
+        (a_unit, a_norm), (b_unit, b_norm) = _rescaled(a), _rescaled(b)
+        return _in_range(cross(a_unit, b_unit)), [a_norm, b_norm]
 
     low = jnp.finfo(squares[0].dtype).tiny ** 0.25
     a_is_safe, b_is_safe = (_all((x > low) & (x < 1 / low)) for x in squares)
@@ -171,6 +171,7 @@ def _cosine_and_norms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple
 def _unit_and_moves(x: Array, dx: Array, norm: _InverseNorm) -> tuple[Array, Array, Array]:
     """The unit row, its move if the length were fixed, and the length's relative growth."""
     x = lax.optimization_barrier(x)  # Or XLA would store 16-bit rows widened.
-    unit, inverse = x * norm.factor[..., None] * norm.rest[..., None], norm.factor * norm.rest
-    dx *= inverse[..., None]
-    return unit, dx, jnp.sum(dx * lax.optimization_barrier(x), -1) * inverse
+    unit = _widened(x) * norm.factor[..., None] * norm.rest[..., None]
+    inverse = norm.factor * norm.rest
+    dx = _widened(dx) * inverse[..., None]
+    return unit, dx, jnp.sum(dx * _widened(lax.optimization_barrier(x)), -1) * inverse

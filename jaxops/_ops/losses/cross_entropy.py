@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes, ids
 from jaxops._dispatch.choice import record_no_kernel
-from jaxops._dispatch.sharding import auto_sharded, explicit_spec, shard_alike, vary_alike
+from jaxops._dispatch.sharding import shard_alike, vary_alike
 from jaxops._ops.reduce import rowwise
 from jaxops._ops.sparse.matrix import CSC, CSR
 
@@ -90,7 +91,7 @@ def _smoothing(value: ArrayLike) -> ArrayLike | None:
     """None for a known 0, which needs no sums."""
     if not isinstance(value, int | float):
         check.shaped("label_smoothing", value, (), "a scalar")
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return value
     if not 0 <= (share := np.asarray(value).item()) <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {share}")
@@ -104,15 +105,20 @@ def _shard_alike(scores: Array, labels: Array) -> list[Array]:
 def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     if scores.shape[-1] == 0:
         return jnp.full_like(labels, fill, scores.dtype)
-    index = ids.unwrapped(labels)[..., None]
-    take = functools.partial(jnp.take_along_axis, axis=-1, mode="fill", fill_value=fill)
-    if explicit_spec(scores)[-1]:  # JAX has no rule for a gather along a sharded axis.
-        take = auto_sharded(take, jax.typeof(index).sharding.spec)
-    return take(scores, index)[..., 0]
+    index = jnp.clip(labels, 0, scores.shape[-1] - 1)
+    chosen = jnp.take_along_axis(scores, index[..., None], -1, mode="clip")[..., 0]
+    return jnp.where(index == labels, chosen, fill)
 
 
 def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
-    return jnp.where(labels < 0, 0, jnp.where(labels < classes, losses, jnp.nan))
+    return jnp.where(
+        (labels >= 0) & (labels < classes), losses, _nan_unless(labels < classes, losses)
+    )
+
+
+def _nan_unless(is_valid: Array, like: Array) -> Array:
+    """Otherwise 0. A constant NaN would stop `jax.debug_nans` on valid input."""
+    return 0 / is_valid.astype(like.dtype)
 
 
 @jax.jit
@@ -125,13 +131,13 @@ def _cross_entropy(probs: Array, labels: Array) -> Array:
 
 
 @jax.jit
-def _cross_entropy_with_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array:
+def _cross_entropy_with_logits(logits: Array, labels: Array, smoothing: ArrayLike | None) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
     logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
     logits, labels = _shard_alike(logits, ids.reported("labels", labels, classes))
     if smoothing is not None:
-        smoothing = smoothing.astype(dtypes.accumulator(dtype))
-        smoothing = jnp.where((smoothing >= 0) & (smoothing <= 1), smoothing, jnp.nan)
+        smoothing = jnp.asarray(smoothing, dtypes.accumulator(dtype))
+        smoothing += _nan_unless((smoothing >= 0) & (smoothing <= 1), smoothing)
     losses = _from_logits(*vary_alike((logits, labels, smoothing)))
     return _mask_invalid_labels(losses, labels, classes).astype(dtype)
 
