@@ -5,7 +5,6 @@ Each batch is sharded over all the devices there are, those of other processes i
 
 import argparse
 import contextlib
-import io
 import os
 import re
 import sys
@@ -68,31 +67,18 @@ TrainingState = tuple[LanguageModel, nnx.Optimizer, jax.Array]
 
 
 def read_text(path: Path | None) -> np.ndarray:
-    """The file's text, or the standard library's documentation. Exits if it will not do."""
+    """The file's bytes, or the standard library's documentation. Exits if they will not do."""
     if path is None:
         return np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
     try:
         with path.open("rb") as file:
-            data = as_utf8(file.read(MAX_BYTES))
+            data = file.read(MAX_BYTES)
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
     if len(data) < MIN_BYTES:
         problem = f"too short ({len(data)} bytes)" if data else "empty"
         sys.exit(f"{path} is {problem}: training needs at least {MIN_BYTES} bytes.")
     return np.frombuffer(data, np.uint8)
-
-
-def as_utf8(data: bytes) -> bytes:
-    """Text in any encoding, with any line endings, as plain UTF-8. Other data stays as it is."""
-    try:
-        import chardet  # Only here, so that the default text needs no extra.
-    except ImportError:
-        sys.exit('Reading a file needs the examples\' packages: pip install ".[examples]"')
-    era = chardet.EncodingEra.MODERN_WEB
-    encoding = chardet.detect(data, encoding_era=era, max_bytes=MAX_BYTES)["encoding"]
-    if encoding is None:
-        return data
-    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read().encode()
 
 
 def split_text(text: np.ndarray) -> list[np.ndarray]:
@@ -203,7 +189,7 @@ def sample(model: LanguageModel, prompt: Bytes, key: jax.Array) -> jax.Array:
 
 
 def printable(text: np.ndarray) -> str:
-    """The bytes as text that any terminal shows safely, even if they are not UTF-8."""
+    """The bytes as text that any terminal shows safely, whatever the file's encoding was."""
     characters = text.tobytes().decode(errors="replace")
     shown = "".join(c for c in characters if c.isprintable() or c in "\n\t")
     return shown.encode(sys.stdout.encoding, errors="replace").decode(sys.stdout.encoding)

@@ -11,11 +11,8 @@ from jaxops._ops.dense.activations import ACTIVATIONS, Activation, linear, relu,
 from jaxops._ops.dense.batch_fc import batch_fc
 from jaxops._ops.dense.cosine_similarity import cosine_similarity
 from jaxops._ops.dense.per_channel import add_shared_bias, prelu
-from jaxops._ops.losses.cross_entropy import (
-    cross_entropy,
-    cross_entropy_with_logits,
-    multi_label_cross_entropy,
-)
+from jaxops._ops.losses.cross_entropy import cross_entropy, cross_entropy_with_logits
+from jaxops._ops.losses.multi_label import multi_label_cross_entropy
 from jaxops._ops.losses.sequence_softmax import sequence_softmax
 from jaxops._ops.losses.softmax import softmax
 from jaxops._ops.recurrent.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop

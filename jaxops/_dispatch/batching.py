@@ -42,6 +42,15 @@ def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_ax
     return jax.tree.structure(result).unflatten(_call_p.bind(*leaves, body=traced, batch=batch))
 
 
+@jax.custom_batching.custom_vmap
+def any_in_batch(flags: Array) -> Array:
+    """`flags.any()`, with one answer for a whole `vmap`, so that a branch on it stays a branch."""
+    return flags.any()
+
+
+any_in_batch.def_vmap(lambda size, is_batched, flags: (any_in_batch(flags), False))
+
+
 def _can_join_batch(operand: Array, axis: int | None, start: int | None) -> bool:
     # Weights that differ cannot share a call. An axis that is explicitly sharded stays with vmap.
     return axis is None or (start is not None and jax.typeof(operand).sharding.spec[axis] is None)

@@ -109,6 +109,14 @@ def unchecked(function: Function, plain: Function | None = None) -> Function:
     return functools.wraps(function)(lambda *args: run(*vary_alike(args)))
 
 
+def recomputed(function: Function, fixed: PyTree, x: Array) -> PyTree:
+    """`function(fixed, x)`, linear in `x`, whose transpose saves only `fixed`.
+
+    That is `jax.checkpoint` for a tangent, which cannot be transposed under `jax_remat3`.
+    """
+    return _apply_linear(function, function, _transposed(function, (x,)), fixed, (x,))
+
+
 def _transposed(function: Function, xs: PyTree) -> Function:
     types = jax.tree.map(jax.typeof, xs)
     return lambda fixed, cotangents: jax.linear_transpose(

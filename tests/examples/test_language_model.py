@@ -33,45 +33,6 @@ def test_an_unusable_file_gets_one_line(monkeypatch, tmp_path, content, message)
     assert "\n" not in stop.value.code
 
 
-FRENCH = "Où êtes-vous allés cet été ? À la mer, près de chez ma grand-mère.\n"
-RUSSIAN = "Вчера мы долго гуляли по городу и говорили о книгах.\n"  # noqa: RUF001
-
-
-@pytest.mark.parametrize(
-    ("line", "encoding", "newline"),
-    [
-        (FRENCH, "utf-8", "\n"),
-        (FRENCH, "utf-8-sig", "\r\n"),
-        (FRENCH, "utf-16", "\r\n"),
-        (FRENCH, "latin-1", "\r"),
-        (RUSSIAN, "cp1251", "\n"),
-    ],
-    ids=range(5),
-)
-def test_a_text_is_the_same_however_it_was_saved(line, encoding, newline, tmp_path):
-    (tmp_path / "a.txt").write_text(line * 30, encoding, newline=newline)
-    assert language_model.read_text(tmp_path / "a.txt").tobytes().decode() == line * 30
-
-
-def test_a_long_text_may_be_cut_inside_a_character(monkeypatch, tmp_path):
-    monkeypatch.setattr(language_model, "MAX_BYTES", 30 * len(RUSSIAN.encode()) + 1)
-    (tmp_path / "a.txt").write_text(RUSSIAN * 40, "utf-8")
-    assert language_model.read_text(tmp_path / "a.txt").tobytes().decode()[:-1] == RUSSIAN * 30
-
-
-def test_a_file_that_is_not_text_keeps_its_bytes(tmp_path):
-    data = np.random.default_rng(0).bytes(5000)
-    (tmp_path / "a.bin").write_bytes(data)
-    assert language_model.read_text(tmp_path / "a.bin").tobytes() == data
-
-
-def test_only_a_file_needs_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    np.testing.assert_array_equal(language_model.read_text(None), TEXT)
-    with pytest.raises(SystemExit, match=r"pip install .*examples"):
-        run_main(monkeypatch, __file__)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.sparse
 from jax.experimental import checkify
 
 import jaxops
@@ -216,15 +217,23 @@ def test_multi_label_is_exact_at_and_near_certainty():
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.version_independent
-def test_sparse_labels_count_each_stored_position_once(transposed):
+def test_sparse_labels_mean_what_their_dense_form_does(transposed):
     # A repeated column whose values cancel, an empty row, a stored zero and spare capacity.
     labels = jaxops.CSR(np.float32([1, 5, -1, 0, 7]), [2, 0, 2, 1, 3], [0, 3, 3, 4], (3, 4))
-    dense = np.array([[1, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]], bool)
+    dense = np.array([[1, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]], bool)
     labels, dense = (labels.T, dense.T) if transposed else (labels, dense)
     probs, cotangent = 0.5 + 0.4 * np.tanh(normal(*dense.shape)), normal(len(dense))
     losses, grad, _ = multi_label(cotangent, probs, labels)
     assert_close(losses, matrix_oracles.multi_label_cross_entropy(probs, dense))
     assert_close(grad, cotangent[:, None] / (1 - probs - dense))
+
+
+def test_a_stored_zero_is_no_label():
+    labels = scipy.sparse.csr_array([[1, 1]])
+    labels[0, 1] = 0
+    loss = jaxops.multi_label_cross_entropy([[0.9, 0.1]], jaxops.CSR.from_scipy(labels))
+    assert labels.nnz == 2
+    np.testing.assert_allclose(loss, [-2 * np.log(0.9)], rtol=1e-6)
 
 
 def test_labels_need_not_be_sharded_like_the_scores():

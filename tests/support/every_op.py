@@ -61,7 +61,7 @@ def _lstm(x, lengths, *weights):
 
 def _lstm_with_options(x, mask, peephole, *weights):
     options = {"forget_bias": 1.0, "cell_clip": 0.5, "reverse": True, "checkpoint_every": 2}
-    weights = jaxops.LSTMWeights(*weights, peephole)
+    weights = jaxops.LSTMWeights(*weights, jnp.concatenate([peephole, peephole[:1]]))
     return jaxops.lstm(weights, x, mask=mask[..., 0], resets=mask[..., 1], **options)
 
 
@@ -121,8 +121,14 @@ CALLS = {
     "col2vol": Call(lambda x: jaxops.col2vol(x, (1, 1, 2, 4), (1, 1, 2)), (CUBE,)),
     "concat": Call(lambda x, y: jaxops.concat([x, y], 1), (X, STATE)),
     "cosine_similarity": Call(jaxops.cosine_similarity, (X * ~EMPTY, PROBS)),
+    "cosine_similarity of all pairs": Call(
+        lambda a, b: jaxops.cosine_similarity(a[:, None], b), (X,), (TABLE,)
+    ),
     "cross_entropy": Call(jaxops.cross_entropy, (PROBS, LABELS)),
     "cross_entropy_with_logits": Call(jaxops.cross_entropy_with_logits, (X, LABELS)),
+    "cross_entropy_with_logits, smoothed": Call(
+        lambda *args: jaxops.cross_entropy_with_logits(*args, label_smoothing=0.1), (X, LABELS)
+    ),
     "embedding_bag": Call(
         lambda ids, w, table: jaxops.embedding_bag(table, ids, weights=w), (IDS, STATE), (TABLE,)
     ),
@@ -138,7 +144,7 @@ CALLS = {
     "linear": Call(jaxops.linear, (X,)),
     "lstm": Call(_lstm, (CUBE, LENGTHS), WEIGHTS),
     "lstm with options": Call(
-        _lstm_with_options, (normal(BATCH, 3, 6), normal(BATCH, 3, 2) > 0), (normal(3, 2), *WEIGHTS)
+        _lstm_with_options, (normal(BATCH, 4, 6), normal(BATCH, 4, 2) > 0), (normal(2, 2), *WEIGHTS)
     ),
     "lstm_block_cell": Call(
         lambda x, c, w, b: jaxops.lstm_block_cell(x, c, c, w, b), (X, STATE), BLOCK_WEIGHTS

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import sharding
+from jaxops._dispatch.batching import any_in_batch
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops.reduce import rowwise
 
@@ -119,15 +120,6 @@ def _rescaled(x: Array) -> tuple[Array, _InverseNorm]:
     return unit, _InverseNorm(factor[..., 0], jnp.where(squares == 0, 0, lax.rsqrt(squares)))
 
 
-@jax.custom_batching.custom_vmap
-def _all(flags: Array) -> Array:
-    """One answer for a whole `vmap`, or `cond` would broadcast its operands and run both ways."""
-    return jnp.all(flags)
-
-
-_all.def_vmap(lambda size, batched, flags: (_all(flags), False))
-
-
 @jax.custom_jvp
 def _cosine_and_norms(a: Array, b: Array) -> tuple[Array, list[_InverseNorm]]:
     """Rescaling doubles the cost, so it is done only if some square is near the type's limits."""
@@ -143,8 +135,8 @@ def _cosine_and_norms(a: Array, b: Array) -> tuple[Array, list[_InverseNorm]]:
         return _in_range(cross(a_unit, b_unit)), [a_norm, b_norm]
 
     low = jnp.finfo(squares[0].dtype).tiny ** 0.25
-    a_is_safe, b_is_safe = (_all((x > low) & (x < 1 / low)) for x in squares)
-    return lax.cond(a_is_safe & b_is_safe, plain, rescaled)
+    a_is_extreme, b_is_extreme = (any_in_batch(~((x > low) & (x < 1 / low))) for x in squares)
+    return lax.cond(a_is_extreme | b_is_extreme, rescaled, plain)
 
 
 def _in_range(cosine: Array) -> Array:

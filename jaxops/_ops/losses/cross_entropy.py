@@ -1,7 +1,4 @@
-"""Cross entropies. Each gives one loss for each row, and has no epsilon."""
-
-import dataclasses
-import functools
+"""Cross entropies with one label for each row. Each gives one loss a row, and has no epsilon."""
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +7,11 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes, ids
+from jaxops._checks import check, dtypes, ids, indexing
 from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.derivatives import recomputed, unchecked
 from jaxops._dispatch.sharding import shard_alike, vary_alike
 from jaxops._ops.reduce import rowwise
-from jaxops._ops.sparse.matrix import CSC, CSR
 
 
 def cross_entropy(probs: ArrayLike, labels: ArrayLike) -> Array:
@@ -56,30 +53,6 @@ def cross_entropy_with_logits(
     return _cross_entropy_with_logits(logits, labels, _smoothing(label_smoothing))
 
 
-def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -> Array:
-    """The sum of `-log(p)` over a row's positive classes, and of `-log(1 - p)` over the rest.
-
-    Args:
-        probs: Probabilities [*batch, C].
-        labels: Booleans [*batch, C], or a `CSR` or `CSC` matrix whose stored positions are the
-            positive classes. Its values are ignored, and a repeated position counts once.
-
-    Returns:
-        Losses [*batch].
-
-    >>> loss = jaxops.multi_label_cross_entropy(jnp.array([1.0, 0.5, 0.0]), [True, True, False])
-    >>> round(float(loss), 3)
-    0.693
-    """
-    probs = check.ranked("probs", probs, ("*batch", "C"))
-    if not isinstance(labels, CSR | CSC):
-        labels = check.array("labels", labels)
-        return _multi_label(probs, check.flags("labels", labels, probs.shape, "that of probs"))
-    if labels.shape != probs.shape:
-        raise ValueError(f"labels must have the shape of probs, {probs.shape}, got {labels.shape}")
-    return _multi_label(probs, labels)
-
-
 def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
     scores = check.ranked(name, scores, ("*batch", "C"))
     check.within_int32(f"the number of classes in {name}", scores.shape[-1])
@@ -105,20 +78,16 @@ def _shard_alike(scores: Array, labels: Array) -> list[Array]:
 def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     if scores.shape[-1] == 0:
         return jnp.full_like(labels, fill, scores.dtype)
+
+    def take(index: Array, scores: Array) -> Array:
+        return jnp.take_along_axis(scores, index[..., None], -1, mode="clip")[..., 0]
+
     index = jnp.clip(labels, 0, scores.shape[-1] - 1)
-    chosen = jnp.take_along_axis(scores, index[..., None], -1, mode="clip")[..., 0]
-    return jnp.where(index == labels, chosen, fill)
+    return jnp.where(index == labels, unchecked(take)(index, scores), fill)
 
 
 def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
-    return jnp.where(
-        (labels >= 0) & (labels < classes), losses, _nan_unless(labels < classes, losses)
-    )
-
-
-def _nan_unless(is_valid: Array, like: Array) -> Array:
-    """Otherwise 0. A constant NaN would stop `jax.debug_nans` on valid input."""
-    return 0 / is_valid.astype(like.dtype)
+    return jnp.where(labels < 0, 0, indexing.replace_bad(labels >= classes, losses))
 
 
 @jax.jit
@@ -137,7 +106,7 @@ def _cross_entropy_with_logits(logits: Array, labels: Array, smoothing: ArrayLik
     logits, labels = _shard_alike(logits, ids.reported("labels", labels, classes))
     if smoothing is not None:
         smoothing = jnp.asarray(smoothing, dtypes.accumulator(dtype))
-        smoothing += _nan_unless((smoothing >= 0) & (smoothing <= 1), smoothing)
+        smoothing = indexing.spoil((smoothing < 0) | (smoothing > 1), smoothing)
     losses = _from_logits(*vary_alike((logits, labels, smoothing)))
     return _mask_invalid_labels(losses, labels, classes).astype(dtype)
 
@@ -212,7 +181,11 @@ def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     if _stores_exp(logits):
         total = rowwise.total(jnp.positive, jnp.exp(logits.astype(shift.dtype) - shift))
     gap = _gap(logits, labels, shift)
-    along_logits = functools.partial(_loss_tangent, logits, labels, shift, total, tangents[0])
+
+    def along_logits(on_label: ArrayLike, on_each: Array | None) -> Array:
+        saved = logits, labels, shift, total, on_label, on_each  # The logits, not their softmax.
+        return recomputed(_loss_tangent, saved, tangents[0])
+
     if smoothing is None:
         return (gap + jnp.log(total))[..., 0], along_logits(np.ones((), gap.dtype), None)
     penalty, count = _penalty_and_count(logits, shift, gap)
@@ -220,17 +193,9 @@ def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return (gap + smoothing * penalty + jnp.log(total))[..., 0], tangent
 
 
-@functools.partial(jax.checkpoint, prevent_cse=False)  # Save the logits, not their softmax.
-def _loss_tangent(
-    logits: Array,
-    labels: Array,
-    shift: Array,
-    total: Array,
-    tangent: Array,
-    on_label: ArrayLike,
-    on_each: Array | None,
-) -> Array:
+def _loss_tangent(saved: tuple, tangent: Array) -> Array:
     """`(softmax - target) . tangent`. The target is `on_each` class, and `on_label` more there."""
+    logits, labels, shift, total, on_label, on_each = saved
     if not _stores_exp(logits):
         logits, shift = lax.optimization_barrier((logits, shift))  # Forces a recompute.
     labels, classes = labels[..., None], logits.shape[-1]
@@ -248,34 +213,3 @@ def _loss_tangent(
         # gradient anew for each matrix product that reads it, and keeps exp(logits) to do so.
         tangent /= (chosen | ~chosen).astype(shift.dtype)
     return jnp.sum(slope * tangent, -1)
-
-
-@jax.jit
-def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
-    if isinstance(positive, CSR | CSC):
-        positive = dataclasses.replace(positive, data=None).todense() != 0
-    dtype = jnp.result_type(probs, float)
-    probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
-    return _from_flags(*_shard_alike(probs, positive)).astype(dtype)
-
-
-def _likelihood(probs: Array, positive: Array) -> Array:
-    p = probs.astype(dtypes.accumulator(probs.dtype))
-    return jnp.where(positive, p, 1 - p)
-
-
-@jax.custom_jvp
-def _from_flags(probs: Array, positive: Array) -> Array:
-    def loss(p: Array, positive: Array) -> Array:
-        # Add back the rounding error of `1 - p`, for the accuracy of log1p from one logarithm.
-        likelihood = _likelihood(p, positive)
-        return jnp.where(positive, 0, p - (1 - likelihood)) - jnp.log(likelihood)
-
-    return rowwise.total(loss, probs, positive)[..., 0]
-
-
-@_from_flags.defjvp
-def _from_flags_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    probs, positive = lax.optimization_barrier(primals)  # Or XLA would store the likelihoods.
-    slope = jnp.where(positive, -1, 1) / _likelihood(probs, positive)
-    return _from_flags(*primals), jnp.sum(slope * tangents[0].astype(slope.dtype), -1)

@@ -18,6 +18,7 @@ from jax.core import max_dim, min_dim
 
 from jaxops._checks import indexing
 from jaxops._checks.check import INT32_MAX
+from jaxops._dispatch.batching import any_in_batch
 from jaxops._dispatch.derivatives import unchecked, with_reference
 from jaxops._dispatch.sharding import vary_alike
 from jaxops._ops.sparse import structure
@@ -138,7 +139,7 @@ def accumulate(
         return feed(add_directly, sums, ids, *operands)
 
     def if_needed(sums: Array, draws: Array, *args: Array) -> Array:
-        needed = _in_any_example(_has_long_sum(draws, sums.shape[0]))
+        needed = any_in_batch(_has_long_sum(draws, sums.shape[0]))
         sums = _if(~needed, functools.partial(feed, _add_without_wrapping), sums, *args)
         through_slots = functools.partial(_through_slots, cpu_feed or feed, False)
         return _if(needed, through_slots, sums, draws, *args)
@@ -230,17 +231,6 @@ def _has_long_sum(draws: Array, size: int) -> Array:
     counts = (draws < size).astype(jnp.int32)
     counters = counters.at[lax.rem(draws, jnp.int32(counters.size))].add(counts)
     return counters.max() >= _LONGEST // _DRAW
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_example(flag: Array) -> Array:
-    """Under `vmap`, a flag for each example would make `_if` compute and select."""
-    return flag
-
-
-@_in_any_example.def_vmap
-def _in_any_of(_: int, __: list[bool], flags: Array) -> tuple[Array, bool]:
-    return _in_any_example(flags.any()), False
 
 
 def _scramble(x: Array) -> Array:

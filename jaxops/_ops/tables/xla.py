@@ -27,7 +27,9 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     places = jnp.where(keys < INT32_MAX, jnp.cumsum(starts, dtype=jnp.int32) - 1, INT32_MAX)
     padding = -1 - jnp.arange(size, dtype=jnp.int32)
     distinct = scatter(jnp.where(starts, places, INT32_MAX), padding, keys)
-    terms = rows[order].astype(dtypes.accumulator(rows.dtype))
+    terms = unchecked(lambda order, rows: rows[order])(order, rows).astype(
+        dtypes.accumulator(rows.dtype)
+    )
     sums = jnp.zeros_like(terms, shape=(size, *rows.shape[1:]))
     return distinct, summation.scatter_add(sums, places, terms)
 
