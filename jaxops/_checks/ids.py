@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._checks import check
+from jaxops._checks import check, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._checks.debug_check import debug_checked
 
@@ -93,9 +93,9 @@ def segments(offsets: Array, total: int) -> Array:
 
     It is -1 before the first offset, and the number of segments from the last one on.
     """
-    starts = jnp.zeros_like(offsets, shape=(total + 1,))
-    starts = starts.at[repaired(offsets, total)].add(1, mode="drop", indices_are_sorted=True)
-    return jnp.cumsum(starts[:-1], dtype=jnp.int32) - 1
+    starts = jnp.zeros_like(offsets, shape=(total,))
+    starts = indexing.add(starts, (repaired(offsets, total),), jnp.ones_like(offsets))
+    return jnp.cumsum(starts, dtype=jnp.int32) - 1
 
 
 def repaired(offsets: Array, total: int) -> Array:

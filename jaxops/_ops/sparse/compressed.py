@@ -1,11 +1,13 @@
 """The record behind `CSR` and `CSC`, and what the operations read from it."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._checks import dtypes, ids
@@ -94,18 +96,23 @@ def structure_of(matrix: Compressed) -> Structure:
     message = f"indptr must ascend from 0 to at most {matrix.capacity}"
     indptr = debug_checked(matrix.indptr, ~is_broken(matrix.indptr, matrix.capacity), message)
     message = f"indices must be less than {_inner_size(matrix)}"
-    return Structure(debug_checked(matrix.indices, ~is_past_the_end(matrix), message), indptr)
+    return Structure(
+        debug_checked(matrix.indices, ~has_index_past_the_end(matrix), message), indptr
+    )
 
 
-def is_past_the_end(matrix: Compressed) -> Array:
-    """For each entry, whether it is in use and has an index that is too high."""
+def has_index_past_the_end(matrix: Compressed) -> Array:
+    """Whether an entry that is not spare has too high an index."""
     in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < matrix.indptr[-1]
-    return in_use & (matrix.indices >= _inner_size(matrix))
+    # On a CPU, XLA stores the input of one reduction, but fuses those of a pair: 4 times as fast.
+    pair = jnp.where(in_use, matrix.indices, -1), matrix.indices
+    highest = lax.reduce(pair, (np.int32(-1),) * 2, functools.partial(jax.tree.map, lax.max), [0])
+    return jnp.minimum(*highest) >= _inner_size(matrix)
 
 
 def loses_entries(matrix: Compressed) -> Array:
     """Whether an entry did not fit when the matrix was built, or does not fit it now."""
-    return is_broken(matrix.indptr, matrix.capacity) | is_past_the_end(matrix).any()
+    return is_broken(matrix.indptr, matrix.capacity) | has_index_past_the_end(matrix)
 
 
 def check_whole(name: str, matrix: Compressed, *operands: Any) -> None:

@@ -236,11 +236,14 @@ for _format in CSR, CSC:
 @jax.jit
 @auto_sharded
 def _to_dense(matrix: Compressed) -> Array:
-    values = as_terms(values_of(matrix))
-    dense = jnp.zeros(matrix.shape, values.dtype)
+    values, lost = as_terms(values_of(matrix)), loses_entries(matrix)
+    # Spoil what goes in: spoiling the result would copy it.
+    dense = jnp.full(matrix.shape, indexing.replace_bad(lost, jnp.zeros((), values.dtype)))
+    is_float = jnp.issubdtype(values.dtype, jnp.floating)
+    values = indexing.spoil(lost, values) if is_float else jnp.where(lost, 0, values)
     if dense.size != 0:
         dense = summation.scatter_add_2d(dense, *rows_and_columns(matrix), values)
-    return indexing.spoil(loses_entries(matrix), dense.astype(matrix.dtype))
+    return dense.astype(matrix.dtype)
 
 
 @jax.jit

@@ -165,7 +165,7 @@ def _structure(matrix: Compressed, *, reads_nan: bool) -> Structure:
     """Unless an index past the end reads NaN, a product would drop it. So break the offsets."""
     indices, offsets = compressed.structure_of(matrix)
     if not reads_nan:
-        offsets = broken_if(compressed.is_past_the_end(matrix).any(), offsets)
+        offsets = broken_if(compressed.has_index_past_the_end(matrix), offsets)
     return Structure(indices, offsets)
 
 

@@ -57,7 +57,7 @@ def _gather(zeros: Array, structure: Structure, values: Array | None, inner: Arr
         bags, length = indices.shape
         return _in_chunks(_sum_bags, bags, length * width, zeros, indices, values, inner)
     targets, sources = coordinates(structure)
-    args = zeros, _sources(targets, sources), targets, values.ravel(), inner
+    args = zeros, sources, targets, values.ravel(), inner
     is_short = not summation.may_drift(indices.shape[-1], zeros.dtype)
     return _in_chunks(functools.partial(_add_rows, is_short=is_short), indices.size, width, *args)
 
@@ -70,8 +70,7 @@ def _scatter(sums: Array, structure: Structure, values: Array | None, outer: Arr
         return summation.scatter_add(sums, ids.unwrapped(indices[:, 0]), outer)
     values = jnp.ones_like(indices, wide) if values is None else values
     add = _add_rows if sums.dtype == wide else _add_merged_rows
-    sources, targets = coordinates(structure)
-    args = sums, _sources(sources, sources), targets, values.ravel(), outer
+    args = sums, *coordinates(structure), values.ravel(), outer
     return _in_chunks(add, indices.size, outer.shape[1], *args)
 
 
@@ -111,8 +110,8 @@ def _sample(
 ) -> Array:
     def step(values: Array, entries: Array) -> Array:
         rows, columns = ids_at(outer_ids, entries), ids_at(inner_ids, entries)
-        left, right = _sources(rows, rows), _sources(rows, columns)
-        products = _read(outer, left, values.dtype) * _read(inner, right, values.dtype)
+        left = outer.at[rows].get(mode="clip").astype(values.dtype)
+        products = left * _read(inner, _sources(rows, columns), values.dtype)
         if summation.may_drift(inner.shape[1], values.dtype):
             # On a CPU, jax 0.10.2 fuses the bare product of one row into a sum that drifts.
             products = jnp.where(rows[:, None] == INT32_MAX, 0, products)
@@ -136,8 +135,8 @@ def _add_rows(
 
     def feed(add: summation.Add, state: Any, targets: Array, *operands: Array) -> Any:
         def step(state: Any, entries: Array) -> Any:
-            terms = _terms(entries, *operands, dtype=sums.dtype)
-            return add(state, ids_at(targets, entries), entries, terms)
+            rows = ids_at(targets, entries)
+            return add(state, rows, entries, _terms(entries, rows, *operands, dtype=sums.dtype))
 
         return for_each_chunk(step, state, targets.size, chunk)
 
@@ -157,7 +156,7 @@ def _add_merged_rows(
         rows = ids_at(targets, entries)
         is_last = rows != ids_at(targets, entries + 1)
         run = jnp.cumulative_sum(is_last, dtype=jnp.int32, include_initial=True)
-        terms = _terms(entries, sources, values, dense, wide)
+        terms = _terms(entries, rows, sources, values, dense, wide)
         totals = jnp.pad(unfinished[None], ((0, chunk), (0, 0)))
         if summation.may_drift(targets.size, wide):
             totals += summation.segment_sum(terms, run[:-1], chunk + 1)
@@ -172,14 +171,16 @@ def _add_merged_rows(
     return for_each_chunk(step, start, targets.size, chunk)[0].view(sums.dtype)
 
 
-def _terms(entries: Array, sources: Array, values: Array, dense: Array, dtype: Any) -> Array:
+def _terms(
+    entries: Array, targets: Array, sources: Array, values: Array, dense: Array, dtype: Any
+) -> Array:
     weights = values.at[entries].get(mode="clip").astype(dtype)
-    return weights[:, None] * _read(dense, sources.at[entries].get(mode="clip"), dtype)
+    return weights[:, None] * _read(dense, _sources(targets, ids_at(sources, entries)), dtype)
 
 
-def _sources(outer_ids: Array, ids: Array) -> Array:
+def _sources(targets: Array, ids: Array) -> Array:
     """`ids`, but -1 for padding and spare entries. Their NaN would stop `jax_debug_nans`."""
-    return jnp.where(outer_ids == INT32_MAX, -1, ids)
+    return jnp.where(targets == INT32_MAX, -1, ids)
 
 
 def _read(dense: Array, rows: Array, dtype: Any) -> Array:
