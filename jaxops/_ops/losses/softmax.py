@@ -47,11 +47,14 @@ def _softmax(x: Array, where: Array | None, *, axis: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _along_axis(x: Array, where: Array | None, axis: int) -> Array:
     x, wide = _masked(x, where, -np.inf), dtypes.accumulator(x.dtype)
-    # Masking the shift and the total keeps NaN out of a row that is all masked.
     shift = rowwise.largest(jnp.positive, x, axis=axis).astype(wide)
-    weights = jnp.exp(x.astype(wide) - _masked(shift, where, 0))
+    if where is not None:  # These two keep NaN out of a row that is all masked, and alter no other.
+        shift = jnp.maximum(shift, jnp.finfo(wide).min)
+    weights = jnp.exp(x.astype(wide) - shift)
     total = rowwise.total(jnp.positive, weights, axis=axis)
-    return (weights / _masked(total, where, 1)).astype(x.dtype)
+    if where is not None:
+        total += jnp.finfo(wide).tiny
+    return _masked(weights / total, where, 0).astype(x.dtype)
 
 
 @_along_axis.defjvp
