@@ -5,6 +5,7 @@ bad value would not show in the result. Traced values are made harmless, and rep
 `checkify`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -48,8 +49,8 @@ def known(value: Any) -> np.ndarray | None:
 
 def check_below(name: str, host: np.ndarray, limit: int) -> None:
     """Raise if any of these ids is past the end."""
-    if host.size and not jax.export.is_symbolic_dim(limit) and (highest := host.max()) >= limit:
-        raise ValueError(f"{name} must be less than {limit}, got {highest}")
+    if host.size and not jax.export.is_symbolic_dim(limit) and (top := host.max()) >= limit:
+        raise ValueError(f"{name} must be less than {limit}, got {top}")
 
 
 def reported(name: str, ids: Array, limit: int) -> Array:
@@ -101,6 +102,14 @@ def segments(offsets: Array, total: int) -> Array:
 def repaired(offsets: Array, total: int) -> Array:
     """Clamp the offsets to [0, total], and raise a decreasing one to the running maximum."""
     return lax.cummax(jnp.clip(offsets, 0, total))
+
+
+def highest(a: Array, b: Array) -> tuple[Array, Array]:
+    """The highest of each vector of ids, or -1.
+
+    On a CPU, XLA stores the input of one reduction, but fuses those of a pair: 4 times as fast.
+    """
+    return lax.reduce((a, b), (np.int32(-1),) * 2, functools.partial(jax.tree.map, lax.max), [0])
 
 
 def _narrow(ids: Array) -> Array:

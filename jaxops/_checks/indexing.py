@@ -7,15 +7,14 @@ report padding. `jax_debug_nans` stops at a constant NaN even if it is never sel
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._checks import dtypes
 
 Index = tuple[Array, ...]  # Integers of one shape, for each of an array's leading axes.
-
-_NAN_BITS = np.float32(np.nan).view(np.int32)
 
 
 def read(x: Array, index: Index, fill: Any = 0) -> Array:
@@ -47,9 +46,14 @@ def _clamped(x: Array, index: Index) -> tuple[Array, Index]:
 
 def replace_bad(bad: Array, x: Array) -> Array:
     """`x`, with NaN where `bad`. An integer gets its type's extreme, as in `jnp.take`."""
+    with jax.disable_jit(False):  # Or the constant would be a result, for `jax_debug_nans` to find.
+        return _replace_bad(bad, x)
+
+
+@jax.jit
+def _replace_bad(bad: Array, x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.floating):
-        nan = lax.bitcast_convert_type(jnp.where(bad, _NAN_BITS, np.int32(0)), jnp.float32)
-        return jnp.where(bad, nan.astype(x.dtype), x)
+        return jnp.where(bad, jnp.nan, x)
     lowest, highest = dtypes.extremes(x.dtype)
     return jnp.where(bad, lowest if lowest < 0 else highest, x)
 

@@ -250,3 +250,18 @@ def test_float16_streams_as_in_one_call_when_h_leaves_its_range(x, gain, impleme
     carry, first = run(xs[:, :1])
     assert first.item() in (0, np.inf)
     jax.tree.map(np.testing.assert_array_equal, run(xs)[0], run(xs[:, 1:], carry)[0])
+
+
+@pytest.mark.version_independent
+def test_the_peephole_gradient_of_a_long_sequence_does_not_drift(implementation):
+    """The forget gate is shut, so every step adds the same term to the output gate's peephole."""
+    zeros, bias = np.zeros((1, 4), np.float32), np.float32([0, -100, 1, 0])
+
+    def mean_gradient(steps):
+        def total(peephole):
+            weights, x = jaxops.LSTMWeights(zeros, zeros, bias, peephole), jnp.zeros((steps, 1))
+            return jaxops.lstm(weights, x, implementation=implementation)[1].sum()
+
+        return jax.jit(jax.grad(total))(np.zeros((3, 1), np.float32))[2] / steps
+
+    np.testing.assert_allclose(mean_gradient(300_000), mean_gradient(2), rtol=1e-4)

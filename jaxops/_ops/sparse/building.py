@@ -108,15 +108,17 @@ def _sort_triplets(
     outer, inner = (
         ids.reported("rows and cols", *pair) for pair in zip((outer, inner), sizes, strict=True)
     )
-    given, fits = (outer >= 0) & (inner >= 0), (outer < sizes[0]) & (inner < sizes[1])
-    real = given & fits
+    given = (outer >= 0) & (inner >= 0)
+    highest = ids.highest(jnp.where(given, outer, -1), jnp.where(given, inner, -1))
+    lost = (highest[0] >= sizes[0]) | (highest[1] >= sizes[1])
+    real = given & (outer < sizes[0]) & (inner < sizes[1])
     outer, inner, order = structure.sort(
         jnp.where(real, outer, INT32_MAX), jnp.where(real, inner, -1)
     )
     if data is not None:
         data = jnp.pad(jnp.where(real, data, data.dtype.type(0))[order], (0, spare))
     indices = jnp.pad(inner, (0, spare), constant_values=-1)
-    return marked((given & ~fits).any(), (data, indices, structure.count_offsets(outer, sizes[0])))
+    return marked(lost, (data, indices, structure.count_offsets(outer, sizes[0])))
 
 
 def marked(lost: Array, leaves: Leaves) -> Leaves:

@@ -1,13 +1,11 @@
 """The record behind `CSR` and `CSC`, and what the operations read from it."""
 
 import dataclasses
-import functools
 from typing import Any, ClassVar, Self, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxops._checks import dtypes, ids
@@ -104,9 +102,7 @@ def structure_of(matrix: Compressed) -> Structure:
 def has_index_past_the_end(matrix: Compressed) -> Array:
     """Whether an entry that is not spare has too high an index."""
     in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < matrix.indptr[-1]
-    # On a CPU, XLA stores the input of one reduction, but fuses those of a pair: 4 times as fast.
-    pair = jnp.where(in_use, matrix.indices, -1), matrix.indices
-    highest = lax.reduce(pair, (np.int32(-1),) * 2, functools.partial(jax.tree.map, lax.max), [0])
+    highest = ids.highest(jnp.where(in_use, matrix.indices, -1), matrix.indices)
     return jnp.minimum(*highest) >= _inner_size(matrix)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import dtypes, indexing
+from jaxops._checks import dtypes
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.derivatives import unchecked
 from jaxops._ops.sparse import summation
@@ -34,9 +34,12 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     return distinct, summation.scatter_add(sums, places, terms)
 
 
+@unchecked
 def gather(ids: Array, table: Array) -> Array:
     """`table[ids]`, with zeros for any id outside the table."""
-    return indexing.read(table, (ids,))
+    if table.shape[0] == 0:
+        return jnp.zeros_like(table, shape=(*ids.shape, *table.shape[1:]))
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 @unchecked
