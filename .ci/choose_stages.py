@@ -21,6 +21,7 @@ STAGES = [
     "avx512",
     "integration",
     "newest-jax",
+    "modes",
     "next-jax",
     "lowest",
     "gpu",
@@ -44,7 +45,7 @@ class Rule(NamedTuple):
 ALWAYS = "lint tests:tests/docs/test_manual.py"
 PACKAGE = "sdist types tests"
 GPU = "gpu gpu-oldest-jax"
-VERSIONS = "newest-jax next-jax lowest"
+VERSIONS = "newest-jax modes next-jax lowest"
 IMPORTERS = f"sanitize avx512 integration {VERSIONS} {GPU} no-compiler"  # Each imports the package.
 KERNEL = "sdist types tests:tests/test_package.py"
 KERNEL_USERS = f"tests integration newest-jax {GPU}"
@@ -77,6 +78,7 @@ RULES = [
     Rule("notebooks/*", "tests:tests/docs integration:tests/integration/test_notebooks.py", "gpu"),
     # Other tests import this one.
     Rule("tests/test_package.py", "tests:tests/test_package.py tests:tests/convert", "newest-jax"),
+    Rule("tests/modes/*", "modes", "next-jax"),
     Rule("tests/gpu/test_*", "gpu:{path}", f"integration {GPU}"),
     Rule("tests/gpu/*", "gpu", f"integration {GPU}"),
     Rule("tests/integration/test_notebooks.py", "integration:{path}", "gpu"),

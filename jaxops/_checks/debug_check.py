@@ -2,7 +2,7 @@
 
 JAX's own adds an effect to the caller's program. The effect takes a jitted step off the fast
 dispatch path, and `jax.export` cannot serialize it. `checkify` has no public way to add a rule, so
-this binds JAX's own primitive, with an error that is empty for everyone but `checkify`.
+each way of hiding the effect suits only some releases.
 """
 
 import dataclasses
@@ -10,28 +10,28 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.experimental import checkify
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import partial_eval
+from jax.interpreters import ad, mlir, partial_eval
+
+from jaxops._dispatch.primitives import register_batching
 
 
 def debug_checked(x: Array, valid: Array, message: str) -> Array:
     """Return the integers `x`. Under `checkify`, report the message unless all of `valid`.
 
-    Use the result: a derivative drops a check whose result is unused.
+    Use the result: a derivative may drop a check whose result is unused.
     """
+    if jax.__version_info__ < (0, 12, 2):
+        return _in_call_jaxpr(x, valid, message)
     leaves, tree = jax.tree.flatten(_EmptyError(valid.all(), message))
+    _jax_check_primitive().bind(*leaves, err_tree=tree, debug=True)
+    return x
 
-    def check(_: Array) -> bool:
-        _check_primitive().bind(*leaves, err_tree=tree, debug=True)
-        return False
 
-    # Before jax 0.12.2, the gradient of a scan loses whatever no result depends on. This loop of no
-    # steps ties the check to `x`, and XLA removes it.
-    return lax.while_loop(check, jnp.invert, x)
+# From jax 0.12.2: JAX's own primitive, with an error that is empty for all but `checkify`.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -59,7 +59,7 @@ class _EmptyError:
 
 
 @functools.cache
-def _check_primitive() -> Primitive:
+def _jax_check_primitive() -> Primitive:
     traced = jax.make_jaxpr(lambda valid: checkify.debug_check(valid, ""))(True)
     primitive = traced.jaxpr.eqns[-1].primitive
     # Never drop a check as dead code. An effect says the same of JAX's own checks.
@@ -68,5 +68,40 @@ def _check_primitive() -> Primitive:
 
 
 def _keep(*args: Any) -> tuple[list[bool], JaxprEqn]:
-    equation = args[-1]  # What comes before it differs between releases.
+    equation = args[-1]
     return [True] * len(equation.invars), equation
+
+
+# Before that, the gradient of a scan loses a check that has no result. But `checkify` opens any
+# parameter named `call_jaxpr`, so an identity can carry the check.
+
+
+def _in_call_jaxpr(x: Array, valid: Array, message: str) -> Array:
+    def check(x: Array, valid: Array) -> Array:
+        checkify.debug_check(valid.all(), message)
+        return x
+
+    return _check_p.bind(x, valid, call_jaxpr=jax.make_jaxpr(check)(x, valid), message=message)[0]
+
+
+class _CheckPrimitive(Primitive):
+    multiple_results = True
+
+    def bind(self, *args: Any, **params: Any) -> Any:
+        if "subfuns" in params:  # checkify has rewritten the check, and asks for it to be called.
+            return params["subfuns"][0].call_wrapped(*args)
+        return super().bind(*args, **params)
+
+
+_check_p = _CheckPrimitive("jaxops_debug_check")
+_check_p.def_impl(lambda x, valid, **_: [x])
+_check_p.def_abstract_eval(lambda x, valid, **_: [x])
+mlir.register_lowering(_check_p, lambda context, x, valid, **_: [x])
+# Integers have no derivative, but JAX may still carry a tangent of type float0 beside them.
+ad.primitive_jvps[_check_p] = lambda xs, tangents, **params: (
+    _check_p.bind(*xs, **params),
+    tangents[:1],
+)
+register_batching(
+    _check_p, lambda xs, axes, message, **_: ([_in_call_jaxpr(*xs, message)], axes[:1])
+)

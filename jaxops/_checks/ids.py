@@ -55,6 +55,9 @@ def check_below(name: str, host: np.ndarray, limit: int) -> None:
 
 def reported(name: str, ids: Array, limit: int) -> Array:
     """Return `ids`. Under `checkify`, report any id past the end."""
+    # Dead code, which only `checkify.index_checks` sees. A sharded `vmap` could not type it.
+    if limit != 0 and not jax.typeof(ids).sharding.mesh.explicit_axes:
+        lax.dynamic_index_in_dim(jnp.zeros(limit, bool), ids.max(initial=0))
     return debug_checked(ids, ids < limit, f"{name} must be less than {limit}")
 
 

@@ -50,7 +50,10 @@ def is_complex(cell: Any, *arrays: Any) -> bool:
 
 def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: RNNOptions) -> None:
     """Refuses what Flax's own loop would have to ignore."""
-    cause = f"needs an unmodified LSTM cell, but this {type(cell).__name__} runs in Flax's own loop"
+    cause = (
+        f"needs an unmodified LSTM cell, but this {type(cell).__name__} runs in Flax's own loop, "
+        "as any cell does with complex numbers, scanned parameters or an interceptor"
+    )
     if resets is not None:
         raise ValueError(f"resets {cause}")
     if options.implementation not in (None, "xla"):

@@ -236,6 +236,12 @@ def test_a_stored_zero_is_no_label():
     np.testing.assert_allclose(loss, [-2 * np.log(0.9)], rtol=1e-6)
 
 
+def test_a_sparse_label_of_nan_spoils_its_own_row():
+    labels = jaxops.CSR.fromdense([[1, np.nan], [1, 0]])
+    losses = jaxops.multi_label_cross_entropy([[0.9, 0.1]] * 2, labels)
+    np.testing.assert_allclose(losses, [np.nan, -2 * np.log(0.9)], rtol=1e-6)
+
+
 def test_labels_need_not_be_sharded_like_the_scores():
     explicit = (jax.sharding.AxisType.Explicit,)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("a",), axis_types=explicit)

@@ -63,3 +63,8 @@ def test_integers_become_floats_and_an_empty_axis_stays_empty():
     y, empty = quick_jit(lambda *xs: [*map(jaxops.softmax, xs)])(np.int32([3, 3]), normal(2, 0))
     np.testing.assert_array_equal(y, np.float32([0.5, 0.5]), strict=True)
     assert empty.shape == (2, 0)
+
+
+def test_a_mask_does_not_hide_that_every_kept_score_is_minus_infinity():
+    found = jaxops.softmax(np.float32([[-np.inf, 1]] * 2), where=[[True, False], [False, False]])
+    np.testing.assert_array_equal(found, [[np.nan, 0], [0, 0]])

@@ -134,8 +134,12 @@ def test_no_offset_or_index_goes_out_of_bounds(seed):
         [np.ones((rows, width), dtype) for rows in shape]
         for width, dtype in [(1, jnp.float32), (67, jnp.float32), (37, jnp.float16)]
     ]
-    repaired = np.maximum.accumulate(offsets.clip(0, capacity))
-    rows = np.searchsorted(repaired, np.arange(capacity), "right") - 1
+    offsets[:2] = 1, 0
+    spoiled = jax.tree.leaves(on_each((indices, offsets, values), pairs))
+    assert all(np.isnan(x).all() for x in spoiled)
+
+    offsets = np.pad(np.sort(offsets[1:].clip(0, capacity)), (1, 0))
+    rows = np.searchsorted(offsets, np.arange(capacity), "right") - 1
     real = (rows >= 0) & (rows < shape[0]) & (indices >= 0)
     reads = np.where(real, np.where(indices < shape[1], 1, np.nan), 0)
     gathered = np.bincount(rows[real], reads[real], shape[0])

@@ -78,6 +78,10 @@ def test_an_index_past_the_end_spoils_whatever_would_drop_it():
     assert not any(np.isnan(x).any() for x in run(np.array([0, 2, 3])))  # That entry is spare.
 
 
+def test_the_indices_of_such_a_matrix_read_nan_as_ids():
+    assert np.isnan(jaxops.embedding_bag(ONES, quick_jit(BUILDERS["integers"])(3).indices)).all()
+
+
 INTEGER_USES = [
     CSR.todense,
     CSR.sum,

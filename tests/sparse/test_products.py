@@ -185,6 +185,12 @@ def test_a_bad_index_is_reported_from_under_grad_and_vmap():
     assert checked(np.ones(2), np.array([[0, 1], [9, 9]]))[0].get() is None
     assert "indices must be less than 2" in checked(np.ones(2), np.array([[0, 2], [0, 0]]))[0].get()
 
+    def in_a_scan(x, batches):
+        return jax.lax.scan(lambda y, indices: (y * total(x, indices), None), 1.0, batches)[0]
+
+    error, _ = quick_jit(checkify.checkify(jax.grad(in_a_scan)))(np.ones(2), np.array([[0], [2]]))
+    assert "indices must be less than 2" in error.get()
+
 
 @pytest.mark.parametrize(
     ("call", "error", "message"),

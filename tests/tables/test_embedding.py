@@ -115,6 +115,9 @@ def test_ids_past_the_end_are_reported(call):
     checked = quick_jit(checkify.checkify(call))
     assert checked(table, np.array([1, -1]))[0].get() is None
     assert "ids must be less than 2" in checked(table, np.array([1, 2]))[0].get()
+    by_index = quick_jit(checkify.checkify(call, checkify.index_checks))
+    assert by_index(table, np.array([1, -1]))[0].get() is None
+    assert "index 2 is out of bounds" in by_index(table, np.array([1, 2]))[0].get()
     for host in [1, 2], np.array([1, 2**32 + 1]), [1, 2**70]:
         with pytest.raises(ValueError, match=f"ids must be less than 2, got {host[1]}"):
             call(table, host)
@@ -244,7 +247,7 @@ def test_a_16_bit_table_of_any_rank_is_updated_in_place(row):
     assert compiled.memory_analysis().temp_size_in_bytes < len(table)
     np.testing.assert_array_equal(compiled(table.astype(rows.dtype), ids, rows), table.at[7].add(2))
 
-    def transformed(implementation):
+    def transformed(implementation, ids):
         def add(table, rows):
             return jaxops.embedding_scatter_add(table, ids, rows, implementation=implementation)
 
@@ -253,7 +256,7 @@ def test_a_16_bit_table_of_any_rank_is_updated_in_place(row):
         mapped = jax.vmap(add, (None, 0))(args[0], jnp.stack([rows, 2 * rows]))
         return mapped, pullback(result), jax.linear_transpose(add, *args)(result)
 
-    ours, plain = (jax.jit(transformed, static_argnums=0)(name) for name in (None, "xla"))
+    ours, plain = (jax.jit(transformed, static_argnums=0)(name, ids) for name in (None, "xla"))
     jax.tree.map(np.testing.assert_array_equal, ours, plain)
     mapped = jax.jit(jax.vmap(jaxops.embedding_scatter_add, (None, 0, 0)))
     assert "stablehlo.while" not in mapped.lower(table.astype(rows.dtype), ids, rows).as_text()

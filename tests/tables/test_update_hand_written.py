@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from optax.projections import projection_l2_ball
 
 from jaxops import update_rows
 from tests.support.cases import assert_same
@@ -77,6 +78,8 @@ NOT_ROW_WISE = {
     "count": lambda g, _: g / jnp.ones_like(g).sum(),
     "softmax": lambda g, _: jax.nn.softmax(g, axis=0),
     "floor in a sum": lambda g, _: g / jnp.maximum(jnp.abs(g), 0.1).sum(),
+    "clip in a sum": lambda g, _: g / jnp.clip(g * g, min=0.5).sum(),
+    "count above a floor": lambda g, _: g / jnp.sum(g > -0.5),
     "fixed noise": lambda g, _: g * jax.random.bernoulli(jax.random.key(0), 0.5, g.shape),
     "callback": lambda g, _: jax.pure_callback(np.flipud, g, g),
     "in jit": lambda g, _: jax.jit(jnp.flipud)(g),
@@ -108,6 +111,36 @@ def test_row_wise_functions_equal_the_dense_step_in_the_named_rows(implementatio
 def test_it_is_refused(name):
     with pytest.raises(ValueError, match="tx must not depend on the number of rows or on a row's"):
         jax.eval_shape(lambda x: step(optax.stateless(NOT_ROW_WISE[name]), x), TABLE)
+
+
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (optax.stateless(lambda g, p: projection_l2_ball(p + g, 5.0) - p), "table's weights"),
+        (optax.stateless(lambda g, p: g / jnp.abs(p).max()), "table's weights"),
+        (optax.adamw(0.1, mask=lambda p: p.shape != TABLE.shape), "other steps"),
+        (optax.stateless(lambda g, _: g * (0.1 if g.shape[0] == 7 else 1.0)), "other steps"),
+    ],
+)
+def test_what_needs_the_whole_table_is_refused(tx, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda x: step(tx, x), TABLE)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        optax.novograd(0.1),
+        optax.conditionally_mask(optax.adagrad(0.1), lambda count: count % 2 == 0),
+        optax.chain(
+            optax.adam(0.1), optax.stateless(lambda g, _: g / jnp.where(unit(g).sum() == 0, 1, 2))
+        ),
+    ],
+)
+def test_another_test_of_equality_is_not_taken_for_the_first_step(first):
+    tx = optax.chain(first, optax.clip_by_global_norm(0.01), optax.adam(0.1))
+    dense = dense_gradient(TABLE, IDS, GRADS)
+    assert_same(step(tx, TABLE), lazy_step(tx, TABLE, tx.init(TABLE), *dense))
 
 
 @pytest.mark.parametrize("flag", sorted({"jax_custom_jvp3", "jax_remat3"} & {*jax.config.values}))

@@ -52,6 +52,7 @@ REFUSED = {
     "total over the table": """
         dadapt_adamw dog dowg mechanize momo momo_adam prodigy scale_by_distance_over_gradients
     """,
+    "total over the table's weights": "scale_by_param_block_norm",
     "one copy of the table": "sam schedule_free schedule_free_adamw schedule_free_sgd",
     "first step only": "acprop adan scale_by_acprop scale_by_adan",
     "one array": "lookahead",
@@ -85,7 +86,6 @@ OPTIMIZERS = {
 IN_CHAINS = [
     "add_decayed_weights centralize clip clip_by_global_norm add_noise ema identity sgd",
     "masked snapshot zero_nans",
-    "normalize normalize_by_update_norm scale_by_param_block_norm scale conditionally_mask",
 ]
 WRAPPERS = """
     apply_if_finite flatten multi_transform partition selective_transform split_real_and_imaginary
@@ -110,6 +110,11 @@ OTHERS = {
             ("decayed", optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, 400))),
             ("rate", optax.inject_hyperparams(optax.sgd)(0.1)),
         )
+    ),
+    "normalize normalize_by_update_norm scale conditionally_mask": lambda: optax.chain(
+        *map(build, ["normalize", "normalize_by_update_norm"]),
+        optax.scale(5.0),
+        build("conditionally_mask"),
     ),
     "reduce_on_plateau": lambda: optax.chain(SGD, contrib.reduce_on_plateau(accumulation_size=9)),
     "conditionally_transform freeze keep_params_nonnegative set_to_zero": lambda: optax.chain(

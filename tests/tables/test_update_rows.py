@@ -24,10 +24,11 @@ CLIP, SCHEDULE = optax.clip_by_global_norm(0.7), optax.linear_schedule(0.3, 0.1,
 def check_steps(tx, expected_step, table=TABLE, implementation=None, **extra_args):
     options = {"extra_args": extra_args, "implementation": implementation}
     expected_step = jax.jit(functools.partial(expected_step, tx, **extra_args))
+    step = jax.jit(functools.partial(update_rows, tx, **options))  # An id is past the end.
     actual = expected = table, jax.jit(tx.init)(table)
     for seed in range(3):
         ids, row_grads = batch(table, seed=seed)
-        actual = update_rows(tx, *actual, jnp.asarray(ids), row_grads, **options)
+        actual = step(*actual, ids, row_grads)
         expected = expected_step(*expected, *dense_gradient(table, ids, row_grads))
     assert_same(actual, expected)
 
@@ -175,7 +176,7 @@ def test_export(shapes):
 
 def test_checkify_reports_an_id_past_the_end():
     step = functools.partial(update_rows, SGD, TABLE, SGD.init(TABLE))
-    error, _ = checkify.checkify(step)(jnp.array([13]), TABLE[:1])
+    error, _ = jax.jit(checkify.checkify(step))(jnp.array([13]), TABLE[:1])
     assert "ids must be less than 13" in error.get()
 
 

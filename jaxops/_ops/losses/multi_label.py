@@ -38,16 +38,15 @@ def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -
 
 
 @jax.jit
-def _multi_label(probs: Array, positive: Array | CSR | CSC) -> Array:
+def _multi_label(probs: Array, labels: Array | CSR | CSC) -> Array:
     dtype = jnp.result_type(probs, float)
     probs = record_no_kernel("multi_label_cross_entropy", probs).astype(dtype)
-    lost = None
-    if isinstance(positive, CSR | CSC):
-        lost = auto_sharded(compressed.loses_entries)(positive)
-        positive = positive.todense().astype(bool)
     axes = range(probs.ndim)
-    losses = _from_flags(*shard_alike((probs, axes), (positive, axes))).astype(dtype)
-    return losses if lost is None else indexing.spoil(lost, losses)
+    if not isinstance(labels, CSR | CSC):
+        return _from_flags(*shard_alike((probs, axes), (labels, axes))).astype(dtype)
+    probs, dense = shard_alike((probs, axes), (labels.todense(), axes))
+    bad = auto_sharded(compressed.loses_entries)(labels) | jnp.isnan(dense).any(-1)
+    return indexing.spoil(bad, _from_flags(probs, dense.astype(bool)).astype(dtype))
 
 
 def _likelihood(probs: Array, positive: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check, dtypes, indexing
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._ops.reduce import rowwise
 
@@ -48,13 +48,13 @@ def _softmax(x: Array, where: Array | None, *, axis: int) -> Array:
 def _along_axis(x: Array, where: Array | None, axis: int) -> Array:
     x, wide = _masked(x, where, -np.inf), dtypes.accumulator(x.dtype)
     shift = rowwise.largest(jnp.positive, x, axis=axis).astype(wide)
-    if where is not None:  # These two keep NaN out of a row that is all masked, and alter no other.
-        shift = jnp.maximum(shift, jnp.finfo(wide).min)
-    weights = jnp.exp(x.astype(wide) - shift)
-    total = rowwise.total(jnp.positive, weights, axis=axis)
-    if where is not None:
-        total += jnp.finfo(wide).tiny
-    return _masked(weights / total, where, 0).astype(x.dtype)
+    if where is None:
+        weights = jnp.exp(x.astype(wide) - shift)
+        return (weights / rowwise.total(jnp.positive, weights, axis=axis)).astype(x.dtype)
+    # The two bounds keep NaN out of a row that is all masked, for `jax_debug_nans`.
+    weights = jnp.exp(x.astype(wide) - jnp.maximum(shift, jnp.finfo(wide).min))
+    y = weights / (rowwise.total(jnp.positive, weights, axis=axis) + jnp.finfo(wide).tiny)
+    return indexing.replace_bad(where & (shift == -np.inf), _masked(y, where, 0)).astype(x.dtype)
 
 
 @_along_axis.defjvp

@@ -62,7 +62,8 @@ def checked_dense(dense: Any) -> tuple[Array]:
 
 def checked_leaves(data: Any, indices: Any, indptr: Any, sizes: tuple[int, int]) -> Leaves:
     """A caller's own arrays. Spare entries may hold any index."""
-    host_indices, host_indptr = ids.known(indices), ids.known(indptr)
+    host_indptr = ids.known(indptr)
+    host_indices = check.host_integers(indices) if host_indptr is None else ids.known(indices)
     indices = check.ranked("indices", ids.checked("indices", indices, None), ("capacity",))
     check.within_int32("the number of entries", indices.size)
     indptr = ids.offsets("indptr", indptr, indices.size)
@@ -70,8 +71,9 @@ def checked_leaves(data: Any, indices: Any, indptr: Any, sizes: tuple[int, int])
     indptr = check.shaped("indptr", indptr, (sizes[0] + 1,), meaning)
     if host_indptr is not None and host_indptr[0] != 0:
         raise ValueError(f"indptr must start at 0, got {host_indptr[0]}")
-    if host_indices is not None and host_indptr is not None:
-        ids.check_below("indices", host_indices[: host_indptr[-1]], sizes[1])
+    if host_indices is not None:
+        in_use = None if host_indptr is None else host_indptr[-1]
+        ids.check_below("indices", host_indices[:in_use], sizes[1])
     return _checked_data(data, indices, "like indices"), indices, indptr
 
 
@@ -122,11 +124,11 @@ def _sort_triplets(
 
 
 def marked(lost: Array, leaves: Leaves) -> Leaves:
-    """If an entry was lost, leave a sign of it that needs no float, and that every use reads."""
+    """If an entry was lost, show it in each array. The offsets are what every use reads."""
     data, indices, indptr = leaves
     if data is not None and jnp.issubdtype(data.dtype, jnp.floating):
         data = indexing.spoil(lost, data)
-    return data, indices, structure.broken_if(lost, indptr)
+    return data, jnp.where(lost, INT32_MAX, indices), structure.broken_if(lost, indptr)
 
 
 def from_dense(dense: Any, capacity: Any) -> Leaves:

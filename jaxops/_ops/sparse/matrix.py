@@ -48,8 +48,8 @@ class _Matrix(Compressed):
     def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
         """The nonzero elements of a matrix, NaN included.
 
-        Under `jit`, `capacity` is required. If it then proves too small, every float that is
-        computed from the matrix is NaN.
+        Under `jit`, `capacity` is required. If it then proves too small, every floating result
+        of an operation on the matrix is NaN.
         """
         (x,) = building.checked_arrays(building.checked_dense, dense)
         shape = building.checked_shape(x.shape)

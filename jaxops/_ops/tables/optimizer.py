@@ -4,19 +4,30 @@ It is traced for a table with symbolic sizes, so that a width is never mistaken 
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.errors import InconclusiveDimensionOperation
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from jaxops._checks import dtypes
 from jaxops._dispatch import user_functions
 from jaxops._ops.tables import row_flow
-from jaxops._ops.tables.row_flow import EXTREME, GRADIENT, PARTIAL, ROW_STATE, TABLE, Value
+from jaxops._ops.tables.row_flow import (
+    EXTREME,
+    GRADIENT,
+    PARTIAL,
+    ROW_STATE,
+    TABLE,
+    TABLE_SIZE,
+    UNSCALED,
+    Value,
+)
 
 _TRY = "Try sgd, adagrad, adam or rmsprop, or train this table with a dense optimizer."
 # The state of `optax.MultiSteps` and `optax.apply_every`, which looks row-wise by its shape.
@@ -113,7 +124,7 @@ def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any)
     state = jax.eval_shape(tx.init, rows)
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(state)]
     by_row = [has_rows(leaf) for leaf in jax.tree.leaves(layout)]
-    weights = Value(frozenset({TABLE}), idle_zero=True)
+    weights = Value(frozenset({TABLE, UNSCALED}), idle_zero=True)
     first = _follow(tx.init, [rows], [weights])
 
     inputs = [
@@ -143,7 +154,37 @@ def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any)
                 f"tx must not learn from a total over the table, but {name} keeps one for later "
                 f"steps, and each step sees other rows. {_TRY}"
             )
+    _check_ignores_height(tx, table, extra_args)
+    if TABLE_SIZE in updates.sources:
+        raise ValueError(
+            "tx must not use a total over the table's weights, such as their norm, since each step "
+            f"sees only some rows. Take it within each row instead. {_TRY}"
+        )
     return any(EXTREME in x.sources for x in (updates, *last))
+
+
+def _check_ignores_height(tx: Transformation, table: Array, extra_args: Any) -> None:
+    """A mask or a label may test `p.shape == ...`, which is silently False for a symbolic size."""
+
+    def steps(jaxpr: Jaxpr) -> Iterator[Any]:
+        for equation in jaxpr.eqns:
+            numbers = [np.asarray(x.val) for x in equation.invars if isinstance(x, Literal)]
+            yield equation.primitive.name, [x.tobytes() for x in numbers if x.dtype.kind == "f"]
+            for inner in jaxprs_in_params(equation.params):
+                yield from steps(inner)
+
+    def traced(rows: int) -> list[Any]:
+        like = jax.ShapeDtypeStruct((rows, *table.shape[1:]), dtypes.accumulator(table.dtype))
+        return list(
+            steps(jax.make_jaxpr(functools.partial(_first_step, tx))(like, extra_args).jaxpr)
+        )
+
+    rows = table.shape[0]  # JAX itself traces other steps for an axis of 0 or 1.
+    if not jax.export.is_symbolic_dim(rows) and rows > 1 and traced(rows) != traced(rows + 1):
+        raise ValueError(
+            "tx must not depend on the number of rows, but it takes other steps for one row more. "
+            "Pass the transformation that a mask or a label would pick for this table."
+        )
 
 
 def _follow(function: Callable[..., Any], args: list[Any], inputs: list[Value]) -> list[Value]:

@@ -18,8 +18,11 @@ GRADIENT, TABLE, ROW_STATE = "gradient", "table", "row state"
 # Sources that arise on the way.
 PARTIAL = "a reduction of the table or its state, which misses the rows that are not named"
 EXTREME = "a reduction that one idle row may change, and further ones do not"
-_ONE_STEP = "a test of equality that all the rows share, such as count == 0"
-_STARTED = "row state that is replaced on such a step"
+TABLE_SIZE = "a reduction of the weights themselves, other than in a trust ratio"
+UNSCALED = "the weights, not yet multiplied by anything else"
+_ONE_STEP = "a test of equality on a counter, such as count == 0"
+_PERIODIC = "a remainder, which takes each value again and again"
+_STARTED = "row state that is replaced on one step"
 
 
 class Value(NamedTuple):
@@ -27,6 +30,7 @@ class Value(NamedTuple):
 
     sources: frozenset[str] = frozenset()
     idle_zero: bool = False
+    constant: Any = None  # The number in every element, if it is known.
 
 
 class NotRowWiseError(Exception):
@@ -48,7 +52,7 @@ _ZERO_IF_ALL = _names("""
 """)
 _ZERO_IF_ANY = _names("and clamp dot_general max min mul select_n")
 _ZERO_IF_FIRST = _names("""
-    atan2 div dynamic_slice gt integer_pow pow reduce_and reduce_prod rem shift_left
+    atan2 div dynamic_slice integer_pow pow reduce_and reduce_prod rem shift_left
     shift_right_arithmetic shift_right_logical top_k
 """)
 _NEVER_ZERO = _names("""
@@ -56,7 +60,7 @@ _NEVER_ZERO = _names("""
     igammac is_finite le le_to lgamma log logistic lt_to nextafter not population_count
     random_bits random_fold_in random_split random_unwrap random_wrap reduce_xor rsqrt
 """)
-_APART = _ZERO_IF_ALL | _ZERO_IF_ANY | _ZERO_IF_FIRST | _NEVER_ZERO
+_APART = _ZERO_IF_ALL | _ZERO_IF_ANY | _ZERO_IF_FIRST | _NEVER_ZERO | {"gt"}
 
 # These keep the rows apart unless the rows lie along the axes that this gives for their parameters.
 _ALONG: dict[str, Callable[[dict[str, Any]], Sequence[int]]] = {
@@ -73,6 +77,7 @@ _ALONG: dict[str, Callable[[dict[str, Any]], Sequence[int]]] = {
     "rev": lambda p: p["dimensions"],
 }
 
+_COPIES = _names("broadcast_in_dim convert_element_type")
 _RANDOM = _names("random_bits random_split")
 _MAKE_ROWS = _names("broadcast_in_dim iota tile") | _RANDOM
 _SUMS = _names("dot_general reduce_sum")
@@ -88,7 +93,7 @@ def follow(jaxpr: Jaxpr, inputs: Sequence[Value], consts: Sequence[Value] = ()) 
 
     def read(atom: Any) -> Value:
         if isinstance(atom, Literal):
-            return Value(idle_zero=not np.any(atom.val))
+            return Value(idle_zero=not np.any(atom.val), constant=np.asarray(atom.val))
         return values.get(atom, Value())
 
     for equation in jaxpr.eqns:
@@ -123,13 +128,12 @@ def _results(equation: JaxprEqn, operands: list[Value]) -> list[Value]:
 
 
 def _result(equation: JaxprEqn, operands: list[Value]) -> Value:
-    name, sources = equation.primitive.name, _sources(*operands)
+    name = equation.primitive.name
     if name == "dim_as_value" and _counts_rows(equation.params["dim"]):
         raise NotRowWiseError("uses the number of rows, as a mean over the table does")
-    if name == "mul" and any(isinstance(x, Literal) and not np.any(x.val) for x in equation.invars):
-        sources = frozenset()  # `0 * table` is no copy of it.
     before, after = _row_sizes(equation.invars), _row_sizes(equation.outvars)
-    idle_zero = _is_idle_zero(equation, [operand.idle_zero for operand in operands])
+    sources = _passed_on(equation, operands)
+    idle_zero = _is_idle_zero(equation, operands)
 
     if any(before) and not any(after) and name in _SUMS | _EXTREMES:
         if name in _SUMS and not idle_zero:
@@ -138,19 +142,39 @@ def _result(equation: JaxprEqn, operands: list[Value]) -> Value:
             sources |= {EXTREME}
         # `apply_if_finite` rightly asks only about the rows that it is given.
         if sources & {TABLE, ROW_STATE} and name not in ("reduce_and", "reduce_or"):
-            sources |= {PARTIAL}
+            sources |= {PARTIAL, TABLE_SIZE} if UNSCALED in sources else {PARTIAL}
         return Value(sources)
     if any(before + after) and not _keeps_rows_apart(equation, before, after):
         raise NotRowWiseError(f"applies `{name}` to the rows in a way not known to be row-wise")
     if any(after) and name in _RANDOM and not sources:
         raise NotRowWiseError("draws the same random numbers at each step, by a row's place")
-    if name == "eq" and not any(after):
-        sources |= {_ONE_STEP}
-    if name == "select_n" and _ONE_STEP in operands[0].sources and ROW_STATE in sources:
-        sources |= {_STARTED}
-    if name == "div" and _STARTED in operands[1].sources:  # As in ACProp and Adan.
+    if name == "div" and before[1] and _STARTED in operands[1].sources:  # As in ACProp and Adan.
         raise NotRowWiseError("starts a divisor on the first step only, and most rows start later")
-    return Value(sources, idle_zero)
+    return Value(sources, idle_zero, operands[0].constant if name in _COPIES else None)
+
+
+def _passed_on(equation: JaxprEqn, operands: list[Value]) -> frozenset[str]:
+    """The operands' sources, less those that this primitive ends, and with those that it starts."""
+    name, sources = equation.primitive.name, _sources(*operands)
+    if name not in _COPIES:
+        sources -= {_ONE_STEP}
+    has_rows = any(_row_sizes(equation.outvars))
+    match name, [operand.sources for operand in operands]:
+        case "mul", _ if any(x.constant is not None and not x.constant.any() for x in operands):
+            return frozenset()  # `0 * table` is no copy of it.
+        case "mul", [left, right] if UNSCALED not in left & right:
+            return sources - {UNSCALED}
+        case "div", [_, divisor] if not has_rows and GRADIENT in divisor:
+            # LAMB's ratio of two norms is about the same over any rows.
+            return sources if TABLE_SIZE in divisor else sources - {TABLE_SIZE, UNSCALED}
+        case "rem", _:
+            return sources | {_PERIODIC}
+        case "eq", _ if not has_rows:
+            is_counter = equation.invars[0].aval.dtype.kind in "iu" and _PERIODIC not in sources
+            return sources - {TABLE_SIZE, UNSCALED} | ({_ONE_STEP} if is_counter else set())
+        case "select_n", [test, *_] if has_rows and _ONE_STEP in test and ROW_STATE in sources:
+            return sources | {_STARTED}
+    return sources
 
 
 def _keeps_rows_apart(equation: JaxprEqn, before: list[Any], after: list[Any]) -> bool:
@@ -172,11 +196,13 @@ def _keeps_rows_apart(equation: JaxprEqn, before: list[Any], after: list[Any]) -
     return name in _APART
 
 
-def _is_idle_zero(equation: JaxprEqn, zeros: list[bool]) -> bool:
-    name = equation.primitive.name
-    numbers = [np.asarray(atom.val) for atom in equation.invars if isinstance(atom, Literal)]
+def _is_idle_zero(equation: JaxprEqn, operands: list[Value]) -> bool:
+    name, zeros = equation.primitive.name, [operand.idle_zero for operand in operands]
+    numbers = [operand.constant for operand in operands if operand.constant is not None]
     if name in ("max", "min"):  # Bounds are taken to hold zero, as a clip's do, unless they show.
-        return any(zeros) and not any(x > 0 if name == "max" else x < 0 for x in numbers)
+        return any(zeros) and not any(np.any(x > 0 if name == "max" else x < 0) for x in numbers)
+    if name == "gt":
+        return zeros[0] and not any(np.any(x < 0) for x in numbers)
     if name == "select_n":
         return any(zeros[1:])
     if name == "integer_pow":

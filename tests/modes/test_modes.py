@@ -22,6 +22,7 @@ from tests.support.every_op import (
     on_one_device,
     with_gradients,
 )
+from tests.support.meshes import MESH_TYPES, make_mesh
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
 
@@ -93,6 +94,23 @@ def test_checkify_finds_nothing_in_the_paths_for_long_sums():
     with configured({"jax_debug_nans": True}):
         error, _ = jax.jit(checkify.checkify(with_gradients(run), checkify.all_checks))(args)
     assert error.get() is None
+
+
+@pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
+def test_checkify_on_a_mesh(kind):
+    names = (
+        "cross_entropy",
+        "cross_entropy_with_logits",
+        "embedding_bag",
+        "embedding_lookup",
+        "lstm",
+    )
+    run = jax.jit(checkify.checkify(call_all))
+    with jax.set_mesh(make_mesh(kind, a=4)):
+        args = {n: (*jax.device_put(CALLS[n].batched, jax.P("a")), *CALLS[n].shared) for n in names}
+        assert run(args)[0].get() is None
+        args["embedding_lookup"] = args["embedding_lookup"][0] + 1, TABLE
+        assert "ids must be less than 10" in run(args)[0].get()
 
 
 def test_the_checks_give_a_step_no_effect():
