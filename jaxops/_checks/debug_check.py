@@ -103,5 +103,5 @@ ad.primitive_jvps[_check_p] = lambda xs, tangents, **params: (
     tangents[:1],
 )
 register_batching(
-    _check_p, lambda xs, axes, message, **_: ([_in_call_jaxpr(*xs, message)], axes[:1])
+    _check_p, lambda xs, axes, message, **_: ([_in_call_jaxpr(xs[0], xs[1], message)], axes[:1])
 )

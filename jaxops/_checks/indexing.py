@@ -31,9 +31,8 @@ def add(x: Array, index: Index, values: Array) -> Array:
     if 0 in x.shape[: len(index)]:
         return x
     inside, index = _clamped(x, index)
-    values = jnp.where(
-        inside, values, np.array(-0.0).astype(values.dtype)
-    )  # 0.0 would turn -0.0 to 0.0.
+    nothing = np.array(-0.0).astype(values.dtype)  # Adding 0.0 would turn -0.0 into 0.0.
+    values = jnp.where(inside, values, nothing)
     return x.at[index].add(values, mode="drop", wrap_negative_indices=False)
 
 

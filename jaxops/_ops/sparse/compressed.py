@@ -94,9 +94,8 @@ def structure_of(matrix: Compressed) -> Structure:
     message = f"indptr must ascend from 0 to at most {matrix.capacity}"
     indptr = debug_checked(matrix.indptr, ~is_broken(matrix.indptr, matrix.capacity), message)
     message = f"indices must be less than {_inner_size(matrix)}"
-    return Structure(
-        debug_checked(matrix.indices, ~has_index_past_the_end(matrix), message), indptr
-    )
+    indices = debug_checked(matrix.indices, ~has_index_past_the_end(matrix), message)
+    return Structure(indices, indptr)
 
 
 def has_index_past_the_end(matrix: Compressed) -> Array:

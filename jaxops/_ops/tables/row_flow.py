@@ -170,7 +170,8 @@ def _passed_on(equation: JaxprEqn, operands: list[Value]) -> frozenset[str]:
         case "rem", _:
             return sources | {_PERIODIC}
         case "eq", _ if not has_rows:
-            is_counter = equation.invars[0].aval.dtype.kind in "iu" and _PERIODIC not in sources
+            compared: Any = equation.invars[0].aval
+            is_counter = compared.dtype.kind in "iu" and _PERIODIC not in sources
             return sources - {TABLE_SIZE, UNSCALED} | ({_ONE_STEP} if is_counter else set())
         case "select_n", [test, *_] if has_rows and _ONE_STEP in test and ROW_STATE in sources:
             return sources | {_STARTED}
