@@ -25,7 +25,8 @@ LAYERS = [
     ("jaxops._flax", "jaxops.convert"),
     ("jaxops",),
     ("jaxops._ops",),
-    ("jaxops._dispatch", "jaxops._checks", "jaxops._display"),
+    ("jaxops._checks",),
+    ("jaxops._dispatch", "jaxops._display"),
     ("jaxops._simd", "pallas_kernels"),
 ]
 DEPTH = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
