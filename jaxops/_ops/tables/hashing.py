@@ -3,6 +3,7 @@
 Stored tables depend on every bit of the result, so it must never change. docs/tables.md defines it.
 """
 
+import math
 import numbers
 import zlib
 from typing import Any
@@ -79,7 +80,7 @@ def _keys(values: np.ndarray) -> np.ndarray:
 
 def _is_missing(item: Any) -> bool:
     """pandas and Arrow hand over a null as None, NaN or `pandas.NA`."""
-    is_nan = isinstance(item, float | np.floating) and np.isnan(item)
+    is_nan = isinstance(item, float | np.floating) and math.isnan(item)
     return item is None or is_nan or type(item).__name__ == "NAType"
 
 
