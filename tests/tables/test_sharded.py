@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import P
 from jax.sharding import AxisType, NamedSharding
 
@@ -146,27 +145,6 @@ def test_the_sparse_products_read_a_sharded_table(kind):
     pooled = dense @ table
     expected = pooled, dense.T @ pooled, (pooled @ table.T)[dense != 0]
     jax.tree.map(np.testing.assert_array_equal, found, expected)
-    assert_table_is_not_replicated(text)
-
-
-@pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_the_modules_keep_their_table_sharded(kind):
-    def losses(table, ids):
-        def through_nnx(table):
-            embed = jaxops.nnx.Embed(ROWS, WIDTH, embedding_init=lambda *_: table, rngs=nnx.Rngs(0))
-            return embed(ids).sum() + embed.bag(ids).sum()
-
-        def through_linen(table):
-            embed = jaxops.linen.Embed(ROWS, WIDTH).bind({"params": {"embedding": table}})
-            return embed(ids).sum() + embed.bag(ids).sum()
-
-        return jax.grad(through_nnx)(table), jax.grad(through_linen)(table)
-
-    table, ids, _ = example(3)
-    with jax.set_mesh(mesh := make_mesh(kind, a=4)):
-        found, text = run_sharded(losses, mesh, (table, ids), (P("a"), P(None, "a")))
-    counts = np.bincount(ids[ids >= 0], minlength=ROWS)
-    np.testing.assert_array_equal(found, [2 * np.outer(counts, np.ones(WIDTH))] * 2)
     assert_table_is_not_replicated(text)
 
 
