@@ -45,7 +45,7 @@ def structures(capacity, rows, columns):
 
     yield draw("Zipf", capacity, columns), offsets("uniform", capacity)
     yield draw("one", capacity, columns), offsets("one", capacity)
-    yield draw("hostile", capacity, columns), offsets("Zipf", capacity - 9) + 4
+    yield draw("hostile", capacity, columns), offsets("Zipf", capacity - 9)
     decreasing = offsets("uniform", capacity)
     decreasing[::3] = draw("uniform", len(decreasing[::3]), capacity // 2) - 9
     decreasing[[0, rows // 2, -2]] = INT32.min, INT32.min, INT32.max
@@ -55,6 +55,10 @@ def structures(capacity, rows, columns):
 def rows_of(offsets, capacity):
     repaired = np.maximum.accumulate(offsets.clip(0, capacity))
     return np.searchsorted(repaired, np.arange(capacity), "right") - 1
+
+
+def nan_if_broken(offsets, expected):
+    return expected if offsets[0] == 0 else [np.full_like(x, np.nan) for x in expected]
 
 
 def products(rows, indices, values, outer, inner):
@@ -113,7 +117,8 @@ def test_a_product_and_its_gradients(kernel, capacity, rows, columns, width, dty
         at = rows_of(offsets, capacity)
         ignored = (indices < 0) | (at < 0) | (at == rows)
         values = np.where(ignored, np.nan, integers("float32", capacity)).astype(dense[0].dtype)
-        assert_exact(run(indices, offsets, values, *dense), products(at, indices, values, *dense))
+        expected = nan_if_broken(offsets, products(at, indices, values, *dense))
+        assert_exact(run(indices, offsets, values, *dense), expected)
 
 
 def test_the_long_runs_and_slices_of_a_large_problem_in_strict_64_bit_mode(kernel, monkeypatch):
@@ -132,7 +137,7 @@ def test_a_vector_gives_each_thread_a_run_of_its_own(kernel):
     dense = integers("float32", 40, 1), integers("float32", 30, 1)
     for indices, offsets in structures(1100, 40, 30):
         expected = products(rows_of(offsets, 1100), indices, np.ones(1100), *dense)
-        assert_exact(run(indices, offsets, *dense), expected[:2])
+        assert_exact(run(indices, offsets, *dense), nan_if_broken(offsets, expected[:2]))
 
 
 def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
@@ -145,6 +150,8 @@ def test_a_transposed_pattern_and_a_sample_of_mixed_types(kernel):
         sampled = jaxops.sampled_matmul(inner, outer.T, pattern, implementation=kernel)
         return sampled.data, jaxops.sparse_matmul(pattern, outer, implementation=kernel)
 
+    assert np.isnan(run(indices, offsets)[1]).all()  # It would drop the indices past the end.
+    indices[indices >= 7] = -1
     expected = products(rows_of(offsets, 90), indices, np.ones(90), outer, inner)
     assert_exact(run(indices, offsets), expected[1:])
 
@@ -202,10 +209,11 @@ if ON_GPU:
 def test_a_scatter_add_rounds_each_row_once(kernel, count, size, width, dtype):
     table, rows = 64 * integers(dtype, size, width), abs(integers(dtype, count, width))
     table = table.astype(rows.dtype)
+    add = jax.jit(functools.partial(jaxops.embedding_scatter_add, implementation=kernel))
     for kind in "Zipf", "one", "hostile":
         ids = draw(kind, count, size)
         *_, added = products(np.arange(count), ids, np.ones(count), rows, table)
-        found = jaxops.embedding_scatter_add(table, jnp.array(ids), rows, implementation=kernel)
+        found = add(table, ids, rows)
         assert_exact(found, table.astype(float) + added)
 
 
