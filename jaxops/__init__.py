@@ -17,6 +17,7 @@ from jaxops._ops.losses.sequence_softmax import sequence_softmax
 from jaxops._ops.losses.softmax import softmax
 from jaxops._ops.recurrent.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
 from jaxops._ops.recurrent.lstm import lstm, lstm_cell
+from jaxops._ops.recurrent.recurrent import recurrent
 from jaxops._ops.recurrent.stack import stacked_lstm
 from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
 from jaxops._ops.reduce.mapping import aggregate, apply
@@ -79,6 +80,7 @@ __all__ = [
     "lstm_zero_carry",
     "multi_label_cross_entropy",
     "prelu",
+    "recurrent",
     "reduce_max",
     "reduce_min",
     "reduce_sum",

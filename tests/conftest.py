@@ -2,10 +2,8 @@
 
 import contextlib
 import gc
-import importlib.util
 import os
 import re
-import sys
 import types
 import warnings
 
@@ -15,7 +13,6 @@ os.environ.setdefault("PJRT_NPROC", "48")
 
 import hypothesis
 import jax
-import jaxtyping
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)  # For the sharding tests. A GPU stays the default.
@@ -31,13 +28,6 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# Enforce the annotated shapes, here only. The public functions make checks of their own.
-# From Python 3.15 the hook in jaxtyping 0.3.11 breaks the import, and the GPU report runs some of
-# these tests on machines that have no beartype.
-if sys.version_info < (3, 15) and importlib.util.find_spec("beartype"):
-    jaxtyping.install_import_hook(
-        ["jaxops._ops.recurrent.reference", "jaxops._ops.recurrent.xla"], "beartype.beartype"
-    )
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -28,6 +28,7 @@ LAYERS = [
     ("jaxops._checks",),
     ("jaxops._dispatch", "jaxops._display"),
     ("jaxops._simd", "pallas_kernels"),
+    ("jaxops._cell",),
 ]
 DEPTH = {package: depth for depth, packages in enumerate(LAYERS) for package in packages}
 WITH_FLAX = {"jaxops.nnx", "jaxops.linen", "jaxops._flax"}

@@ -18,13 +18,17 @@ from jaxops._dispatch.guard import ClosedJaxpr, Function, PyTree
 from jaxops._dispatch.primitives import register_batching
 
 
+class Broadcast:
+    """For `in_axes`: the batch axes come first, and have length 1 unless a `vmap` maps them."""
+
+
 def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_axes: tuple) -> Any:
     """`function(*args)`, for a function that treats any number of batch axes independently.
 
     Args:
         function: It may not close over a traced value.
         args: Pytrees of arrays.
-        in_axes: For each argument, where its batch axes start, or None if it has none.
+        in_axes: For each argument, where its batch axes start, None for no such axes, or `Broadcast`.
         out_axes: Likewise for each result.
     """
     traced, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
@@ -35,7 +39,13 @@ def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_ax
         if not all(map(_can_join_batch, operands, axes, starts)):
             outputs = jax.vmap(jaxpr_as_fun(traced), tuple(axes))(*operands)
             return outputs, [0] * len(outputs)
-        placed = jax.vmap(lambda *xs: xs, tuple(axes), tuple(starts))(*operands)
+        pairs = list(zip(axes, starts, strict=True))
+        places = [(None if a is None else 0) if isinstance(s, Broadcast) else s for a, s in pairs]
+        placed = jax.vmap(lambda *xs: xs, tuple(axes), tuple(places))(*operands)
+        placed = [
+            x[None] if a is None and isinstance(s, Broadcast) else x
+            for x, (a, s) in zip(placed, pairs, strict=True)
+        ]
         outputs = call_with_batch_axes(function, tree.unflatten(placed), in_axes, out_axes)
         return jax.tree.leaves(outputs), _for_each_leaf(out_axes, outputs)
 
@@ -51,12 +61,12 @@ def any_in_batch(flags: Array) -> Array:
 any_in_batch.def_vmap(lambda size, is_batched, flags: (any_in_batch(flags), False))
 
 
-def _can_join_batch(operand: Array, axis: int | None, start: int | None) -> bool:
+def _can_join_batch(operand: Array, axis: int | None, start: Any) -> bool:
     # Weights that differ cannot share a call. An axis that is explicitly sharded stays with vmap.
     return axis is None or (start is not None and jax.typeof(operand).sharding.spec[axis] is None)
 
 
-def _for_each_leaf(axes: tuple, trees: Sequence[PyTree]) -> list[int | None]:
+def _for_each_leaf(axes: tuple, trees: Sequence[PyTree]) -> list[Any]:
     return [axis for axis, tree in zip(axes, trees, strict=True) for _ in jax.tree.leaves(tree)]
 
 

@@ -94,6 +94,7 @@ def choose(
     *,
     cpu: Offer | None = None,
     gpu: Offer | None = None,
+    obstacle: str | None = None,
 ) -> Plan:
     """The best implementation, or the requested one. A request that cannot be met raises.
 
@@ -104,6 +105,7 @@ def choose(
         sizes: All the sizes of the problem. If one is 0 or symbolic, XLA runs.
         cpu: Its SIMD kernel, if it has one.
         gpu: Its Pallas kernel, if it has one.
+        obstacle: Why no kernel can take this call, if the operation knows.
     """
     plan = functools.partial(Plan, op, requested)
     if requested == "xla":
@@ -125,7 +127,7 @@ def choose(
             case _:
                 return _wrong_platform(requested, target)
 
-    outcome = _reason_against_any_kernel(target, sizes) or try_kernel()
+    outcome = _reason_against_any_kernel(target, sizes) or obstacle or try_kernel()
     if isinstance(outcome, Plan):
         return outcome
     if requested is None:

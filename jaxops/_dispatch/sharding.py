@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec, auto_axes
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec, auto_axes
 
 from jaxops._dispatch.guard import Function, PyTree
 from jaxops._dispatch.target import find_mesh
@@ -50,14 +50,40 @@ def per_device(function: Function, in_specs: PyTree, out_specs: PyTree) -> Funct
         mesh = find_mesh(args)
         if not can_shard(mesh) or vmap_is_sharded(mesh):
             return auto_sharded(function, out_specs)(*args)
-        if mesh.explicit_axes:
-            shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), in_specs)
-            with jax.sharding.use_abstract_mesh(mesh):
-                args = jax.tree.map(_onto_mesh, args)
-            args = jax.tree.map(lambda to, tree: jax.reshard(tree, to), shardings, args)
+        args = reshard(mesh, args, in_specs)
         return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs)(*args)
 
     return wrapped
+
+
+def reshard(mesh: AbstractMesh, tree: PyTree, specs: PyTree) -> PyTree:
+    """`tree` sharded over the explicit axes among those of `specs`, which is a prefix of it."""
+    if not mesh.explicit_axes or not can_shard(mesh):
+        return tree
+    shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), specs)
+    with jax.sharding.use_abstract_mesh(mesh):
+        tree = jax.tree.map(_onto_mesh, tree)
+    return jax.tree.map(lambda to, part: jax.reshard(part, to), shardings, tree)
+
+
+def replicated(x: Array) -> Array:
+    """`x`, with no explicit axis sharded."""
+    return typed_like(x, row_type(x, 0))
+
+
+def typed_like(x: Array, like: Any) -> Array:
+    """`x`, sharded as the type `like` is."""
+    mesh = jax.typeof(x).sharding.mesh
+    if explicit_spec(x) == [_as_tuple(entry) for entry in like.sharding.spec]:
+        return x
+    return jax.reshard(x, NamedSharding(mesh, like.sharding.spec))
+
+
+def row_type(x: Array, dropped: int, varying: frozenset[Hashable] | None = None) -> Any:
+    """The type of `x` without so many leading axes: replicated, and maybe `varying` otherwise."""
+    like = jax.typeof(x)
+    row = replicated_type(like, like.shape[dropped:], like.dtype).update(weak_type=like.weak_type)
+    return row.update(manual_axis_type=ManualAxisType(varying=varying)) if varying else row
 
 
 def can_shard(mesh: AbstractMesh) -> bool:
@@ -159,13 +185,19 @@ def vary_alike(tree: PyTree) -> PyTree:
     A custom derivative rule needs this first. The cast of a shared weight transposes to `psum`, so
     the rule itself never sums over devices.
     """
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(tree)))
+    axes = varying_axes(tree)
 
     def vary(x: Array) -> Array:
-        missing = axes - _varying_axes(x)
+        missing = axes - varying_axes(x)
         return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x
 
     return jax.tree.map(vary, tree)
+
+
+def varying_axes(tree: PyTree) -> frozenset[Hashable]:
+    """Inside `shard_map`, the mesh axes that any leaf varies over."""
+    types = (jax.typeof(leaf) for leaf in jax.tree.leaves(tree))
+    return frozenset().union(*(leaf.manual_axis_type.varying for leaf in types))
 
 
 def _onto_mesh(x: Array) -> Array:
@@ -181,10 +213,6 @@ def _onto_mesh(x: Array) -> Array:
 def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> NamedSharding:
     entries = (tuple(a for a in _as_tuple(entry) if a in mesh.explicit_axes) for entry in spec)
     return NamedSharding(mesh, PartitionSpec(*entries))
-
-
-def _varying_axes(x: Array) -> frozenset[Hashable]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def _as_tuple(entry: Any) -> MeshAxes:

@@ -13,7 +13,7 @@ from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import lstm
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.lstm import check_sequences
+from jaxops._ops.recurrent.options import check_sequences
 from jaxops._ops.recurrent.stack import (
     Carries,
     CarriesLike,

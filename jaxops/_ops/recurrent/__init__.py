@@ -1,1 +1,1 @@
-"""The LSTM. `reference.py` is its specification, and the place to start reading."""
+"""One time loop for every cell. `reference.py` is its specification, and the place to start."""

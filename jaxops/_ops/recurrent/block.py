@@ -13,10 +13,12 @@ from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.target import find_target
 from jaxops._display import brief_repr
-from jaxops._ops.recurrent import reference
-from jaxops._ops.recurrent.options import check_cell
-from jaxops._ops.recurrent.reference import CellOptions, Weights, keep_rows
-from jaxops._ops.recurrent.run import LoopOptions, promote, run
+from jaxops._ops.recurrent.cells import lstm as equations
+from jaxops._ops.recurrent.cells.lstm import Carry, CellOptions, Weights
+from jaxops._ops.recurrent.lstm import promote
+from jaxops._ops.recurrent.options import check_cell, check_loop
+from jaxops._ops.recurrent.padding import where
+from jaxops._ops.recurrent.run import Flags, LoopOptions, run
 from jaxops._ops.recurrent.weights import LSTMWeights, reorder_gates
 
 BLOCK_GATES = "igfo"  # The block form calls g "z".
@@ -136,15 +138,9 @@ def lstm_block_time_loop(
     shape = batch, weights.b.shape[0] // 4
     carry = check.shaped("c0", c0, shape, "[B, H]"), check.shaped("y0", y0, shape, "[B, H]")
     length = check.lengths("max_seq_length", max_seq_length, (), "one for all rows", steps=steps)
-    options = LoopOptions(
-        op="lstm_block_time_loop",
-        cell=check_cell(forget_bias, cell_clip),
-        target=find_target((x, carry, weights)),
-        implementation=check.implementation(implementation, Implementation),
-        time_major=layout != "NTS",
-        return_cells=True,
-    )
-    return _time_loop(weights, carry, x, length, layout=layout, options=options)
+    cell, target = check_cell(forget_bias, cell_clip), find_target((x, carry, weights))
+    options = check_loop("lstm_block_time_loop", target, implementation, layout != "NTS")
+    return _time_loop(weights, carry, x, length, layout=layout, cell=cell, options=options)
 
 
 def check_block_weights(w: Any, b: Any, peephole: Any, *, in_features: int | None) -> _BlockWeights:
@@ -173,10 +169,11 @@ def _block_cell(
     block_weights: _BlockWeights, carry: tuple[Array, Array], x: Array, *, cell: CellOptions
 ) -> LSTMBlock:
     x = record_no_kernel("lstm_block_cell", x)
-    return _step(*promote(as_lstm_weights(block_weights), carry, x), cell)
+    weights, carry, _, x = promote(as_lstm_weights(block_weights), carry, None, x, x.shape[:1])
+    return _step(weights, carry, x, cell)
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "options"))
+@functools.partial(jax.jit, static_argnames=("layout", "cell", "options"))
 def _time_loop(
     block_weights: _BlockWeights,
     carry: tuple[Array, Array],
@@ -184,26 +181,38 @@ def _time_loop(
     length: Array | None,
     *,
     layout: str,
+    cell: CellOptions,
     options: LoopOptions,
 ) -> LSTMBlock:
     x = x.transpose([layout.index(axis) for axis in "TNS"])
-    weights, carry, x = promote(as_lstm_weights(block_weights), carry, x)
+    weights, carry, _, x = promote(as_lstm_weights(block_weights), carry, None, x, x.shape[1:2])
     live = None
     if length is not None:
         within = check.steps_within("max_seq_length", length, x.shape[0])
         live = jnp.broadcast_to(within[:, None], x.shape[:2])
-    _, ys, cs = run(weights, carry, x, live, None, options)
-    assert cs is not None
+
+    def with_cells(weights: Weights, carry: Carry, x: Array) -> tuple[Carry, Carry]:
+        new, _ = equations.cell(cell, weights, carry, x)
+        return new, new
+
+    def swap_layout(tree: Any) -> Any:
+        return tree if options.time_major else jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
+
+    sequences = swap_layout((x, Flags(mask=live)))
+    _, outputs = run(
+        with_cells, weights, carry, None, *sequences, options._replace(rough_logistic=True)
+    )
+    cs, ys = swap_layout(outputs)
 
     # Given every c and y, the steps are independent. Under jit, XLA drops the outputs not used.
     def previous(first: Array, every: Array) -> Array:
         is_first = jnp.arange(every.shape[0])[:, None, None] == 0
-        return keep_rows(live, jnp.where(is_first, first[None], jnp.roll(every, 1, axis=0)))
+        return where(live, jnp.where(is_first, first[None], jnp.roll(every, 1, axis=0)))
 
     carries = previous(carry[0], cs), previous(carry[1], ys)
-    step = functools.partial(_step, weights, cell=options.cell)
-    block = jax.vmap(step)(carries, keep_rows(live, x))
-    block = LSTMBlock(*(keep_rows(live, output) for output in block))._replace(c=cs, y=ys)
+    step = functools.partial(_step, weights, cell=cell)
+    block = jax.vmap(step)(carries, where(live, x))
+    block = LSTMBlock(*(where(live, output) for output in block))._replace(c=cs, y=ys)
     return LSTMBlock(*(a.transpose(["TNS".index(axis) for axis in layout]) for a in block))
 
 
@@ -216,6 +225,6 @@ def as_lstm_weights(block_weights: _BlockWeights) -> LSTMWeights:
 
 
 def _step(weights: Weights, carry: tuple[Array, Array], x: Array, cell: CellOptions) -> LSTMBlock:
-    new = reference.step(weights, *carry, x, cell)
+    new = jax.vmap(functools.partial(equations.step, cell, weights))(carry, x)
     block = LSTMBlock(i=new.i, c=new.c, f=new.f, o=new.o, z=new.g, h=new.activated_c, y=new.h)
     return LSTMBlock(*(output.astype(x.dtype) for output in block))._replace(c=new.c)

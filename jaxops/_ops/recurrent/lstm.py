@@ -1,20 +1,34 @@
 """The public LSTM: one step, and a whole sequence."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._checks import check
-from jaxops._dispatch import user_functions
+from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import find_target
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.options import check_cell, snapshot
-from jaxops._ops.recurrent.run import LoopOptions, run
-from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, check_carry, check_weights
+from jaxops._ops.recurrent.cells import lstm as equations
+from jaxops._ops.recurrent.cells.lstm import Carry, CellOptions, Weights
+from jaxops._ops.recurrent.options import (
+    check_cell,
+    check_flags,
+    check_loop,
+    check_sequences,
+    split_axes,
+)
+from jaxops._ops.recurrent.run import Flags, LoopOptions, run
+from jaxops._ops.recurrent.weights import (
+    LSTMCarry,
+    LSTMWeights,
+    check_carry,
+    check_reset_carry,
+    check_weights,
+)
 
 
 def lstm_cell(
@@ -23,6 +37,7 @@ def lstm_cell(
     x: ArrayLike,
     *,
     reset: ArrayLike | None = None,
+    reset_carry: tuple[ArrayLike, ArrayLike] | None = None,
     forget_bias: float = 0.0,
     cell_clip: float | None = None,
     gate_fn: ActivationLike = "sigmoid",
@@ -41,12 +56,13 @@ def lstm_cell(
 
     Args:
         weights: From `lstm_init`.
-        carry: `(c, h)`, each [*batch, H], or None for zeros.
+        carry: `(c, h)`, each [*batch, H], or None for `reset_carry`.
         x: The input [*batch, I].
-        reset: Booleans [*batch]. Where True, the step starts from zeros.
+        reset: Booleans [*batch]. Where True, the step starts from `reset_carry`.
+        reset_carry: `(c, h)`, each [H], or None for zeros. It has a gradient.
         forget_bias: Added to the forget gate. Static.
         cell_clip: The bound on `|c|`. None, zero or less is no bound. Static.
-        gate_fn: A name in `ACTIVATIONS`, or any function, which then runs on XLA.
+        gate_fn: A name in `ACTIVATIONS`, or any function of one sequence's row, [1, H].
         activation_fn: Likewise.
         precision: Of the matrix products: a `lax.Precision`, or its name.
         implementation: None for the best one. A named one that cannot run raises `ValueError`.
@@ -67,15 +83,10 @@ def lstm_cell(
         carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
     reset = check.flags("reset", reset, x.shape[:-1], "x without its last axis")
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    key = snapshot(cell, hidden)
-    options = LoopOptions(
-        op="lstm_cell",
-        cell=cell,
-        target=find_target((x, carry, weights)),
-        implementation=check.implementation(implementation, Implementation),
-        holds_tracer=key is None,
-    )
-    return _one_step_jit(key, weights, carry, x, reset, options=options)
+    reset_carry = check_reset_carry("reset_carry", reset_carry, hidden)
+    options = check_loop("lstm_cell", find_target((x, carry, weights)), implementation)
+    function = _one_step if cell.is_custom else _one_step_jit
+    return function(weights, carry, reset_carry, x, reset, cell=cell, options=options)
 
 
 def lstm(
@@ -86,6 +97,7 @@ def lstm(
     seq_lengths: ArrayLike | Sequence[int] | None = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_carry: tuple[ArrayLike, ArrayLike] | None = None,
     reverse: bool = False,
     time_major: bool = False,
     checkpoint_every: int | None = None,
@@ -104,12 +116,13 @@ def lstm(
     Args:
         weights: From `lstm_init`.
         x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
-        initial_carry: `(c, h)`, each [*batch, H], or None for zeros.
+        initial_carry: `(c, h)`, each [*batch, H], or None for `reset_carry`.
         seq_lengths: Integers [*batch]. The steps from each length on are padding. Lists and NumPy
             arrays must lie in [0, T]; a JAX array is clamped to it.
         mask: Booleans, like `x` without its last axis. False is padding.
         resets: Booleans of that shape too. True marks the first step of a segment, in input order.
-            Each segment starts from zeros and nothing crosses between two, in either direction.
+            Each segment starts from `reset_carry`, and nothing crosses between two.
+        reset_carry: `(c, h)`, each [H], or None for zeros. It has a gradient.
         reverse: Run from each row's last real step to its first. Outputs stay in input order.
         time_major: Whether time is the first axis of `x`, `mask`, `resets` and the outputs.
         checkpoint_every: Save only one carry for every so many steps, and recompute the rest in
@@ -127,36 +140,40 @@ def lstm(
     """
     weights = check_weights(weights)
     x = _check_features(check_sequences("x", x, time_major), weights)
-    steps, batch_shape = (x.shape[0], x.shape[1:-1]) if time_major else (x.shape[-2], x.shape[:-2])
     hidden = weights.recurrent_kernel.shape[0]
     if initial_carry is not None:
-        initial_carry = check_carry("initial_carry", initial_carry, (*batch_shape, hidden))
-    lengths = check.lengths(
-        "seq_lengths", seq_lengths, batch_shape, "the batch axes of x", steps=steps
-    )
-    mask = check.flags("mask", mask, x.shape[:-1], "x without its last axis")
-    resets = check.flags("resets", resets, x.shape[:-1], "x without its last axis")
-    if checkpoint_every is not None:
-        checkpoint_every = check.integer("checkpoint_every", checkpoint_every, at_least=1)
+        shape = (*split_axes(x, time_major)[1], hidden)
+        initial_carry = check_carry("initial_carry", initial_carry, shape)
+    reset_carry = check_reset_carry("reset_carry", reset_carry, hidden)
+    flags = check_flags(x, time_major, seq_lengths, mask, resets)
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    key = snapshot(cell, hidden)
-    options = LoopOptions(
-        op="lstm",
-        cell=cell,
-        target=find_target((x, initial_carry, weights)),
-        implementation=check.implementation(implementation, Implementation),
-        time_major=bool(time_major),
-        reverse=check.boolean("reverse", reverse),
-        checkpoint_every=checkpoint_every,
-        holds_tracer=key is None,
+    target = find_target((x, initial_carry, weights))
+    options = check_loop("lstm", target, implementation, time_major, reverse, checkpoint_every)
+    function = _sequence if cell.is_custom else _sequence_jit
+    return function(weights, initial_carry, reset_carry, x, flags, cell=cell, options=options)
+
+
+def promote(
+    weights: Weights,
+    carry: Carry | None,
+    reset_carry: Carry | None,
+    x: Array,
+    batch_shape: Sequence[int],
+) -> tuple[Weights, Carry, Carry | None, Array]:
+    """Promote the weights, h and x to one type. c gets that type too, but at least float32."""
+    dtype = jnp.result_type(
+        *jax.tree.leaves((weights, carry and carry[1], reset_carry and reset_carry[1], x))
     )
-    return _sequence_jit(key, weights, initial_carry, x, lengths, mask, resets, options=options)
+    if carry is None:
+        zeros = jnp.zeros(weights[1].shape[0], dtype)
+        c, h = (lax.broadcast(leaf, batch_shape) for leaf in reset_carry or (zeros, zeros))
+        carry = c, h
 
+    def cast(carry: Carry) -> Carry:
+        return carry[0].astype(dtypes.accumulator(dtype)), carry[1].astype(dtype)
 
-def check_sequences(name: str, x: ArrayLike, time_major: bool) -> Array:
-    """`x` as an array with an axis of time and one of features."""
-    time_major = check.boolean("time_major", time_major)
-    return check.ranked(name, x, ("T", "*batch", "I") if time_major else ("*batch", "T", "I"))
+    weights, x = jax.tree.map(lambda a: a.astype(dtype), (tuple(weights), x))
+    return weights, cast(carry), reset_carry and cast(reset_carry), x
 
 
 def _check_features(x: Array, weights: LSTMWeights) -> Array:
@@ -165,34 +182,36 @@ def _check_features(x: Array, weights: LSTMWeights) -> Array:
 
 
 def _one_step(
-    weights: LSTMWeights,
-    carry: LSTMCarry | None,
+    weights: Weights,
+    carry: Carry | None,
+    reset_carry: Carry | None,
     x: Array,
     reset: Array | None,
+    *,
+    cell: CellOptions,
     options: LoopOptions,
 ) -> tuple[LSTMCarry, Array]:
-    resets = None if reset is None else reset[None]
-    (c, h), _, _ = run(weights, carry, x[None], None, resets, options)
-    return LSTMCarry(c, h), h
+    flags = Flags(resets=None if reset is None else reset[None])
+    new, _ = _sequence(weights, carry, reset_carry, x[None], flags, cell=cell, options=options)
+    return new, new.h
 
 
 def _sequence(
-    weights: LSTMWeights,
-    carry: LSTMCarry | None,
+    weights: Weights,
+    carry: Carry | None,
+    reset_carry: Carry | None,
     x: Array,
-    lengths: Array | None,
-    mask: Array | None,
-    resets: Array | None,
+    flags: Flags,
+    *,
+    cell: CellOptions,
     options: LoopOptions,
 ) -> tuple[LSTMCarry, Array]:
-    time_axis = 0 if options.time_major else x.ndim - 2
-    x, live, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, mask, resets))
-    if lengths is not None:
-        within = check.steps_within("seq_lengths", lengths, x.shape[0])
-        live = within if live is None else live & within
-    last, ys, _ = run(weights, carry, x, live, resets, options)
-    return LSTMCarry(*last), jnp.moveaxis(ys, 0, time_axis)
+    args = promote(weights, carry, reset_carry, x, split_axes(x, options.time_major)[1])
+    options = options._replace(rough_logistic=not cell.is_custom)
+    last, ys = run(functools.partial(equations.cell, cell), *args, flags, options)
+    return LSTMCarry(*last), ys
 
 
-_one_step_jit = user_functions.jit(_one_step, "options")
-_sequence_jit = user_functions.jit(_sequence, "options")
+# A caller's own activation is traced at each call, since what it closes over may have changed.
+_one_step_jit = jax.jit(_one_step, static_argnames=("cell", "options"))
+_sequence_jit = jax.jit(_sequence, static_argnames=("cell", "options"))

@@ -1,46 +1,58 @@
-"""When the LSTM's two kernels are worth running."""
+"""When the time loop's two kernels are worth running."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
-from jaxops._dispatch.lookup import Rule
-from jaxops._dispatch.plan import Offer
-from jaxops._ops.dense.activations import IN_KERNELS
-from jaxops._ops.recurrent.reference import CellOptions
+from jaxops._cell.graph import Step
+from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.plan import Offer, Plan
+from jaxops._dispatch.target import Target
+from jaxops._ops.recurrent import gpu
 
-# The GPU kernel saves a fixed cost at each step, which counts most in a long, small problem.
-GPU_RULE = Rule(streamed=("steps",), capped=("batch", "hidden"), activations=IN_KERNELS)
-_FEWEST_GPU_STEPS = 8  # The shortest that `tune` times.
 # A single step on a CPU must repay packing the weights.
 _FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
 
 
-class LSTMSizes(NamedTuple):
-    """The sizes of one call of a kernel, on one device."""
+class Sizes(NamedTuple):
+    """Of one call of a kernel, on one device."""
 
     steps: int
     batch: int
-    in_features: int
-    hidden: int
 
 
-def for_cpu_and_gpu(
-    sizes: LSTMSizes, dtype: np.dtype, cell: CellOptions, *, time_major: bool
-) -> tuple[Offer, Offer] | tuple[None, None]:
-    if any(map(jax.export.is_symbolic_dim, sizes)):
-        return None, None
-    steps, batch, in_features, hidden = sizes
-    on_cpu = on_gpu = None
-    if None in (cell.gate_fn.name, cell.activation_fn.name):
-        on_cpu = on_gpu = "no kernel takes a custom activation function"
-    elif steps < _FEWEST_GPU_STEPS:
-        on_gpu = f"the GPU kernel is for {_FEWEST_GPU_STEPS} steps or more"
-        work = batch * 4 * hidden * (in_features + hidden)
-        if steps == 1 and (batch < _FEWEST_CPU_ROWS or work < _FEWEST_CPU_MULTIPLY_ADDS):
-            on_cpu = "one small step is faster on XLA"
-    problem = {"dtype": dtype, "steps": steps, "batch": batch, "hidden": hidden}
-    options = {"in_features": in_features, "cell": cell}
-    cpu = Offer("lstm", problem, on_cpu, options=options | {"time_major": time_major})
-    return cpu, Offer("lstm", problem, on_gpu, GPU_RULE, options)
+def for_step(
+    step: Step | str,
+    sizes: Sizes,
+    target: Target,
+    requested: Implementation | None,
+    *,
+    time_major: bool,
+) -> dict[str, Any]:
+    """The arguments of `choose` that describe the kernels."""
+    if isinstance(step, str):
+        return {"obstacle": f"no kernel takes the cell's {step}"}
+    if 0 in sizes or any(map(jax.export.is_symbolic_dim, sizes)):
+        return {}
+    if (requested, target.platform) in (
+        (None, "gpu"),
+        ("pallas", "gpu"),
+    ) or requested == "interpret":
+        offer = gpu.offer(step, *sizes)
+        return {"obstacle" if isinstance(offer, str) else "gpu": offer}
+    problem = {"step": step, **sizes._asdict(), "time_major": time_major}
+    return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes))}
+
+
+def passes_of(plan: Plan) -> Callable[..., Any] | None:
+    """The chosen kernel, with the signature of `xla.recurrent`. None for XLA."""
+    return functools.partial(gpu.recurrent, plan.kernel) if plan.is_pallas else plan.kernel
+
+
+def _against_cpu(step: Step, sizes: Sizes) -> str | None:
+    work = sizes.batch * sum(rows * columns for rows, columns in step.matrix_shapes)
+    if sizes.steps == 1 and (sizes.batch < _FEWEST_CPU_ROWS or work < _FEWEST_CPU_MULTIPLY_ADDS):
+        return "one small step is faster on XLA"
+    return None

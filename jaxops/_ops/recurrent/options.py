@@ -1,16 +1,16 @@
-"""Checks of the static options that the LSTM's public functions share."""
+"""Checks of the options that the recurrent functions share."""
 
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 
 from jaxops._checks import check
-from jaxops._dispatch import user_functions
+from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.target import Target
 from jaxops._ops.dense import activations
-from jaxops._ops.recurrent.reference import CellOptions
+from jaxops._ops.recurrent.cells.lstm import CellOptions
+from jaxops._ops.recurrent.run import Flags, LoopOptions
 
 
 def check_cell(
@@ -20,7 +20,7 @@ def check_cell(
     activation_fn: Any = "tanh",
     precision: Any = None,
 ) -> CellOptions:
-    """The options of one step, normalised so that equal options share a compilation."""
+    """The options of an LSTM's step, normalised so that equal options share a compilation."""
     clip = 0.0 if cell_clip is None else check.number("cell_clip", cell_clip)
     return CellOptions(
         forget_bias=check.number("forget_bias", forget_bias),
@@ -31,20 +31,39 @@ def check_cell(
     )
 
 
-def snapshot(cell: CellOptions, hidden: int) -> user_functions.Snapshot:
-    """Check the caller's own activation functions, and describe what they compute now."""
-    functions = {"gate_fn": cell.gate_fn, "activation_fn": cell.activation_fn}
-    custom = {name: entry.forward for name, entry in functions.items() if entry.name is None}
+def sequence_axes(time_major: Any) -> tuple[str, ...]:
+    return ("T", "*batch", "I") if check.boolean("time_major", time_major) else ("*batch", "T", "I")
 
-    def call(name: str, x: Array) -> Array:
-        result = custom[name](x)
-        if (shapes := [jnp.shape(y) for y in jax.tree.leaves(result)]) != [x.shape]:
-            raise ValueError(
-                f"{name} must keep its input's shape, but for {x.shape} it gives {shapes}"
-            )
-        return result
 
-    if not custom:
-        return b""
-    row = jax.ShapeDtypeStruct((1, hidden), jnp.float32)
-    return user_functions.snapshot(lambda x: [call(name, x) for name in custom], row)
+def check_sequences(name: str, x: Any, time_major: Any) -> Array:
+    """`x` as an array with an axis of time and one of features."""
+    return check.ranked(name, x, sequence_axes(time_major))
+
+
+def split_axes(x: Array, time_major: bool) -> tuple[int, tuple[int, ...]]:
+    """The number of steps, and the batch shape."""
+    return (x.shape[0], x.shape[1:-1]) if time_major else (x.shape[-2], x.shape[:-2])
+
+
+def check_flags(x: Array, time_major: bool, seq_lengths: Any, mask: Any, resets: Any) -> Flags:
+    steps, batch_shape = split_axes(x, time_major)
+    return Flags(
+        check.lengths("seq_lengths", seq_lengths, batch_shape, "the batch axes of x", steps=steps),
+        check.flags("mask", mask, x.shape[:-1], "x without its last axis"),
+        check.flags("resets", resets, x.shape[:-1], "x without its last axis"),
+    )
+
+
+def check_loop(
+    op: str,
+    target: Target,
+    implementation: Any,
+    time_major: bool = True,
+    reverse: Any = False,
+    checkpoint_every: Any = None,
+) -> LoopOptions:
+    if checkpoint_every is not None:
+        checkpoint_every = check.integer("checkpoint_every", checkpoint_every, at_least=1)
+    implementation = check.implementation(implementation, Implementation)
+    reverse = check.boolean("reverse", reverse)
+    return LoopOptions(op, target, implementation, bool(time_major), reverse, checkpoint_every)

@@ -1,128 +1,96 @@
-"""The specification of the LSTM. Every implementation has the signature and results of `lstm` here.
+"""The specification of the time loop: the cell itself under `lax.scan`, with padding and resets.
 
-This version also supplies forward-mode and higher derivatives for all the others.
+It runs a cell that cannot be fused, and supplies forward-mode and higher derivatives for the rest.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float
 
-from jaxops._checks import dtypes
-from jaxops._ops.dense.activations import Activation, CustomActivation
+from jaxops._cell.parts import Parts
+from jaxops._dispatch import sharding
+from jaxops._ops.recurrent import padding
+from jaxops._ops.recurrent.padding import after_reset, where
 
-# kernel, recurrent_kernel, bias, peephole: all of the type of x.
-Weights = tuple[
-    Float[Array, "I G"], Float[Array, "H G"], Float[Array, " G"], Float[Array, "3 H"] | None
-]
-Carry = tuple[Float[Array, "B H"], Float[Array, "B H"]]  # c in at least float32, h like x.
-Inputs = Float[Array, "T B I"]
-Flags = Bool[Array, "T B"] | None
-Peephole = Float[Array, "3 H"] | tuple[Float[Array, "B H"], ...] | None  # Shared, or per sequence.
-# The last carry, every h, and every c if asked for.
-Results = tuple[Carry, Float[Array, "T B H"], Float[Array, "T B H"] | None]
+Leaves = Sequence[Array]
+Results = tuple[Leaves, Leaves]  # The last carry, and the outputs [T, *batch, ...].
 
 
-class CellOptions(NamedTuple):
-    """The static options of one step."""
+class Shared(NamedTuple):
+    """What is the same at every step."""
 
-    forget_bias: float
-    cell_clip: float | None
-    gate_fn: Activation | CustomActivation
-    activation_fn: Activation | CustomActivation
-    precision: lax.Precision | None
+    constants: Mapping[int, Array]  # By the cell's variable.
+    per_sequence: Mapping[int, Array]  # Further constants, with the batch axes in front.
+    reset_carry: Leaves | None  # With no batch axes. None is zeros.
 
 
-class CellStep(NamedTuple):
-    """Everything that one step computes."""
-
-    i: Array
-    f: Array
-    g: Array
-    o: Array
-    c: Array
-    activated_c: Array
-    h: Array
-
-
-def lstm(
-    weights: Weights,
-    carry: Carry,
-    x: Inputs,
-    live: Flags,
-    clear: Flags,
+def loop(
+    shared: Shared,
+    carry: Leaves,
+    inputs: Leaves,
+    live: Array | None,
+    clear: Array | None,
     *,
-    cell: CellOptions,
+    parts: Parts,
+    batch_rank: int,
     reverse: bool,
-    return_cells: bool,
+    recompute: bool = False,
 ) -> Results:
-    """Run the LSTM over time.
+    """Run the cell over `inputs` [T, *batch, ...], which are the values of `parts.inputs`.
 
     A step that is not `live` leaves the carry alone and outputs zeros. Where `clear` is set, the
-    step starts from zeros. None means that every step is live, or that none clears.
+    step starts from the reset carry. None means that every step is live, or that none clears.
+    With `recompute`, the backward pass keeps only the carry of each step.
     """
+    cell, (constants, per_sequence, reset_carry) = parts.cell, shared
+    constants = {v: sharding.typed_like(x, cell.types[v]) for v, x in constants.items()}
+    stand_in = None
+    if live is not None:
+        constants = padding.frozen_if_all_padding(live, constants)
+        stand_in = _first_step(shared, carry, inputs, live, clear, reverse)
 
-    def scan_step(carry: Carry, inputs: tuple) -> tuple:
-        x, live, clear = inputs
-        # A padded step computes on zeros, so that no NaN can enter a gradient through it.
-        c, h = (keep_rows(live, drop_rows(clear, state)) for state in carry)
-        new = step(weights, c, h, keep_rows(live, x), cell)
-        c, h = new.c, new.h.astype(x.dtype)
-        outputs = keep_rows(live, h), keep_rows(live, c) if return_cells else None
-        return (keep_rows(live, c, carry[0]), keep_rows(live, h, carry[1])), outputs
+    def one_sequence(own: Mapping[int, Array], carry: Leaves, x: Leaves) -> Results:
+        known = {**constants, **own, **dict(zip(parts.carry, carry, strict=True))}
+        # A cell that reads no input is given one all the same, which sets the number of steps.
+        known |= {v: a.reshape(cell.types[v].shape) for v, a in zip(parts.inputs, x, strict=False)}
+        results = map(jnp.asarray, cell.evaluate(cell.results, known, effects=True))
+        results = sharding.vary_alike(([*map(sharding.replicated, results)], x))[0]
+        return results[: len(carry)], results[len(carry) :]
 
-    carry, (ys, cs) = lax.scan(scan_step, carry, (x, live, clear), reverse=reverse)
-    return carry, ys, cs
+    def step(carry: Leaves, here: tuple) -> Results:
+        x, live, clear = here
+        args = per_sequence, after_reset(clear, carry, reset_carry), x
+        if stand_in is not None:
+            args = jax.tree.map(lambda rows, real: where(live, rows, real), args, stand_in)
+        new, outputs = vmap(one_sequence, batch_rank)(*args)
+        new = [where(live, *pair) for pair in zip(new, carry, strict=True)]
+        return new, [where(live, y) for y in outputs]
 
-
-def step(weights: Weights, c: Array, h: Array, x: Array, cell: CellOptions) -> CellStep:
-    """One step, computed in the type of `c`."""
-    kernel, recurrent_kernel, bias, peephole = weights
-    sums = dot(x, kernel, cell) + dot(h, recurrent_kernel, cell) + bias.astype(c.dtype)[None]
-    return apply_gates(sums, c, peephole, cell)
-
-
-def apply_gates(sums: Array, c: Array, peephole: Peephole, cell: CellOptions) -> CellStep:
-    """The part of a step that follows the matrix products, whose `sums` are [B, 4H]."""
-
-    def gate(x: Array) -> Array:
-        return cell.gate_fn.forward(x).astype(x.dtype)
-
-    def activate(x: Array) -> Array:
-        return cell.activation_fn.forward(x).astype(x.dtype)
-
-    def peep(total: Array, row: int, c: Array) -> Array:
-        if peephole is None:
-            return total
-        return total + lax.broadcast_to_rank(peephole[row], 2).astype(c.dtype) * c
-
-    i, f, g, o = jnp.split(sums, 4, axis=-1)
-    i = gate(peep(i, 0, c))
-    f = gate(peep(f, 1, c) + cell.forget_bias)
-    g = activate(g)
-    c = clip(f * c + i * g, cell.cell_clip)
-    o = gate(peep(o, 2, c))
-    activated_c = activate(c)
-    return CellStep(i, f, g, o, c, activated_c, o * activated_c)
+    if recompute:
+        step = jax.checkpoint(step, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
+    sequences = list(inputs), live, clear
+    if inputs[0].shape[0] == 1:  # So that a cell which calls `lstm_cell` can be fused in turn.
+        last, outputs = step(carry, jax.tree.map(lambda a: a.squeeze(0), sequences))
+        return last, [y[None] for y in outputs]
+    return lax.scan(step, list(carry), sequences, reverse=reverse)
 
 
-def clip(c: Array, bound: float | None) -> Array:
-    """Unlike `jnp.clip`, this passes no gradient at the bound itself."""
-    return c if bound is None else jnp.where(jnp.abs(c) >= bound, jnp.sign(c) * bound, c)
+def vmap(function: Callable[..., Any], axes: int) -> Callable[..., Any]:
+    """`function` over so many leading axes."""
+    return function if axes == 0 else jax.vmap(vmap(function, axes - 1))
 
 
-def dot(a: Array, b: Array, cell: CellOptions) -> Array:
-    """A matrix product that accumulates, and returns, at least float32."""
-    wide = dtypes.accumulator(a.dtype)
-    return jnp.dot(a, b, precision=cell.precision, preferred_element_type=wide)
-
-
-def keep_rows(flags: Array | None, rows: Array, otherwise: Array | int = 0) -> Array:
-    """The rows whose flag is set, or all of them. Unlike a product, a selection stops NaN."""
-    return rows if flags is None else jnp.where(flags[..., None], rows, otherwise)
-
-
-def drop_rows(flags: Array | None, rows: Array) -> Array:
-    """Zeros for the rows whose flag is set, if any."""
-    return rows if flags is None else jnp.where(flags[..., None], 0, rows)
+def _first_step(
+    shared: Shared, carry: Leaves, inputs: Leaves, live: Array, clear: Array | None, reverse: bool
+) -> tuple:
+    """The arguments of a real step, for the padded ones to repeat."""
+    step = padding.first_step(live, reverse)
+    row = step.any(0)
+    is_cleared = None if clear is None else (step & clear).any(0)
+    by_row = shared.per_sequence, after_reset(is_cleared, carry, shared.reset_carry)
+    return *jax.tree.map(lambda a: padding.pick(row, a), by_row), [
+        padding.pick(step, x) for x in inputs
+    ]

@@ -1,178 +1,199 @@
-"""From checked arguments to an implementation: types, flags, devices, chunks and derivatives."""
+"""From a cell and checked arguments to an implementation."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxops._checks import dtypes
+from jaxops._cell import parts as cell_parts
+from jaxops._cell.parts import Fused, Parts
+from jaxops._cell.trace import Trace
+from jaxops._checks import check
 from jaxops._dispatch import sharding
-from jaxops._dispatch.batching import call_with_batch_axes
+from jaxops._dispatch.batching import Broadcast, call_with_batch_axes
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.plan import Plan, choose
-from jaxops._dispatch.target import Target
-from jaxops._ops.recurrent import offers, reference, xla
-from jaxops._ops.recurrent.reference import CellOptions, Results, Weights
-
-Loop = Callable[..., Results]  # (weights, carry, x, live, clear), as in `reference.lstm`.
+from jaxops._dispatch.guard import PyTree
+from jaxops._dispatch.plan import choose
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.recurrent import fused, offers, padding, reference, tracing, xla
+from jaxops._ops.recurrent.chunks import in_chunks
+from jaxops._ops.recurrent.reference import Leaves, Results, Shared
 
 
 class LoopOptions(NamedTuple):
     """Everything static about one public call."""
 
     op: str
-    cell: CellOptions
     target: Target
     implementation: Implementation | None
-    time_major: bool = True  # The caller's layout in memory. Here time is always the first axis.
+    time_major: bool = True
     reverse: bool = False
-    return_cells: bool = False
     checkpoint_every: int | None = None
-    holds_tracer: bool = False  # Whether an activation closes over one. No custom rule allows that.
+    rough_logistic: bool = False  # See `Step`.
+
+
+class Flags(NamedTuple):
+    """The caller's `seq_lengths`, `mask` and `resets`."""
+
+    lengths: Array | None = None
+    mask: Array | None = None
+    resets: Array | None = None
 
 
 def run(
-    weights: Weights,
-    carry: tuple[Array, Array] | None,
-    x: Array,
-    live: Array | None,
-    resets: Array | None,
+    cell: Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]],
+    weights: PyTree,
+    carry: PyTree,
+    reset_carry: PyTree,
+    x: PyTree,
+    flags: Flags,
+    options: LoopOptions,
+) -> tuple[PyTree, PyTree]:
+    """`cell(weights, carry, x)` over time, in the caller's layout. It may close over anything."""
+    batch_rank = jax.tree.leaves(x)[0].ndim - 2
+    traced = tracing.trace_cell(cell, weights, carry, x, batch_rank, others=(reset_carry, flags))
+    if options.target.mesh.empty and not (target := find_target(traced.constants)).mesh.empty:
+        options = options._replace(target=target)
+    reset_carry = None if reset_carry is None else jax.tree.leaves(reset_carry)
+    function = _run if traced.cell.hides_rule else _run_jit
+    args = traced.constants, traced.carry, reset_carry, jax.tree.leaves(x), flags
+    last, outputs = function(*args, cell=traced.cell, options=options)
+    return jax.tree.structure(carry).unflatten(last), traced.output_tree.unflatten(outputs)
+
+
+def _run(
+    constants: Leaves,
+    carry: Leaves,
+    reset_carry: Leaves | None,
+    x: Leaves,
+    flags: Flags,
+    *,
+    cell: Trace,
     options: LoopOptions,
 ) -> Results:
-    """The LSTM over x [T, *batch, I], with `live` and `resets` [T, *batch] in input order."""
-    args = *promote(weights, carry, x), live, resets_to_clear(resets, live, options.reverse)
-    args = sharding.vary_alike(args)
-    function = functools.partial(_choose_and_run, options=options)
-    if options.holds_tracer:
-        return function(*args)
-    return call_with_batch_axes(function, args, in_axes=(None, 0, 1, 1, 1), out_axes=(0, 1, 1))
+    batch_rank = x[0].ndim - 2
+    time_axis = 0 if options.time_major else batch_rank
+    x, live, resets = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), (x, *flags[1:]))
+    if flags.lengths is not None:
+        within = check.steps_within("seq_lengths", flags.lengths, x[0].shape[0])
+        live = within if live is None else live & within
+    spec = sharding.explicit_spec(x[0])[1 : 1 + batch_rank]
+    specs = PartitionSpec(*spec), PartitionSpec(None, *spec), sharding.REPLICATED
+    data = sharding.reshard(options.target.mesh, (carry, (x, live, resets), reset_carry), specs)
+    carry, (x, live, resets), reset_carry = sharding.vary_alike((data, constants))[0]
+    clear = padding.resets_to_clear(resets, live, options.reverse)
+    if reset_carry is not None:
+        reset_carry = [new.astype(old.dtype) for new, old in zip(reset_carry, carry, strict=True)]
+    reset_carry = None if clear is None else reset_carry
+
+    parts = cell_parts.take_apart(cell, len(carry), rough_logistic=options.rough_logistic)
+    known = dict(zip(cell.constants, constants, strict=True))
+    inputs = _before_the_loop(parts, known, x, live, options.reverse)
+    known = dict(zip(parts.constants, cell.evaluate(parts.constants, known), strict=True))
+    function = functools.partial(_choose_and_run, parts=parts, options=options)
+    if isinstance(parts.fused, Fused):
+        # A vmap may give each sequence its own vectors, and still share one call.
+        vectors = {v: known.pop(v) for v in parts.fused.own_vectors}
+        vectors = jax.tree.map(lambda a: jax.lax.broadcast(a, (1,) * batch_rank), vectors)
+        args = known, vectors, reset_carry, carry, inputs, live, clear
+        in_axes = None, Broadcast(), None, 0, 1, 1, 1
+        last, outputs = call_with_batch_axes(function, args, in_axes, out_axes=(0, 1))
+    else:
+        last, outputs = function(known, {}, reset_carry, carry, inputs, live, clear)
+    return last, [jnp.moveaxis(y, 0, time_axis) for y in outputs]
+
+
+_run_jit = jax.jit(_run, static_argnames=("cell", "options"))
+
+
+def _before_the_loop(
+    parts: Parts, constants: Mapping[int, Any], x: Leaves, live: Array | None, reverse: bool
+) -> Leaves:
+    """The values of `parts.inputs`, for all steps at once."""
+    if not isinstance(parts.fused, Fused):
+        return x
+    if not parts.inputs:
+        return [jnp.zeros_like(x[0], jnp.float32, shape=(*x[0].shape[:-1], 1))]
+    if live is not None and parts.computes_inputs:
+        step = padding.first_step(live, reverse)
+        x = [padding.where(live, leaf, padding.pick(step, leaf)) for leaf in x]
+        constants = padding.frozen_if_all_padding(live, constants)
+
+    def one_step(x: Leaves) -> Leaves:
+        known = {**constants, **dict(zip(parts.x, x, strict=True))}
+        return [sharding.replicated(a).ravel() for a in parts.cell.evaluate(parts.inputs, known)]
+
+    return reference.vmap(one_step, x[0].ndim - 1)(x)
 
 
 def _choose_and_run(
-    weights: Weights,
-    carry: tuple[Array, Array],
-    x: Array,
+    constants: Mapping[int, Array],
+    vectors: Mapping[int, Array],
+    reset_carry: Leaves | None,
+    carry: Leaves,
+    inputs: Leaves,
     live: Array | None,
     clear: Array | None,
+    *,
+    parts: Parts,
     options: LoopOptions,
 ) -> Results:
-    mesh = options.target.mesh
-    spec = sharding.batch_spec(mesh, x, range(1, x.ndim - 1))
-    steps, *batch_shape, in_features = sharding.local_shape(mesh, x.shape, spec)
-    symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
-    chunk = steps if symbolic else min(steps, options.checkpoint_every or steps)
-    batch, hidden = math.prod(batch_shape), carry[0].shape[-1]
-    sizes = offers.LSTMSizes(chunk, batch, in_features, hidden)
+    first, target, reverse = inputs[0], options.target, options.reverse
+    batch_rank = first.ndim - 2
+    shared = _share(constants, vectors, reset_carry, first, target)
+    spec = sharding.batch_spec(target.mesh, first, range(1, 1 + batch_rank))[:-1]
+    steps, *batch_shape = sharding.local_shape(target.mesh, first.shape[:-1], spec)
+    symbolic = any(map(jax.export.is_symbolic_dim, first.shape))
+    chunk = options.checkpoint_every
+    chunk = None if symbolic or chunk is None or chunk >= steps else chunk
+    sizes = offers.Sizes(chunk or steps, math.prod(batch_shape))
+
+    step = fused.step_for(parts.fused, shared) if isinstance(parts.fused, Fused) else parts.fused
     # Chunks are copies in time-major order, whatever the caller's layout.
-    time_major = options.time_major or chunk != steps
-    cpu, gpu = offers.for_cpu_and_gpu(sizes, x.dtype, options.cell, time_major=time_major)
-    plan = choose(options.op, options.implementation, options.target, sizes, cpu=cpu, gpu=gpu)
-    x = plan.recorded(x)
+    time_major = options.time_major or chunk is not None
+    kernels = offers.for_step(step, sizes, target, options.implementation, time_major=time_major)
+    plan = choose(
+        options.op, options.implementation, target, (*sizes, *parts.carry_sizes), **kernels
+    )
+    args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
 
-    loop = _build_loop(plan, sizes, options)
-    if chunk != steps:
-        loop = _in_chunks(loop, chunk, options.reverse)
-    loop = _with_batch_axes(loop)
-    rows, sequences = PartitionSpec(*spec[1:-1]), PartitionSpec(*spec[:-1])
-    out_specs = rows, sequences, sequences if options.return_cells else None
-    if plan.kernel:
-        in_specs = sharding.REPLICATED, rows, sequences, sequences, sequences
-        loop = sharding.per_device(loop, in_specs, out_specs)
-    else:
-        loop = sharding.auto_sharded(loop, out_specs)
-    return loop(weights, carry, x, live, clear)
-
-
-def promote(
-    weights: Weights, carry: tuple[Array, Array] | None, x: Array
-) -> tuple[Weights, tuple[Array, Array], Array]:
-    """Promote the weights, h and x to one type. c gets that type too, but at least float32."""
-    dtype = jnp.result_type(*jax.tree.leaves((weights, carry and carry[1], x)))
-    if carry is None:
-        zeros = jnp.zeros((*x.shape[1:-1], weights[1].shape[0]), dtype)
-        carry = zeros, zeros
-    weights, h, x = jax.tree.map(lambda a: a.astype(dtype), (tuple(weights), carry[1], x))
-    return weights, (carry[0].astype(dtypes.accumulator(dtype)), h), x
+    static = {"parts": parts, "reverse": reverse}
+    recompute = isinstance(step, str) and not parts.cell.has_effects
+    plain = functools.partial(reference.loop, **static, batch_rank=batch_rank, recompute=recompute)
+    plain = in_chunks(plain, chunk, batch_rank, reverse)
+    kernel = offers.passes_of(plan)
+    # On XLA, a loop of one step has nothing to hoist.
+    if isinstance(step, str) or (kernel is None and (steps in (0, 1) or sizes.batch == 0)):
+        return plain(*args)
+    on_xla = functools.partial(xla.recurrent, step=step, reverse=reverse, platform=target.platform)
+    passes = functools.partial(kernel, step=step, reverse=reverse) if kernel else on_xla
+    guard = plan.guard(on_xla) if kernel else None
+    fast = functools.partial(
+        fused.loop, **static, passes=passes, guard=guard, spec=spec, chunk=chunk
+    )
+    return with_reference(fast, plain)(*args)
 
 
-def resets_to_clear(resets: Array | None, live: Array | None, reverse: bool) -> Array | None:
-    """The steps that start from zeros. A reset marks the boundary before its step."""
-    if resets is None:
-        return None
-    if not reverse:
-        return resets if live is None else resets & live
-    # Going backwards, the boundary is crossed on the way to the nearest earlier live step.
-    if live is not None:
-        # So each padded step inherits the reset of the next live step, if there is one.
-        time = lax.broadcasted_iota(jnp.int32, live.shape, 0)
-
-        def next_step_with(flags: Array) -> Array:
-            return lax.cummin(jnp.where(flags, time, live.shape[0]), reverse=True)
-
-        resets = next_step_with(live & resets) < next_step_with(live & ~resets)
-    clear = jnp.concatenate([resets[1:], resets[:1] & False])
-    return clear if live is None else clear & live
-
-
-def _build_loop(plan: Plan, sizes: offers.LSTMSizes, options: LoopOptions) -> Loop:
-    """The chosen implementation, with every derivative."""
-    static = {
-        "cell": options.cell,
-        "reverse": options.reverse,
-        "return_cells": options.return_cells,
-    }
-    plain = functools.partial(reference.lstm, **static)
-    tuned = functools.partial(xla.lstm, **static, platform=options.target.platform)
-    if plan.kernel is None:
-        # A loop of one step has nothing to hoist, and `xla.lstm` needs a concrete H.
-        trivial = sizes.steps in (0, 1) or 0 in (sizes.batch, sizes.hidden)
-        if trivial or options.holds_tracer or jax.export.is_symbolic_dim(sizes.hidden):
-            return plain
-        return with_reference(tuned, plain)
-    return with_reference(functools.partial(plan.kernel, **static), plain, plan.guard(tuned))
-
-
-def _in_chunks(loop: Loop, chunk: int, reverse: bool) -> Loop:
-    """`loop` over `chunk` steps at a time, saving only the carry between them."""
-
-    def chunked(weights: Weights, carry: tuple, x: Array, *flags: Array | None) -> Results:
-        # The scan adds up the chunks' gradients in the type that the weights have outside it.
-        wide = jax.tree.map(lambda w: w.astype(dtypes.accumulator(w.dtype)), weights)
-
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def run_chunk(carry: tuple, inputs: tuple) -> tuple:
-            carry, *outputs = loop(jax.tree.map(lambda w: w.astype(x.dtype), wide), carry, *inputs)
-            return carry, outputs
-
-        def cut(a: Array) -> Array:
-            return a.reshape(a.shape[0] // chunk, chunk, *a.shape[1:])
-
-        chunks = jax.tree.map(cut, xla.pad_steps(chunk, x, *flags))
-        carry, outputs = lax.scan(run_chunk, carry, chunks, reverse=reverse)
-        ys, cs = jax.tree.map(lambda a: lax.collapse(a, 0, 2)[: x.shape[0]], outputs)
-        return carry, ys, cs
-
-    return chunked
-
-
-def _with_batch_axes(loop: Loop) -> Loop:
-    """`loop` on one device, for any number of batch axes."""
-
-    def flattened(weights: Weights, carry: tuple, x: Array, *flags: Array | None) -> Results:
-        batch_shape = x.shape[1:-1]
-
-        def merge(tree: Any, axis: int) -> Any:
-            return jax.tree.map(lambda a: lax.collapse(a, axis, axis + len(batch_shape)), tree)
-
-        def restore(a: Array) -> Array:
-            return a.reshape(*a.shape[:-2], *batch_shape, a.shape[-1])
-
-        return jax.tree.map(restore, loop(weights, merge(carry, 0), *merge((x, *flags), 1)))
-
-    return flattened
+def _share(
+    constants: Mapping[int, Array],
+    vectors: Mapping[int, Array],
+    reset_carry: Leaves | None,
+    first: Array,
+    target: Target,
+) -> Shared:
+    """Sort the vectors by whether a `vmap` has made one of their batch axes longer than 1."""
+    batch_shape = first.shape[1:-1]
+    rank, shared, own = len(batch_shape), dict(constants), {}
+    for var, vector in vectors.items():
+        if math.prod(vector.shape[:rank]) == 1:
+            shared[var] = vector.squeeze(tuple(range(rank)))
+        else:
+            own[var] = jnp.broadcast_to(vector, (*batch_shape, *vector.shape[rank:]))
+    spec = PartitionSpec(*sharding.explicit_spec(first)[1:-1])
+    return Shared(shared, sharding.reshard(target.mesh, own, spec), reset_carry)

@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import Implementation
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.lstm import check_sequences, lstm
+from jaxops._ops.recurrent.lstm import lstm
+from jaxops._ops.recurrent.options import check_sequences
 from jaxops._ops.recurrent.weights import (
     LSTMCarry,
     LSTMWeights,

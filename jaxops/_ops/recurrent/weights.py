@@ -31,7 +31,22 @@ class LSTMWeights(NamedTuple):
         return brief_repr(self)
 
 
-class LSTMCarry(NamedTuple):
+class _Pair(NamedTuple):
+    c: Array
+    h: Array
+
+
+class _NamesTheCure(type):
+    """`lax.scan` refuses a tuple that turns into a record, and shows only the record's class."""
+
+    def __repr__(cls) -> str:
+        return (
+            "<class 'jaxops.LSTMCarry'> (a loop must start from jaxops.LSTMCarry(c, h) or "
+            "jaxops.lstm_zero_carry, not from a plain tuple)"
+        )
+
+
+class LSTMCarry(_Pair, metaclass=_NamesTheCure):
     """The state of an LSTM. Every function that takes one also takes a plain `(c, h)`.
 
     Attributes:
@@ -39,8 +54,7 @@ class LSTMCarry(NamedTuple):
         h: The last output [*batch, H].
     """
 
-    c: Array
-    h: Array
+    __slots__ = ()
 
     def __repr__(self) -> str:
         return brief_repr(self)
@@ -146,12 +160,19 @@ def check_weights(weights: Any, name: str = "weights") -> LSTMWeights:
     return LSTMWeights(kernel, recurrent, bias, peephole)
 
 
-def check_carry(name: str, carry: Any, shape: check.Shape) -> LSTMCarry:
+def check_reset_carry(name: str, carry: Any, hidden: int) -> LSTMCarry | None:
+    """An optional carry with no batch axes."""
+    return None if carry is None else check_carry(name, carry, (hidden,), "[H], with no batch axes")
+
+
+def check_carry(
+    name: str, carry: Any, shape: check.Shape, meaning: str = "the batch axes of x, then H"
+) -> LSTMCarry:
     """A carry as a record of two arrays of this shape."""
     if not isinstance(carry, tuple | list) or len(carry) != 2:
         raise TypeError(f"{name} must be a pair (c, h) or None, got {type(carry).__name__}")
     c, h = carry
     return LSTMCarry(
-        check.shaped(f"{name}.c", c, shape, "the batch axes of x, then H"),
-        check.shaped(f"{name}.h", h, shape, "the batch axes of x, then H"),
+        check.shaped(f"{name}.c", c, shape, meaning),
+        check.shaped(f"{name}.h", h, shape, meaning),
     )

@@ -1,0 +1,187 @@
+"""Take a cell apart, by what each of its equations depends on.
+
+| Depends on | Runs |
+|---|---|
+| Constants only | Once, on XLA |
+| `x`, and is a product with a constant matrix or follows one | In the `Step` |
+| `x` otherwise, or cannot be fused | For all steps at once, on XLA |
+| The carry | In the `Step`. If one of these cannot be fused, there is no `Step`. |
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array, lax
+
+from jaxops._cell import lowering, primitives
+from jaxops._cell.builder import UnsupportedError
+from jaxops._cell.graph import Step
+from jaxops._cell.lowering import Block, Matrix
+from jaxops._cell.trace import Equation, Trace
+
+_CONSTANT, _INPUT, _CARRY = range(3)
+_KEEP_UNIFORM = *primitives.IDENTITIES, "broadcast_in_dim", "convert_element_type", "reshape"
+
+
+class Fused(NamedTuple):
+    """A `Step`, and the cell's variables that its operands come from."""
+
+    step: Step
+    matrices: tuple[Matrix, ...]
+    vectors: tuple[int, ...]
+    own_vectors: tuple[
+        int, ...
+    ]  # Those that no matrix is made of, so each sequence may have its own.
+    inputs: tuple[int, ...]
+
+
+class Parts(NamedTuple):
+    """A traced `(carry, x) -> (carry, y)`."""
+
+    cell: Trace
+    carry: tuple[int, ...]
+    x: tuple[int, ...]
+    inputs: tuple[int, ...]  # What the loop reads at each step, computed from x.
+    constants: tuple[int, ...]  # What it reads besides, computed from the cell's constants.
+    fused: Fused | str  # Or what stands in the way.
+
+    @property
+    def carry_sizes(self) -> list[int]:
+        return [size for v in self.carry for size in self.cell.types[v].shape]
+
+    @property
+    def computes_inputs(self) -> bool:
+        """Whether the inputs are more than x rearranged."""
+        names = {e.operation.name for e in self.cell.needed(self.inputs, self.x)}
+        return not names <= {*primitives.MOVES, "convert_element_type"} or any(
+            v in self.cell.constants
+            for e in self.cell.needed(self.inputs, self.x)
+            for v in e.inputs
+        )
+
+
+def take_apart(cell: Trace, carry_leaves: int, *, rough_logistic: bool = False) -> Parts:
+    carry, x = cell.arguments[:carry_leaves], cell.arguments[carry_leaves:]
+    levels = dict.fromkeys(carry, _CARRY) | dict.fromkeys(x, _INPUT)
+    for operation, inputs, outputs in cell.equations:
+        level = max((levels.get(v, _CONSTANT) for v in inputs), default=_CONSTANT)
+        if level := _CARRY if operation.source.effects else level:
+            levels |= dict.fromkeys(outputs, level)
+
+    fused = "custom derivative rule, which closes over a traced value"
+    fused = fused if cell.hides_rule else _fuse(cell, carry, levels)
+    if isinstance(fused, Fused):
+        fused = fused._replace(step=fused.step._replace(rough_logistic=rough_logistic))
+    inputs = fused.inputs if isinstance(fused, Fused) else x
+    constant = set(range(len(cell.types))).difference(levels)
+    in_loop = cell.needed(cell.results, constant.union(inputs), effects=True)
+    read = dict.fromkeys([*(v for e in in_loop for v in e.inputs), *cell.results])
+    constants = tuple(v for v in read if v in constant and v not in cell.literals)
+    return Parts(cell, carry, x, inputs, constants, fused)
+
+
+def join(matrix: Matrix, constants: Mapping[int, Array]) -> Array:
+    """One of a step's matrices. If it is a constant as it stands, it is that very array."""
+
+    def cut(block: Block) -> Array:
+        array = constants[block.constant]
+        if array.ndim != 2 or block.axes != ((0,), ()):
+            array = primitives.as_matrices(array, *block.axes)[block.batch]
+        is_whole = (block.start, block.stop) == (0, len(array))
+        return (array if is_whole else array[block.start : block.stop]).astype(matrix.dtype)
+
+    return lax.concatenate(list(map(cut, matrix.blocks)), 1)
+
+
+def _fuse(cell: Trace, carry: tuple[int, ...], levels: Mapping[int, int]) -> Fused | str:
+    uniform = _uniform(cell)
+    sides = {e: side for e in cell.equations if (side := _side(cell, e, levels)) is not None}
+    # What a product reads of x is computed beforehand, and so is whatever fails to lower.
+    outside = {e.inputs[1 - side] for e, side in sides.items() if _level(e, levels) == _INPUT}
+    while True:
+        equations = _inside(cell, levels, sides, outside)
+        computed = {v for e in equations for v in e.outputs}
+        read = [v for e in equations for n, v in enumerate(e.inputs) if n != sides.get(e)]
+        read = [v for v in dict.fromkeys([*read, *cell.results]) if v not in computed]
+        inputs = tuple(v for v in read if levels.get(v) == _INPUT)
+        vectors = tuple(v for v in read if v not in levels and v not in uniform)
+        obstacle = _unfit(cell, carry, [*inputs, *vectors])
+        if not _is_concrete(cell, [*carry, *read, *computed]):
+            return "empty or symbolic axis"
+        try:  # Even with an obstacle, since a primitive at fault is the more useful reason.
+            step, matrices = lowering.lower(
+                cell,
+                equations,
+                carry=carry,
+                inputs=inputs,
+                vectors=vectors,
+                uniform={v: uniform[v] for v in read if v in uniform},
+                matrix_sides=sides,
+            )
+        except lowering.UnsupportedEquationError as error:
+            equation, what = error.args
+            if _level(equation, levels) == _CARRY:
+                return what
+            outside.update(equation.outputs)
+        except UnsupportedError as error:
+            return f"result {error}"
+        else:
+            in_matrices = {block.constant for matrix in matrices for block in matrix.blocks}
+            own_vectors = tuple(v for v in vectors if v not in in_matrices)
+            return obstacle or Fused(step, matrices, vectors, own_vectors, inputs)
+
+
+def _inside(
+    cell: Trace, levels: Mapping[int, int], sides: Mapping[Equation, int], outside: set[int]
+) -> list[Equation]:
+    """The equations that run in the step."""
+    computed: set[int] = set()
+    for equation in cell.equations:
+        level = _level(equation, levels)
+        follows_product = equation in sides or not computed.isdisjoint(equation.inputs)
+        if level == _CARRY or (level and follows_product and outside.isdisjoint(equation.outputs)):
+            computed.update(equation.outputs)
+    return cell.needed(cell.results, set(range(len(cell.types))) - computed, effects=True)
+
+
+def _level(equation: Equation, levels: Mapping[int, int]) -> int:
+    return levels.get(equation.outputs[0], _CONSTANT) if equation.outputs else _CARRY
+
+
+def _side(cell: Trace, equation: Equation, levels: Mapping[int, int]) -> int | None:
+    """Which operand is the constant matrix, if this is a product with one."""
+    if equation.operation.name != "dot_general":
+        return None
+    constants = [n for n, v in enumerate(equation.inputs) if v not in levels]
+    types = [cell.types[v] for v in (*equation.inputs, *equation.outputs)]
+    is_plain = all(str(t.dtype) in primitives.FLOATS for t in types) and all(
+        t.ndim for t in types[:2]
+    )
+    return constants[0] if len(constants) == 1 and is_plain else None
+
+
+def _uniform(cell: Trace) -> dict[int, float]:
+    """The literals, and the arrays that are filled with one."""
+    numbers = {v: np.asarray(x) for v, x in cell.literals.items() if not np.iscomplexobj(x)}
+    for operation, inputs, outputs in cell.equations:
+        if operation.name in _KEEP_UNIFORM and len(inputs) == 1 and inputs[0] in numbers:
+            numbers[outputs[0]] = numbers[inputs[0]].astype(cell.types[outputs[0]].dtype)
+    return {v: float(x) for v, x in numbers.items() if not np.iscomplexobj(x)}
+
+
+def _unfit(cell: Trace, carry: tuple[int, ...], operands: list[int]) -> str | None:
+    """An array that enters or leaves the step, and that the graph cannot hold."""
+    if not carry:
+        return "empty carry"
+    for name, variables in ("carry", carry), ("operand", operands), ("output", cell.results):
+        for v in variables:
+            try:
+                primitives.check_type(cell.types[v])
+            except UnsupportedError as error:
+                return f"{name} {error}"
+    return None
+
+
+def _is_concrete(cell: Trace, variables: list[int]) -> bool:
+    return all(isinstance(n, int) and n for v in variables for n in cell.types[v].shape)

@@ -1,0 +1,188 @@
+"""Each of JAX's primitives that a fused step may hold, in terms of the graph."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops._cell import evaluate, trace
+from jaxops._cell.builder import MAX_STRETCHES, Builder, Refs, UnsupportedError
+from jaxops._cell.trace import Operation, Trace
+
+FLOATS = "float32", "bfloat16", "float16", "float64"
+# These leave the numbers, and their gradients, as they are.
+IDENTITIES = "copy", "name", "pvary", "reshard", "sharding_constraint", "jaxops_choice"
+
+
+def _broadcast_in_dim(x: Refs, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Refs:
+    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, added), shape)
+
+
+def _slice(x: Refs, *, start_indices: Any, limit_indices: Any, strides: Any) -> Refs:
+    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
+
+
+def _pad(x: Refs, filler: Refs, *, padding_config: Any) -> Refs:
+    if any(low < 0 or high < 0 or interior for low, high, interior in padding_config):
+        raise UnsupportedError("with negative or interior padding")
+    return (
+        np.pad(x, [edges[:2] for edges in padding_config], constant_values=filler) if x.ndim else x
+    )
+
+
+# These only move elements. They take the primitive's operands and parameters.
+MOVES: Mapping[str, Callable[..., Any]] = {
+    **dict.fromkeys(IDENTITIES, lambda *xs, **_: list(xs)),
+    "stop_gradient": lambda x: x,
+    "broadcast_in_dim": _broadcast_in_dim,
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "pad": _pad,
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
+        dimensions or range(x.ndim)
+    ).reshape(new_sizes),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "slice": _slice,
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "tile": lambda x, reps: np.tile(x, reps),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
+}
+_REDUCTIONS = {
+    "reduce_sum": "add",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_or": "max",
+    "reduce_and": "min",
+}
+_RENAMED = {"add_any": "add", "and": "mul", "or": "max", "xor": "ne"}
+# A float holds an integer exactly if it came from a boolean or a literal, through only these.
+_FOR_INTEGERS = *MOVES, "convert_element_type", "select_n", "reduce_sum"
+
+
+def lower(b: Builder, operation: Operation, operands: Sequence[Refs]) -> list[Refs]:
+    """Add the operation to the graph, and return its results."""
+    try:
+        _check_types(operation)
+        results = _lower(b, operation, *operands)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{operation.name} {error}".strip()) from None
+    return [np.asarray(y) for y in (results if isinstance(results, list) else [results])]
+
+
+def lower_trace(b: Builder, flat: Trace, constants: Sequence[Any], *arguments: Refs) -> list[Refs]:
+    """Add the body of a custom rule, whose constants must be uniform."""
+    refs = dict(zip(flat.arguments, arguments, strict=True))
+    refs |= {var: b.literal(number) for var, number in flat.literals.items()}
+    for var, array in zip(flat.constants, map(np.asarray, constants), strict=True):
+        if len(np.unique(array)) != 1:
+            raise UnsupportedError("that closes over an array, instead of taking it as an argument")
+        refs[var] = b.literal(array.flat[0], array.shape)
+    for operation, inputs, outputs in flat.equations:
+        refs.update(zip(outputs, lower(b, operation, [refs[v] for v in inputs]), strict=True))
+    return [refs[var] for var in flat.results]
+
+
+def check_type(aval: Any, *, or_integer: bool = False) -> None:
+    """Refuse an array that the graph cannot hold."""
+    is_integer = or_integer and jnp.issubdtype(aval.dtype, jnp.integer)
+    if not is_integer and str(aval.dtype) not in (*FLOATS, "bool"):
+        raise UnsupportedError(f"of type {aval.dtype}")
+    if 0 in aval.shape:
+        raise UnsupportedError("with an empty axis")
+
+
+def _check_types(operation: Operation) -> None:
+    name, eqn = operation.name, operation.source
+    if eqn.effects:
+        raise UnsupportedError("with its side effect")
+    known = name in _FOR_INTEGERS or name in evaluate.AS_IN_LAX or name in _RENAMED
+    for var in eqn.outvars if known or name == "not" else ():
+        check_type(var.aval, or_integer=name in _FOR_INTEGERS)
+
+
+def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
+    name, params = operation.name, operation.source.params
+    f, number = b.map, b.literal
+    if name in MOVES:
+        return MOVES[name](*xs, **params)
+    if name in trace.WITH_RULE:
+        return lower_trace(b, *trace.flatten(params["call_jaxpr"], with_rules=False), *xs)
+    if name in _REDUCTIONS:
+        return b.reduce(_REDUCTIONS[name], *xs, params["axes"])
+    if name in evaluate.AS_IN_LAX or name in evaluate.COMPARISONS or name in _RENAMED:
+        is_boolean = operation.source.invars[0].aval.dtype == bool
+        return f("max" if is_boolean and name == "add" else _RENAMED.get(name, name), *xs)
+    match name, xs:
+        case "gt" | "ge", (x, y):
+            return f(name.replace("g", "l"), y, x)
+        case "not", (x,):
+            return f("sub", number(1), x)
+        case "is_finite", (x,):
+            return f("lt", f("abs", x), number(math.inf))
+        case "square", (x,):
+            return f("mul", x, x)
+        case "one_minus_square", (x,):
+            return f("tanh_grad", number(1), x)
+        case "integer_pow", (x,):
+            return _power(b, x, params["y"])
+        case "clamp", (low, x, high):
+            return f("min", f("max", x, low), high)
+        case "select_n", (_, _, _):
+            return f("select", *xs)
+        case "round", (x,) if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
+            return f("round", x)
+        case "round", (x,):
+            whole = f("floor", size := f("abs", x))
+            is_up = f("le", number(0.5), f("sub", size, whole))
+            return f("mul", f("sign", x), f("add", whole, is_up))
+        case "convert_element_type", (x,):
+            return convert(b, x, operation.source.invars[0].aval.dtype, params["new_dtype"])
+        case "dot_general", (x, y):
+            return _dot(b, x, y, params["dimension_numbers"], operation.source.outvars[0].aval)
+    raise UnsupportedError
+
+
+def convert(b: Builder, x: Refs, old: np.dtype, new: np.dtype) -> Refs:
+    """Only a conversion rounds. Arithmetic in 16 bits keeps more digits, as XLA's may."""
+    if old in (new, bool):
+        return x
+    if new == np.bool_:
+        return b.map("ne", x, b.literal(0))
+    if not jnp.issubdtype(old, jnp.floating):
+        return x
+    if not jnp.issubdtype(new, jnp.floating):
+        raise UnsupportedError(f"to {new}")
+    return x if new.itemsize > old.itemsize else b.map(f"to_{new}", x)
+
+
+def as_matrices(x: Any, contracted: Sequence[int], batch: Sequence[int]) -> Any:
+    """An operand of `dot_general`, as [batch, contracted, the rest]."""
+    rest = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+    sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, contracted, rest)]
+    return x.transpose(*batch, *contracted, *rest).reshape(sizes)
+
+
+def _dot(b: Builder, x: Refs, y: Refs, dimension_numbers: Any, result: Any) -> Refs:
+    """A small product in which no factor is a constant matrix."""
+    check_type(result)
+    x, y = (as_matrices(*side).mT for side in zip((x, y), *dimension_numbers, strict=True))
+    is_outer = x.shape[2] == 1
+    if math.prod(result.shape) > MAX_STRETCHES and not (is_outer and 1 in (x.shape[1], y.shape[1])):
+        raise UnsupportedError("with a matrix that is not constant, or inside a custom rule")
+    return b.reduce("add", b.map("mul", x[:, :, None], y[:, None]), [3]).reshape(result.shape)
+
+
+def _power(b: Builder, x: Refs, exponent: int) -> Refs:
+    if exponent < 0:
+        return b.map("div", b.literal(1), _power(b, x, -exponent))
+    if exponent == 0:
+        return b.literal(1, x.shape)
+    half = _power(b, x, exponent // 2)
+    return functools.reduce(functools.partial(b.map, "mul"), [half, half] + [x] * (exponent % 2))

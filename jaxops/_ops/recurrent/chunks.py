@@ -1,0 +1,45 @@
+"""`checkpoint_every`: a loop over a few steps at a time, saving only the carry between them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._checks import dtypes
+from jaxops._ops.recurrent.padding import pad_steps
+
+# (what all steps share, carry, inputs, live, clear) -> (carry, outputs), with time first.
+Loop = Callable[..., tuple[Any, Any]]
+
+
+def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> Loop:
+    """`loop` in chunks of so many steps, or as it is for None."""
+
+    def chunked(shared: Any, carry: Any, inputs: Any, live: Array | None, clear: Any) -> tuple:
+        # The scan adds up the chunks' gradients in the type that the weights have outside it.
+        wide = jax.tree.map(_widen, shared)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def run_chunk(carry: Any, sequences: tuple) -> tuple:
+            narrow = jax.tree.map(
+                lambda w, old: w if w is old else w.astype(old.dtype), wide, shared
+            )
+            return loop(narrow, carry, *sequences)
+
+        def cut(a: Array) -> Array:
+            return a.reshape(a.shape[0] // chunk, chunk, *a.shape[1:])
+
+        steps = inputs[0].shape[0]
+        chunks = jax.tree.map(cut, pad_steps(chunk, inputs, live, clear, batch_rank))
+        carry, outputs = lax.scan(run_chunk, list(carry), chunks, reverse=reverse)
+        return carry, [lax.collapse(y, 0, 2)[:steps] for y in outputs]
+
+    return loop if chunk is None else chunked
+
+
+def _widen(x: Array) -> Array:
+    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2
+    return x.astype(dtypes.accumulator(x.dtype)) if is_narrow else x

@@ -1,0 +1,2 @@
+def plan(**_):
+    return "not yet"
