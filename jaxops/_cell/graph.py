@@ -139,6 +139,15 @@ def width(value: Value) -> int:
     return sum(part.width for part in value)
 
 
+def whole(nodes: Sequence[Node], n: int) -> Value:
+    return (Part(n, 0, nodes[n].width),)
+
+
+def leaves(nodes: Sequence[Node], op: str, arrays: Sequence[Any]) -> dict[int, Any]:
+    """The arrays by their nodes, which have this operation."""
+    return {n: arrays[node.param] for n, node in enumerate(nodes) if node.op == op}
+
+
 def ancestors(
     nodes: Sequence[Node], values: Iterable[Value | None], *, known: Collection[int] = ()
 ) -> list[int]:

@@ -28,7 +28,7 @@ def call_with_batch_axes(function: Function, args: tuple, in_axes: tuple, out_ax
     Args:
         function: It may not close over a traced value.
         args: Pytrees of arrays.
-        in_axes: For each argument, where its batch axes start, None for no such axes, or `Broadcast`.
+        in_axes: For each argument, where its batch axes start, or None, or a `Broadcast`.
         out_axes: Likewise for each result.
     """
     traced, result = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)

@@ -1,7 +1,6 @@
 """The time loop in plain JAX, arranged for speed: what runs a `Step` wherever no kernel does.
 
-Only the recurrent products stay in the loops. The products of the inputs, and the gradients of the
-matrices and the inputs, are single large products outside them.
+Only the recurrent products stay in the loops. The others are in `around.py`.
 
 A GPU spends most of a step on launching kernels. There each loop iteration takes several steps,
 which then share the launches that advance the counter and stack the results.
@@ -18,9 +17,9 @@ from jax import Array, lax
 
 from jaxops._cell import passes
 from jaxops._cell.evaluate import evaluate, read
-from jaxops._cell.graph import Node, Operands, Part, Step, Value, Wanted, ancestors
+from jaxops._cell.graph import Node, Operands, Step, Value, Wanted, ancestors, leaves, whole
 from jaxops._cell.passes import Backward
-from jaxops._checks import dtypes
+from jaxops._ops.recurrent import around
 from jaxops._ops.recurrent.padding import after_reset, pad_steps, where
 from jaxops._ops.recurrent.reference import Leaves, Results
 from jaxops._ops.sparse.summation import may_drift
@@ -42,12 +41,12 @@ def recurrent(
     """The results, and a pullback if any gradient is `wanted`. `platform` affects only speed."""
     steps = operands.inputs[0].shape[0]
     loop = _Loop(step, reverse, _unroll(steps) if platform == "gpu" else 1)
-    backward = wanted and passes.backward(step, wanted, early=True)
+    backward = None if wanted is None else passes.backward(step, wanted, early=True)
     last, outputs, saved = _forward(loop, _pad(loop, operands), backward.saved if backward else ())
     results = last, [y[:steps] for y in outputs]
-    return results, backward and jax.tree_util.Partial(
-        functools.partial(_backward, loop, backward), saved
-    )
+    if backward is None:
+        return results, None
+    return results, jax.tree_util.Partial(functools.partial(_backward, loop, backward), saved)
 
 
 def _unroll(steps: int) -> int:
@@ -66,36 +65,22 @@ def _pad(loop: _Loop, operands: Operands) -> Operands:
 def _forward(loop: _Loop, operands: Operands, saved: Value) -> tuple[Leaves, Leaves, Leaves]:
     step, reverse, unroll = loop
     nodes, results = step.nodes, [*step.carry, *step.outputs, saved]
-    multiply = functools.partial(_multiply, step, operands.matrices)
-    inputs = _leaves(nodes, "input", operands.inputs)
-    hoisted = {
-        n: multiply(nodes[n], read(nodes[n].args, inputs))
-        for n in ancestors(nodes, results)
-        if nodes[n].op == "product" and not step.is_recurrent(nodes[n].param)
-    }
-    streams = {n: inputs[n] for n in ancestors(nodes, results, known=hoisted) if n in inputs}
 
     def scan_step(carry: Leaves, here: tuple) -> tuple:
-        known, live, clear = here
+        streams, live, clear = here
         old = [where(live, leaf) for leaf in after_reset(clear, carry, operands.reset_carry)]
-        known = _evaluate(
-            step, nodes, results, operands, known | _leaves(nodes, "carry", old), old[0]
-        )
-        new = [
-            where(live, read(v, known).astype(c.dtype), c)
-            for v, c in zip(step.carry, carry, strict=True)
-        ]
-        typed = zip(step.outputs, step.output_dtypes, strict=True)
-        outputs = [
-            _to_bits(where(live, read(value, known).astype(dtype))) for value, dtype in typed
-        ]
+        known = streams | leaves(nodes, "carry", old)
+        known = _evaluate(step, nodes, results, operands, known, old[0])
+
+        def result(value: Value, dtype: Any, otherwise: Array | None = None) -> Array:
+            return where(live, read(value, known).astype(dtype), otherwise)
+
+        new = [result(v, leaf.dtype, leaf) for v, leaf in zip(step.carry, carry, strict=True)]
+        outputs = list(map(_to_bits, map(result, step.outputs, step.output_dtypes)))
         return _materialize(loop, new), (outputs, [read((part,), known) for part in saved])
 
-    sequences = hoisted | streams, operands.live, operands.clear
-    steps = operands.inputs[0].shape[0]
-    last, (outputs, kept) = lax.scan(
-        scan_step, list(operands.carry), sequences, steps, reverse, unroll
-    )
+    xs = around.forward_streams(step, operands, results), operands.live, operands.clear
+    last, (outputs, kept) = _scan(scan_step, list(operands.carry), xs, operands, reverse, unroll)
     return last, list(map(_from_bits, outputs)), kept
 
 
@@ -109,103 +94,59 @@ def _backward(
 ) -> Operands:
     step, reverse, unroll = loop
     steps, operands = operands.inputs[0].shape[0], _pad(loop, operands)
-    nodes, live, wide = backward.nodes, operands.live, step.dtype
+    nodes, wide = backward.nodes, step.dtype
     d_outputs = d_outputs and pad_steps(unroll, d_outputs, None, None, 1)[0]
-    after, stacked = _after_the_loop(step, backward)
+    stacked = around.to_stack(step, backward)
     # A vector's gradient is summed outside the loop if its terms are stacked anyway.
     summed = {k: v for k, v in enumerate(backward.d_vectors) if v and v not in stacked}
     results = [*backward.d_carry, *stacked, *summed.values()]
-    transposes = [matrix.T for matrix in operands.matrices]
+    transposed = operands._replace(matrices=[matrix.T for matrix in operands.matrices])
 
     def scan_step(state: tuple, here: tuple) -> tuple:
         (d_new, totals, lost), (known, d_outputs, live, clear) = state, here
-        known |= _leaves(nodes, "d_carry", [where(live, d) for d in d_new])
-        known |= _leaves(nodes, "d_output", [where(live, d) for d in d_outputs])
-        known = _evaluate(
-            step, nodes, results, operands._replace(matrices=transposes), known, d_new[0]
-        )
+        known |= leaves(nodes, "d_carry", [where(live, d) for d in d_new])
+        known |= leaves(nodes, "d_output", [where(live, d) for d in d_outputs])
+        known = _evaluate(step, nodes, results, transposed, known, d_new[0])
         d_old = [read(value, known) for value in backward.d_carry]
         d_reset = [where(clear, d) for d in d_old] if operands.reset_carry else []
         terms = {k: where(live, read(value, known)) for k, value in summed.items()}, d_reset
-        d_old = [
-            where(live, *pair) for pair in zip(after_reset(clear, d_old, None), d_new, strict=True)
-        ]
+        d_old = list(map(functools.partial(where, live), after_reset(clear, d_old, None), d_new))
         stacks = [_to_bits(where(live, read(v, known)).astype(t)) for v, t in stacked.items()]
         return (_materialize(loop, d_old), *_accumulate(totals, lost, terms)), stacks
 
     def zeros(vector: Array) -> Array:
         return jnp.zeros_like(d_last[0], wide, shape=(d_last[0].shape[0], len(vector)))
 
-    totals = (
-        {k: zeros(operands.vectors[k]) for k in summed},
-        list(map(zeros, operands.reset_carry or ())),
+    totals = jax.tree.map(
+        zeros, ({k: operands.vectors[k] for k in summed}, list(operands.reset_carry or ()))
     )
     state = [d.astype(wide) for d in d_last], totals, totals if may_drift(steps, wide) else None
-    streams = _leaves(nodes, "saved", saved) | _leaves(nodes, "input", operands.inputs)
-    sequences = (
-        {n: streams[n] for n in ancestors(nodes, results) if n in streams},
-        d_outputs,
-        live,
-        operands.clear,
-    )
-    (d_carry, (totals, d_reset), _), stacks = lax.scan(
-        scan_step, state, sequences, operands.inputs[0].shape[0], not reverse, unroll
-    )
+    streams = leaves(nodes, "saved", saved) | leaves(nodes, "input", operands.inputs)
+    streams = {n: streams[n] for n in ancestors(nodes, results) if n in streams}
+    xs = streams, d_outputs, operands.live, operands.clear
+    (d_carry, totals, _), stacks = _scan(scan_step, state, xs, operands, not reverse, unroll)
     stacks = dict(zip(stacked, map(_from_bits, _barrier(unroll, stacks)), strict=True))
 
-    def over_time(value: Value) -> Array:
-        return stacks[value] if value in stacks else where(live, read(value, streams))
+    def d_vector(k: int, value: Value) -> Array:
+        return totals[0][k].sum(0) if k in summed else stacks[value].sum((0, 1), wide)
 
-    def d_matrix(k: int, operand: Value, d_product: Value) -> Array:
-        rows = over_time(operand).astype(step.matrix_dtypes[k])
-        if (leaf := backward.lags[k]) is not None:
-            rows = _previous(operands, leaf, rows, reverse)
-        return _outer_products(step, k, rows, stacks[d_product])
-
-    known = {v[0].node: stacks[v].astype(wide) for v in stacks if v == _whole(nodes, v[0].node)}
-    for n in after:
-        if nodes[n].op == "transposed_product":
-            known[n] = _multiply(step, transposes, nodes[n], stacks[nodes[n].args])
-    like = jnp.zeros_like(operands.inputs[0], wide)
-    evaluate(nodes, backward.d_inputs, known, like=like)
-    products = enumerate(zip(backward.operands, backward.d_products, strict=True))
+    d_matrices, d_inputs = around.gradients(
+        step, backward, operands, saved, stacks, reverse=reverse
+    )
     gradients = operands._replace(
-        matrices=[a and b and d_matrix(k, a, b) for k, (a, b) in products],
-        vectors=[
-            v and (totals[k].sum(0) if k in totals else stacks[v].sum((0, 1), wide))
-            for k, v in enumerate(backward.d_vectors)
-        ],
+        matrices=d_matrices,
+        vectors=[value and d_vector(k, value) for k, value in enumerate(backward.d_vectors)],
         carry=d_carry,
-        reset_carry=operands.reset_carry and [d.sum(0) for d in d_reset],
-        inputs=[v and where(live, read(v, known))[:steps] for v in backward.d_inputs],
+        reset_carry=operands.reset_carry and [d.sum(0) for d in totals[1]],
+        inputs=jax.tree.map(lambda d: d[:steps], d_inputs),
     )
     return operands.as_gradients(gradients)
 
 
-def _after_the_loop(step: Step, backward: Backward) -> tuple[set[int], dict[Value, Any]]:
-    """The nodes that can wait until after the loop, and what the loop must stack, in which type."""
-    nodes, after, stacked = backward.nodes, set(), {}
-    for k, (operand, d_product) in enumerate(
-        zip(backward.operands, backward.d_products, strict=True)
-    ):
-        if operand and d_product:
-            stacked[d_product] = step.matrix_dtypes[k]
-            if any(nodes[part.node].op not in ("input", "saved") for part in operand):
-                stacked[operand] = step.matrix_dtypes[k]
-    reads = [part for value in backward.d_inputs for part in value or ()]
-    for n in ancestors(nodes, backward.d_inputs):
-        op, _, args, param = nodes[n]
-        if op == "transposed_product" and not step.is_recurrent(param):
-            after.add(n)
-            stacked[args] = step.matrix_dtypes[param]
-        elif op == "literal" or any(
-            part.node in after and nodes[part.node].op != "literal" for part in args
-        ):
-            after.add(n)
-            reads += args if op != "literal" else ()
-    return after, stacked | {
-        _whole(nodes, p.node): step.dtype for p in reads if p.node not in after
-    }
+def _scan(body: Any, state: Any, xs: Any, operands: Operands, reverse: bool, unroll: int) -> Any:
+    """`xs` may be empty, and `length` may not be symbolic, so an input gives the length."""
+    xs = xs, operands.inputs[0]
+    return lax.scan(lambda state, x: body(state, x[0]), state, xs, reverse=reverse, unroll=unroll)
 
 
 def _evaluate(
@@ -217,25 +158,22 @@ def _evaluate(
     like: Array,
 ) -> dict[int, Array]:
     """`known`, with the nodes that `values` need."""
-    rows = like.shape[0]
-    vectors = [jnp.broadcast_to(v, (rows, len(v))) for v in operands.vectors]
-    known = {
-        n: a.astype(step.dtype) for n, a in (known | _leaves(nodes, "vector", vectors)).items()
-    }
-    multiply = functools.partial(_multiply, step, operands.matrices)
-    run = functools.partial(
-        evaluate, nodes, known=known, multiply=multiply, like=like.astype(step.dtype)
-    )
-    for source, gates in (
-        _gates(nodes, ancestors(nodes, values, known=known)) if step.rough_logistic else ()
-    ):
-        # One tanh for all the gates is much faster on a CPU.
-        run([_whole(nodes, source)])
-        scales = [_TANH_SCALES[nodes[n].op] for n in gates]
-        scale = np.repeat(np.array([scales], step.dtype), [nodes[n].width for n in gates], axis=1)
+    vectors = [lax.broadcast(vector, like.shape[:1]) for vector in operands.vectors]
+    known = {n: a.astype(step.dtype) for n, a in (known | leaves(nodes, "vector", vectors)).items()}
+    multiply = functools.partial(around.multiply, step, operands.matrices)
+
+    def compute(values: Sequence[Value]) -> None:
+        evaluate(nodes, values, known, multiply=multiply, like=like.astype(step.dtype))
+
+    # One tanh for all the gates is much faster on a CPU.
+    order = ancestors(nodes, values, known=known) if step.rough_logistic else []
+    for source, gates in _gates(nodes, order):
+        compute([whole(nodes, source)])
+        scales = np.array([[_TANH_SCALES[nodes[n].op] for n in gates]], step.dtype)
+        scale = np.repeat(scales, [nodes[n].width for n in gates], axis=1)
         activated = {source: scale * jnp.tanh(scale * known[source]) + (1 - scale)}
         known |= {n: read(nodes[n].args, activated) for n in gates}
-    run(values)
+    compute(values)
     return known
 
 
@@ -247,47 +185,6 @@ def _gates(nodes: Sequence[Node], order: list[int]) -> Iterable[tuple[int, list[
         edges = [0, *(part.stop for part in parts)]
         if len(parts) > 1 and edges == [*(part.start for part in parts), nodes[source].width]:
             yield source, list(gates)
-
-
-def _leaves(nodes: Sequence[Node], op: str, arrays: Leaves) -> dict[int, Array]:
-    return {n: arrays[node.param] for n, node in enumerate(nodes) if node.op == op}
-
-
-def _whole(nodes: Sequence[Node], n: int) -> Value:
-    return (Part(n, 0, nodes[n].width),)
-
-
-def _multiply(step: Step, matrices: Leaves, node: Node, rows: Array) -> Array:
-    matrix, precision = matrices[node.param], step.precisions[node.param]
-    wide = dtypes.accumulator(matrix.dtype)
-    product = jnp.dot(
-        rows.astype(matrix.dtype), matrix, precision=precision, preferred_element_type=wide
-    )
-    return product.astype(step.dtype)
-
-
-def _outer_products(step: Step, index: int, rows: Array, d_product: Array) -> Array:
-    # Fused with a transpose, what comes before this product can abort jax 0.12.1's CPU compiler.
-    rows = lax.optimization_barrier(rows)
-    # Merging T and B into one axis would make XLA gather a sharded batch.
-    options = {"precision": step.precisions[index], "preferred_element_type": step.dtype}
-    return jnp.einsum("tbi,tbg->ig", rows, d_product.astype(rows.dtype), **options)
-
-
-def _previous(operands: Operands, leaf: int, new: Array, reverse: bool) -> Array:
-    """The value of a leaf that each live step started from, given its `new` value after each."""
-    turn = (lambda a: a if a is None else a[::-1]) if reverse else (lambda a: a)
-    old, live = (
-        jnp.concatenate([operands.carry[leaf][None].astype(new.dtype), turn(new)[:-1]]),
-        turn(operands.live),
-    )
-    if live is not None:
-        source = lax.cummax(
-            jnp.where(jnp.roll(live, 1, axis=0), jnp.arange(live.shape[0])[:, None], 0)
-        )
-        old = jnp.take_along_axis(old, source[..., None], axis=0, mode="promise_in_bounds")
-    reset = operands.reset_carry and [operands.reset_carry[leaf].astype(new.dtype)]
-    return where(operands.live, *after_reset(operands.clear, [turn(old)], reset))
 
 
 def _accumulate(totals: Any, lost: Any, terms: Any) -> tuple[Any, Any]:
@@ -302,13 +199,8 @@ def _accumulate(totals: Any, lost: Any, terms: Any) -> tuple[Any, Any]:
 def _materialize(loop: _Loop, carry: Leaves) -> list[Array]:
     """Keep XLA from fusing unrolled steps into all that follows them, which is slow to compile."""
     nodes = loop.step.nodes
-    multiplied = {
-        nodes[p.node].param
-        for n in nodes
-        if n.op == "product"
-        for p in n.args
-        if nodes[p.node].op == "carry"
-    }
+    factors = (nodes[part.node] for node in nodes if node.op == "product" for part in node.args)
+    multiplied = {factor.param for factor in factors if factor.op == "carry"}
     return [x if k in multiplied else _barrier(loop.unroll, x) for k, x in enumerate(carry)]
 
 
