@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
@@ -45,12 +46,19 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         # Save the inputs themselves: an enclosing scan would store the hidden ones a second time.
         pullback = _substitute(pullback, old=hidden_args, new=args)
 
+        shapes = jax.tree.map(jax.typeof, out)
+
+        def with_float0(floats: PyTree) -> PyTree:
+            return jax.tree.map(
+                lambda y, d: np.zeros(y.shape, jax.float0) if d is None else d, shapes, floats
+            )
+
         def push_forward(saved: PyTree, tangents: list[Array]) -> PyTree:
             args, _ = saved
-            return _jvp(reference, args, active, tangents)[1]
+            return _floats(_jvp(reference, args, active, tangents)[1])
 
         def pull_back(saved: PyTree, cotangents: PyTree) -> list[Array]:
-            args, pullback = saved
+            (args, pullback), cotangents = saved, with_float0(cotangents)
             hidden = lax.stop_gradient((args, cotangents, pullback))
             grads = guarded(kernel_grads, guard and guard.map(grads_of), *hidden)
             return differentiate_as(grads_of(reference), (args, cotangents), value=grads)
@@ -62,7 +70,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
             return lambda args, cotangents, *_: _vjp(function, args, active)[1](cotangents)[0]
 
         rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
-        return out, _linear_map(rules, (args, pullback), tangents, like=out)
+        return out, with_float0(_linear_map(rules, (args, pullback), tangents, like=_floats(out)))
 
     def primal(*args: PyTree) -> PyTree:
         # End with the same primitive as the rule, so that vmap puts the mapped axis in the same
@@ -148,6 +156,11 @@ def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTr
         transpose=lambda args, cotangents: cotangents,
     )
     return _linear_map(rules, args, value, like=value)
+
+
+def _floats(tree: PyTree) -> PyTree:
+    """None in place of each leaf that has no derivative."""
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
 
 
 def _substitute(tree: PyTree, *, old: PyTree, new: PyTree) -> PyTree:

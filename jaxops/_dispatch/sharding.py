@@ -15,7 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec, auto_axes
+from jax.sharding import (
+    AbstractMesh,
+    ManualAxisType,
+    NamedSharding,
+    PartitionSpec,
+    auto_axes,
+    explicit_axes,
+)
 
 from jaxops._dispatch.guard import Function, PyTree
 from jaxops._dispatch.target import find_mesh
@@ -38,6 +45,15 @@ def auto_sharded(function: Function, out_specs: PyTree = REPLICATED) -> Function
             return run(*jax.tree.map(_onto_mesh, args))
 
     return wrapped
+
+
+def as_typed(function: Function, *args: PyTree) -> Function:
+    """`function` to call inside `auto_sharded`, given back the explicit axes that `args` have."""
+    mesh = find_mesh(args)
+    if not mesh.explicit_axes or not can_shard(mesh):
+        return function
+    specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, args)
+    return explicit_axes(function, axes=mesh.explicit_axes, in_sharding=specs)
 
 
 def per_device(function: Function, in_specs: PyTree, out_specs: PyTree) -> Function:

@@ -1,11 +1,172 @@
 """Cells that people have, against themselves under `lax.scan`."""
 
-import pytest
+import functools
 
-from tests.support.cells import CELLS, EVERY_RULE, assert_matches_scan, named_case
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxops
+from tests.support.cells import CELLS, EVERY_RULE, assert_matches_scan, case_of, named_case
+from tests.support.matrix_cases import normal
+from tests.support.programs import saved_numbers
+
+B, T, I, H = 5, 6, 3, 4  # noqa: E741
+X, STATE = normal(B, T, I), normal(B, H)
+IDS = np.arange(B * T).reshape(B, T, 1) * 5 % 7
+WEIGHTS = {"W": normal(I, H), "U": normal(H, H) / 2, "b": normal(H), "table": normal(7, H)}
 
 
 @pytest.mark.parametrize("name", CELLS)
 def test_a_named_cell_with_every_rule(name, implementation):
     reverse = list(CELLS).index(name) % 2 == 1
     assert_matches_scan(named_case(name, reverse=reverse, **EVERY_RULE), implementation)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"time_major": True, "resets": True},
+        {"checkpoint_every": 4, "reverse": True, **EVERY_RULE},
+        {"steps": 1, **EVERY_RULE},
+    ],
+    ids=["defaults", "time-major resets", "chunks", "one step"],
+)
+def test_the_options_on_a_cell_with_two_products(options, implementation):
+    assert_matches_scan(named_case("GRU, reset before", **options), implementation)
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_less_is_saved_than_by_scan_and_in_proportion_to_time(name, implementation):
+    def saved(steps, loop):
+        case = named_case(name, steps=steps, batch=8, hidden=16, in_features=16)
+        return saved_numbers(functools.partial(loop, case), *case.floats)
+
+    def scan(case, weights, carry, _, x):
+        return lax.scan(jax.vmap(functools.partial(case.step, weights)), carry, x.swapaxes(0, 1))
+
+    ours = [saved(n, lambda case, *a: case.run(implementation, *a)) for n in (32, 64, 96)]
+    assert ours[2] - ours[1] == ours[1] - ours[0] < saved(64, scan) - saved(32, scan)
+
+
+def _same(h):
+    return h, h
+
+
+def _sums(w, h, x):
+    return x @ w["W"] + h @ w["U"] + w["b"]
+
+
+def _heads(w, h, x):
+    blocks = jnp.einsum("hi,hij->hj", h.reshape(2, 2), w["U"][:2].reshape(2, 2, 2))
+    return _same(jnp.tanh(blocks.ravel() + x @ w["W"]))
+
+
+def _pytrees(w, carry, x):
+    h = jnp.tanh(_sums(w, carry["h"], x["a"]) * x["b"] + carry["total"])
+    return {"h": h, "total": carry["total"] / 2 + h.mean()}, (h.reshape(2, 2), {"sign": h[0] > 0})
+
+
+def _counts(w, carry, x):
+    h = jnp.tanh(_sums(w, carry[0], x)) / (1 + carry[1])
+    return (h, carry[1] + 1), (h, carry[1])
+
+
+def _noisy(w, h, x):
+    noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), x[1][0]), h.shape)
+    return _same(jnp.tanh(_sums(w, h, x[0]) + noise))
+
+
+def _rotation(w, z, x):
+    z = z * jnp.exp(1j * w["b"]) + x @ w["W"]
+    return z, jnp.abs(z)
+
+
+# Name -> the step, and the carry and x where they are not the usual ones.
+FUSED = {
+    "no product": (lambda w, h, x: _same(jnp.tanh(h * w["b"] + x.sum())),),
+    "no recurrent product": (lambda w, h, x: _same(0.5 * h + jnp.tanh(x @ w["W"])),),
+    "no input": (lambda w, h, x: _same(jnp.tanh(h @ w["U"])),),
+    "no output": (lambda w, h, x: (jnp.tanh(_sums(w, h, x)), None),),
+    "the old carry and x as outputs": (lambda w, h, x: (jnp.tanh(_sums(w, h, x)), (h, x, 2.0)),),
+    "an unchanged carry": (lambda w, h, x: (h, jnp.tanh(_sums(w, h, x))),),
+    "matrices on the left": (lambda w, h, x: _same(jnp.tanh(w["U"] @ h + w["W"].T @ x)),),
+    "a matrix used twice": (lambda w, h, x: _same(jnp.tanh(jnp.tanh(_sums(w, h, x)) @ w["U"])),),
+    "computed weights": (
+        lambda w, h, x: _same(jnp.tanh(h @ jnp.linalg.inv(w["U"] + 3 * np.eye(H)))),
+    ),
+    "a joined operand": (
+        lambda w, h, x: _same(jnp.tanh(jnp.concatenate([x, h]) @ jnp.vstack([w["W"], w["U"]]))),
+    ),
+    "layers on the input": (lambda w, h, x: _same(jnp.tanh(h + jnp.sin(x @ w["W"]) @ w["U"])),),
+    "a sort of the input": (lambda w, h, x: _same(jnp.tanh(h + jnp.sort(x @ w["W"]))),),
+    "no derivative at zeros": (
+        lambda w, h, x: _same(
+            jnp.tanh(_sums(w, h, x / jnp.linalg.norm(x * w["b"][:I]))) / jnp.linalg.norm(x @ w["W"])
+        ),
+    ),
+    "heads": (_heads,),
+    "a lookup of ids": (lambda w, h, x: _same(jnp.tanh(w["table"][x[0]] + h @ w["U"])), STATE, IDS),
+    "noise keyed by the input": (_noisy, STATE, (X, IDS)),
+    "pytrees": (_pytrees, {"h": STATE, "total": STATE[:, 0]}, {"a": X, "b": X[..., 0]}),
+}
+# Name -> what `explain` must name, and then as above.
+UNFUSED = {
+    "sort": ("sort", lambda w, h, x: _same(jnp.sort(_sums(w, h, x)) / 2)),
+    "cumsum": (
+        "cumsum",
+        lambda w, h, x: _same(jnp.cumsum(_sums(w, h, x)) / jnp.linalg.norm(x) / 9),
+    ),
+    "a loop": (
+        "scan",
+        lambda w, h, x: _same(lax.fori_loop(0, 2, lambda _, h: jnp.tanh(_sums(w, h, x)), h)),
+    ),
+    "a counter": ("int32", _counts, (STATE, np.arange(B, dtype=np.int32))),
+    "complex numbers": ("complex64", _rotation, STATE.astype(np.complex64)),
+}
+
+
+def _unusual(step, carry=STATE, x=X):
+    return case_of(step, WEIGHTS, carry, x, **EVERY_RULE)
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_an_unusual_cell_is_fused(name, implementation):
+    assert_matches_scan(_unusual(*FUSED[name]), implementation)
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.parametrize(
+    "options", [{}, {"reverse": True, "checkpoint_every": 4}], ids=["", "reversed chunks"]
+)
+def test_any_other_cell_runs_under_the_same_rules(name, options, cpu):
+    obstacle, *args = UNFUSED[name]
+    case = _unusual(*args)._replace(options=options)
+    assert_matches_scan(case, None)
+    choice = case.explain()
+    assert choice.implementation == "xla"
+    assert obstacle in choice.reason
+    with pytest.raises(ValueError, match=obstacle):
+        case.run("simd", *case.floats)
+
+
+@pytest.mark.parametrize("carry_dtype", [jnp.bfloat16, jnp.float32])
+def test_bfloat16_weights(carry_dtype, implementation):
+    case = named_case("GRU", **EVERY_RULE)
+    weights, *carries, x = case.floats
+    weights, x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), (weights, x))
+    floats = weights, *(a.astype(carry_dtype) for a in carries), x
+    assert_matches_scan(case._replace(floats=floats), implementation, tolerance=4e-2)
+
+
+def test_a_cell_built_from_lstm_cell(implementation):
+    case = named_case("LSTM", **EVERY_RULE)
+
+    def step(w, carry, x):
+        new, h = jaxops.lstm_cell((w["W"], w["U"], w["b"]), carry, x, reset=x[0] > 1)
+        return tuple(new), h
+
+    assert_matches_scan(case._replace(step=step), implementation)

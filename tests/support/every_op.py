@@ -69,6 +69,15 @@ def _stacked_lstm(x, lengths, *weights):
     return jaxops.stacked_lstm([(jaxops.LSTMWeights(*weights),) * 2], x, seq_lengths=lengths)
 
 
+def _recurrent(x, h, lengths, kernel, recurrent_kernel, bias):
+    def cell(h, x):
+        gate, candidate = jnp.split((x @ kernel + h @ recurrent_kernel + bias)[:4], 2)
+        new = h + jax.nn.sigmoid(gate) * (jnp.tanh(candidate) - h)
+        return new.astype(h.dtype), new
+
+    return jaxops.recurrent(cell, h, x, seq_lengths=lengths)
+
+
 def _lstm_cell(x, c, *weights):
     return jaxops.lstm_cell(jaxops.LSTMWeights(*weights), (c, c), x, reset=x.sum(1) > 0)
 
@@ -151,6 +160,7 @@ CALLS = {
     ),
     "lstm_block_time_loop": Call(_lstm_block_time_loop, (CUBE, STATE), BLOCK_WEIGHTS),
     "lstm_cell": Call(_lstm_cell, (X, STATE), WEIGHTS),
+    "recurrent": Call(_recurrent, (CUBE, STATE, LENGTHS), WEIGHTS),
     "multi_label_cross_entropy": Call(jaxops.multi_label_cross_entropy, (PROBS, X > 0)),
     "prelu": Call(jaxops.prelu, (X,), (normal(2),)),
     "reduce_max": Call(lambda x: jaxops.reduce_max(x, 1), (CUBE,)),

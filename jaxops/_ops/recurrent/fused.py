@@ -79,11 +79,10 @@ def loop(
         return jax.tree.map(split, chunked(weights, merge(carry, 0), *merge((inputs, *flags), 1)))
 
     rows, sequences = PartitionSpec(*spec[1:]), PartitionSpec(*spec)
-    if guard:
-        in_specs = sharding.REPLICATED, rows, rows, sequences, sequences, sequences
-        run = sharding.per_device(on_one_device, in_specs, (rows, sequences))
-    else:
-        run = sharding.auto_sharded(on_one_device, (rows, sequences))
+    in_specs = sharding.REPLICATED, rows, rows, sequences, sequences, sequences
+    run = (
+        sharding.per_device(on_one_device, in_specs, (rows, sequences)) if guard else on_one_device
+    )
     constants, per_sequence, reset_carry = shared
     weights = (
         [join(matrix, constants) for matrix in fused.matrices],

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxops._dispatch import sharding
@@ -36,8 +37,9 @@ def where(flags: Array | None, rows: Array, otherwise: Array | None = None) -> A
     """
     if flags is None:
         return rows
-    otherwise = jnp.zeros((), rows.dtype) if otherwise is None else otherwise
     flags = lax.expand_dims(flags, range(flags.ndim, rows.ndim))
+    if otherwise is None:
+        return jnp.where(flags, rows, jnp.zeros_like(rows) if _is_key(rows) else False)
     return jnp.where(flags, rows, lax.broadcast_to_rank(otherwise, rows.ndim))
 
 
@@ -59,7 +61,7 @@ def pad_steps(
         return inputs, live, clear
 
     def pad(a: Array) -> Array:
-        return lax.pad(a, jnp.zeros((), a.dtype), [(0, padding, 0)] + [(0, 0, 0)] * (a.ndim - 1))
+        return lax.pad(a, np.zeros((), a.dtype), [(0, padding, 0)] + [(0, 0, 0)] * (a.ndim - 1))
 
     live = jnp.ones_like(first, bool, shape=first.shape[: 1 + batch_rank]) if live is None else live
     return jax.tree.map(pad, (inputs, live, clear))
@@ -85,7 +87,7 @@ def first_step(live: Array, reverse: bool) -> Array:
 
 def pick(chosen: Array, rows: Array) -> Array | None:
     """The one row that is `chosen`, with no gradient. A random key needs none to replace it."""
-    if jnp.issubdtype(rows.dtype, jax.dtypes.prng_key):
+    if _is_key(rows):
         return None
     total = where(chosen, lax.stop_gradient(rows)).sum(tuple(range(chosen.ndim)))
     return total.astype(rows.dtype)
@@ -101,3 +103,7 @@ def frozen_if_all_padding(live: Array, constants: PyTree) -> PyTree:
         return jnp.where(is_used, x, lax.stop_gradient(x)) if is_learned else x
 
     return jax.tree.map(freeze, constants)
+
+
+def _is_key(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -67,6 +67,8 @@ def recurrent(
     _check_leading("x", x, first.shape[:-1], "the batch and time axes of its first leaf")
     _, batch_shape = split_axes(first, time_major)
     carry, reset_carry = _as_arrays("carry", carry), _as_arrays("reset_carry", reset_carry)
+    if carry is None and reset_carry is None:
+        raise ValueError("carry is None, which needs a reset_carry. Pass zeros [*batch, ...].")
     if carry is None:
         carry = jax.tree.map(lambda leaf: lax.broadcast(leaf, batch_shape), reset_carry)
     _check_leading("carry", carry, batch_shape, "the batch axes of x")

@@ -164,20 +164,26 @@ def _choose_and_run(
     args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
 
     static = {"parts": parts, "reverse": reverse}
+    chunked = functools.partial(in_chunks, batch_rank=batch_rank, reverse=reverse)
     recompute = isinstance(step, str) and not parts.cell.has_effects
     plain = functools.partial(reference.loop, **static, batch_rank=batch_rank, recompute=recompute)
-    plain = in_chunks(plain, chunk, batch_rank, reverse)
     kernel = offers.passes_of(plan)
     # On XLA, a loop of one step has nothing to hoist.
     if isinstance(step, str) or (kernel is None and (steps in (0, 1) or sizes.batch == 0)):
-        return plain(*args)
+        return chunked(plain, chunk)(*args)
     on_xla = functools.partial(xla.recurrent, step=step, reverse=reverse, platform=target.platform)
     passes = functools.partial(kernel, step=step, reverse=reverse) if kernel else on_xla
     guard = plan.guard(on_xla) if kernel else None
+    # Chunks inside the derivative rule save x twice. Outside it, devices would sum at each chunk.
+    inner, outer = (chunk, None) if sharding.can_shard(target.mesh) else (None, chunk)
     fast = functools.partial(
-        fused.loop, **static, passes=passes, guard=guard, spec=spec, chunk=chunk
+        fused.loop, **static, passes=passes, guard=guard, spec=spec, chunk=inner
     )
-    return with_reference(fast, plain)(*args)
+    plain = chunked(plain, inner)
+    if kernel:
+        return chunked(with_reference(fast, plain), outer)(*args)
+    loop = chunked(with_reference(fast, sharding.as_typed(plain, *args)), outer)
+    return sharding.auto_sharded(loop, (PartitionSpec(*spec[1:]), PartitionSpec(*spec)))(*args)
 
 
 def _share(
