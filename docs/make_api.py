@@ -45,6 +45,7 @@ def _public_names(module: str) -> str:
 
 FAMILIES = {
     "Sequences": "lstm stacked_lstm lstm_cell lstm_init lstm_zero_carry LSTMWeights LSTMCarry",
+    "Any cell": "recurrent",
     "The block form": "lstm_block_cell lstm_block_time_loop LSTMBlock",
     "Dense layers": "batch_fc add_shared_bias prelu",
     "Activation functions": "sigmoid relu tanh linear ACTIVATIONS Activation",

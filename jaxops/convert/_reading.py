@@ -12,6 +12,7 @@ from jaxops._ops.recurrent.weights import LSTMWeights
 
 Named = tuple[str, Any]
 
+OTHER_CELLS = "jaxops.recurrent runs any cell: docs/cells.md has recipes."
 _MOST_LISTED = 12
 
 
@@ -51,7 +52,8 @@ def lstm_weights(
     recurrent = weight(*recurrent_kernel, oriented("H", "4H"))
     hidden, gates = oriented(*recurrent.shape)
     if gates != 4 * hidden:
-        kind = {hidden: ", as in a plain RNN", 3 * hidden: ", as in a GRU"}.get(gates, "")
+        kinds = {hidden: "a plain RNN", 3 * hidden: "a GRU"}
+        kind = f", as in {kinds[gates]}. {OTHER_CELLS}" if gates in kinds else ""
         raise ValueError(
             f"{recurrent_kernel[0]} must have shape [{', '.join(oriented('H', '4H'))}] for an "
             f"LSTM without a projection, got {recurrent.shape}{kind}"

@@ -11,7 +11,7 @@ from jax import Array
 from jaxops._checks import check
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
 from jaxops._ops.recurrent.weights import LSTMWeights
-from jaxops.convert._reading import listing, lstm_weights
+from jaxops.convert._reading import OTHER_CELLS, listing, lstm_weights
 from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes
 
 _KERNELS, _BIASES = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh")
@@ -58,8 +58,8 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
         raise ValueError(f"state_dict has no LSTM at prefix {prefix!r}. {_contents(state_dict)}")
     if projections := [key for key in keys if key.startswith(f"{prefix}weight_hr")]:
         raise ValueError(
-            f"state_dict has a projection (proj_size), which jaxops does not have: "
-            f"{listing(projections)}"
+            f"state_dict has a projection (proj_size), which LSTMWeights cannot hold: "
+            f"{listing(projections)}. {OTHER_CELLS}"
         )
 
     suffixes = _suffixes(found)

@@ -37,7 +37,7 @@ def test_a_wrong_prefix_lists_the_lstm_keys(prefix):
     [
         (
             {"weight_hr_l0": (2, 5)},
-            "projection (proj_size), which jaxops does not have: 'weight_hr",
+            "projection (proj_size), which LSTMWeights cannot hold: 'weight_hr",
         ),
         ({"weight_hh_l0": None, "weight_hh_l0_orig": (20, 5)}, "not have: 'weight_hh_l0_orig'"),
         ({"norm.weight": (20,)}, "not have: 'norm.weight'"),

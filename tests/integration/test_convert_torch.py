@@ -76,9 +76,9 @@ def test_the_weights_do_not_follow_the_tensors_they_came_from():
 def test_other_recurrent_modules_are_refused():
     normalized = parametrizations.weight_norm(module(), "weight_hh_l0")
     for model, message in [
-        (module(proj_size=2), "projection .* 'weight_hr_l0'"),
+        (module(proj_size=2), "projection .* 'weight_hr_l0'.* docs/cells.md"),
         (module(torch.nn.GRU), "as in a GRU"),
-        (module(torch.nn.RNN), "as in a plain RNN"),
+        (module(torch.nn.RNN), "as in a plain RNN.* docs/cells.md"),
         (normalized, "'parametrizations.weight_hh_l0.original0'"),
     ]:
         with pytest.raises(ValueError, match=message):

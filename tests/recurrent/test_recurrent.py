@@ -117,6 +117,16 @@ def test_a_random_key_in_the_carry(cpu):
     assert_same(ys, scan(cell, carry, X)[1].at[2, 2:].set(0))
 
 
+@pytest.mark.parametrize("activate", [jnp.tanh, jnp.sort], ids=["fused", "not fused"])
+def test_a_random_key_for_each_step(activate, cpu):
+    def cell(h, x):
+        return elman(h * jax.random.bernoulli(x[1], shape=(5,)), x[0], activate)
+
+    x = X, jax.random.split(jax.random.key(0), (4, 6))
+    _, ys = jaxops.recurrent(cell, STATE, x, seq_lengths=[6, 6, 2, 6], checkpoint_every=4)
+    assert_same(ys, scan(cell, STATE, x)[1].at[2, 2:].set(0))
+
+
 def test_a_second_eager_call_compiles_nothing_and_sees_new_values(implementation):
     def run(u, loop=functools.partial(jaxops.recurrent, implementation=implementation)):  # noqa: B008
         return loop(lambda h, x: (jax.nn.relu(x @ W + h @ u),) * 2, STATE, X)[1].sum()

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._dispatch import sharding
@@ -38,8 +37,7 @@ def where(flags: Array | None, rows: Array, otherwise: Array | None = None) -> A
     if flags is None:
         return rows
     flags = lax.expand_dims(flags, range(flags.ndim, rows.ndim))
-    if otherwise is None:
-        return jnp.where(flags, rows, jnp.zeros_like(rows) if _is_key(rows) else False)
+    otherwise = jnp.zeros((), rows.dtype) if otherwise is None else otherwise
     return jnp.where(flags, rows, lax.broadcast_to_rank(otherwise, rows.ndim))
 
 
@@ -61,7 +59,9 @@ def pad_steps(
         return inputs, live, clear
 
     def pad(a: Array) -> Array:
-        return lax.pad(a, np.zeros((), a.dtype), [(0, padding, 0)] + [(0, 0, 0)] * (a.ndim - 1))
+        if _is_key(a):  # Which `jnp.pad` refuses.
+            return jnp.concatenate([a, a[:padding]])
+        return jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1))
 
     live = jnp.ones_like(first, bool, shape=first.shape[: 1 + batch_rank]) if live is None else live
     return jax.tree.map(pad, (inputs, live, clear))
