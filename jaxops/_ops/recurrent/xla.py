@@ -7,25 +7,22 @@ which then share the launches that advance the counter and stack the results.
 """
 
 import functools
-from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._cell import passes
-from jaxops._cell.evaluate import evaluate, read
-from jaxops._cell.graph import Node, Operands, Step, Value, Wanted, ancestors, leaves, whole
+from jaxops._cell.evaluate import read
+from jaxops._cell.graph import Operands, Step, Value, Wanted, ancestors, leaves
 from jaxops._cell.passes import Backward
 from jaxops._ops.recurrent import around
 from jaxops._ops.recurrent.padding import after_reset, pad_steps, where
 from jaxops._ops.recurrent.reference import Leaves, Results
+from jaxops._ops.recurrent.xla_step import evaluate_step, gates
 from jaxops._ops.sparse.summation import may_drift
 
-# Each of these functions is s * tanh(s * x) + (1 - s), for this s.
-_TANH_SCALES = {"logistic": 0.5, "tanh": 1.0}
 _GPU_UNROLLS = 4, 5, 3  # More would save few launches, and take over twice as long to compile.
 
 
@@ -33,6 +30,7 @@ class _Loop(NamedTuple):
     step: Step
     reverse: bool
     unroll: int
+    platform: str
 
 
 def recurrent(
@@ -40,7 +38,7 @@ def recurrent(
 ) -> tuple[Results, Any]:
     """The results, and a pullback if any gradient is `wanted`. `platform` affects only speed."""
     steps = operands.inputs[0].shape[0]
-    loop = _Loop(step, reverse, _unroll(steps) if platform == "gpu" else 1)
+    loop = _Loop(step, reverse, _unroll(steps) if platform == "gpu" else 1, platform)
     backward = None if wanted is None else passes.backward(step, wanted, early=True)
     last, outputs, saved = _forward(loop, _pad(loop, operands), backward.saved if backward else ())
     results = last, [y[:steps] for y in outputs]
@@ -63,14 +61,14 @@ def _pad(loop: _Loop, operands: Operands) -> Operands:
 
 
 def _forward(loop: _Loop, operands: Operands, saved: Value) -> tuple[Leaves, Leaves, Leaves]:
-    step, reverse, unroll = loop
+    step, reverse, unroll, _ = loop
     nodes, results = step.nodes, [*step.carry, *step.outputs, saved]
 
     def scan_step(carry: Leaves, here: tuple) -> tuple:
         streams, live, clear = here
         old = [where(live, leaf) for leaf in after_reset(clear, carry, operands.reset_carry)]
         known = streams | leaves(nodes, "carry", old)
-        known = _evaluate(step, nodes, results, operands, known, old[0])
+        known = evaluate_step(step, nodes, results, operands, known, old[0])
 
         def result(value: Value, dtype: Any, otherwise: Array | None = None) -> Array:
             return where(live, read(value, known).astype(dtype), otherwise)
@@ -79,7 +77,12 @@ def _forward(loop: _Loop, operands: Operands, saved: Value) -> tuple[Leaves, Lea
         outputs = list(map(_to_bits, map(result, step.outputs, step.output_dtypes)))
         return _materialize(loop, new), (outputs, [read((part,), known) for part in saved])
 
-    xs = around.forward_streams(step, operands, results), operands.live, operands.clear
+    # With separate gates and nothing to save, a CPU is faster with every product in the loop.
+    if loop.platform == "cpu" and not saved and not gates(step, nodes, ancestors(nodes, results)):
+        streams = leaves(nodes, "input", operands.inputs)
+    else:
+        streams = around.forward_streams(step, operands, results)
+    xs = streams, operands.live, operands.clear
     last, (outputs, kept) = _scan(scan_step, list(operands.carry), xs, operands, reverse, unroll)
     return last, list(map(_from_bits, outputs)), kept
 
@@ -92,7 +95,7 @@ def _backward(
     d_last: Leaves,
     d_outputs: Leaves,
 ) -> Operands:
-    step, reverse, unroll = loop
+    step, reverse, unroll, _ = loop
     steps, operands = operands.inputs[0].shape[0], _pad(loop, operands)
     nodes, wide = backward.nodes, step.dtype
     d_outputs = d_outputs and pad_steps(unroll, d_outputs, None, None, 1)[0]
@@ -106,7 +109,7 @@ def _backward(
         (d_new, totals, lost), (known, d_outputs, live, clear) = state, here
         known |= leaves(nodes, "d_carry", [where(live, d) for d in d_new])
         known |= leaves(nodes, "d_output", [where(live, d) for d in d_outputs])
-        known = _evaluate(step, nodes, results, transposed, known, d_new[0])
+        known = evaluate_step(step, nodes, results, transposed, known, d_new[0])
         d_old = [read(value, known) for value in backward.d_carry]
         d_reset = [where(clear, d) for d in d_old] if operands.reset_carry else []
         terms = {k: where(live, read(value, known)) for k, value in summed.items()}, d_reset
@@ -147,44 +150,6 @@ def _scan(body: Any, state: Any, xs: Any, operands: Operands, reverse: bool, unr
     """`xs` may be empty, and `length` may not be symbolic, so an input gives the length."""
     xs = xs, operands.inputs[0]
     return lax.scan(lambda state, x: body(state, x[0]), state, xs, reverse=reverse, unroll=unroll)
-
-
-def _evaluate(
-    step: Step,
-    nodes: Sequence[Node],
-    values: Sequence[Value],
-    operands: Operands,
-    known: dict[int, Array],
-    like: Array,
-) -> dict[int, Array]:
-    """`known`, with the nodes that `values` need."""
-    vectors = [lax.broadcast(vector, like.shape[:1]) for vector in operands.vectors]
-    known = {n: a.astype(step.dtype) for n, a in (known | leaves(nodes, "vector", vectors)).items()}
-    multiply = functools.partial(around.multiply, step, operands.matrices)
-
-    def compute(values: Sequence[Value]) -> None:
-        evaluate(nodes, values, known, multiply=multiply, like=like.astype(step.dtype))
-
-    # One tanh for all the gates is much faster on a CPU.
-    order = ancestors(nodes, values, known=known) if step.rough_logistic else []
-    for source, gates in _gates(nodes, order):
-        compute([whole(nodes, source)])
-        scales = np.array([[_TANH_SCALES[nodes[n].op] for n in gates]], step.dtype)
-        scale = np.repeat(scales, [nodes[n].width for n in gates], axis=1)
-        activated = {source: scale * jnp.tanh(scale * known[source]) + (1 - scale)}
-        known |= {n: read(nodes[n].args, activated) for n in gates}
-    compute(values)
-    return known
-
-
-def _gates(nodes: Sequence[Node], order: list[int]) -> Iterable[tuple[int, list[int]]]:
-    """Each node that is cut into parts for `tanh` and `logistic`, with those in order."""
-    activations = sorted((nodes[n].args[0], n) for n in order if nodes[n].op in _TANH_SCALES)
-    for source in sorted({part.node for part, _ in activations}):
-        parts, gates = zip(*(pair for pair in activations if pair[0].node == source), strict=True)
-        edges = [0, *(part.stop for part in parts)]
-        if len(parts) > 1 and edges == [*(part.start for part in parts), nodes[source].width]:
-            yield source, list(gates)
 
 
 def _accumulate(totals: Any, lost: Any, terms: Any) -> tuple[Any, Any]:
