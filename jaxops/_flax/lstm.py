@@ -191,21 +191,25 @@ def run(
     layers: Layers,
     inputs: ArrayLike,
     initial_carry: CarriesLike | None,
+    reset_carry: CarriesLike | None,
     key: Array | None,
     **flags: Any,
 ) -> tuple[Carries, Array]:
     """`stacked_lstm` in the module's `dtype`, with dropout if there is a key."""
     x, carries = stack.check_inputs("inputs", inputs, initial_carry, layers, module.time_major)
+    fresh = stack.check_carries("reset_carry", reset_carry, layers, None)
     if module.dtype is not None:
         dtype = check.float_dtype("dtype", module.dtype)
         layers, x = jax.tree.map(lambda a: a.astype(dtype), (layers, x))
         carries = [[_with_h_in(dtype, carry) for carry in row] for row in carries]
+        fresh = [[_with_h_in(dtype, carry) for carry in row] for row in fresh]
     return stack.stacked_lstm(
         layers,
         x,
         dropout=0 if key is None or len(layers) == 1 else module.dropout,  # The module has warned.
         key=key,
         initial_carry=None if initial_carry is None else stack.nest_like(initial_carry, carries),
+        reset_carry=fresh,
         **flags,
         **{name: getattr(module, name) for name in _OPTIONS},
     )

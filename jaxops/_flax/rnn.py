@@ -1,132 +1,211 @@
-"""What the NNX and Linen `RNN` share: Flax's calling conventions on top of `jaxops.lstm`."""
+"""What the NNX and Linen `RNN` share: Flax's calling conventions on top of `jaxops.recurrent`."""
 
+import functools
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax.linen.recurrent import flip_sequences
-from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax import Array, lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.typing import ArrayLike
 
+from jaxops._cell.trace import Trace, trace
 from jaxops._checks import check
+from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
-from jaxops._ops.recurrent.lstm import lstm
-from jaxops._ops.recurrent.weights import LSTMWeights, check_carry
+from jaxops._dispatch.guard import PyTree
+from jaxops._flax import one_row
+from jaxops._flax.one_row import UnsafeCellError
+from jaxops._ops.recurrent.recurrent import recurrent
 
-Carry = tuple[Array, Array]
-
-
-class LSTMCell(Protocol):
-    """The settings that all of Flax's LSTM cells have."""
-
-    gate_fn: Callable[..., Any]
-    activation_fn: Callable[..., Any]
-    dtype: DTypeLike | None
+Cell = Callable[[PyTree, Array], tuple[PyTree, PyTree]]
 
 
-class RNNOptions(NamedTuple):
-    """The settings that a module is built with and a call may override."""
+class Call(NamedTuple):
+    """The arguments of a call, with the module's settings where it gave None."""
 
+    inputs: Array
+    feature_axes: int
+    seq_lengths: Any
+    mask: ArrayLike | None
+    resets: ArrayLike | None
+    reset_carry: PyTree
     return_carry: bool
     time_major: bool
     reverse: bool
     keep_order: bool
+    checkpoint_every: int | None
     implementation: Implementation | None
 
+    @property
+    def leading_shape(self) -> tuple[int, ...]:
+        """The batch axes and time."""
+        if self.inputs.ndim <= self.feature_axes:
+            raise ValueError(
+                f"inputs needs a time and a feature axis, or as many as the cell has "
+                f"({self.feature_axes}), got shape {self.inputs.shape}"
+            )
+        return self.inputs.shape[: self.inputs.ndim - self.feature_axes]
 
-def resolve_options(rnn: Any, **overrides: Any) -> RNNOptions:
-    """Takes each option from the call, or from the module where the call gave None."""
-    built = RNNOptions(*(getattr(rnn, name) for name in RNNOptions._fields))
-    return built._replace(**{name: value for name, value in overrides.items() if value is not None})
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.leading_shape[1:] if self.time_major else self.leading_shape[:-1]
 
+    @property
+    def step_shape(self) -> tuple[int, ...]:
+        return self.batch_shape + self.inputs.shape[len(self.leading_shape) :]
 
-def is_complex(cell: Any, *arrays: Any) -> bool:
-    """Whether the cell would compute in complex numbers, which only Flax's loop can."""
-    types = [getattr(x, "dtype", None) for x in (cell, *jax.tree.leaves(arrays))]
-    types.append(cell.param_dtype)
-    return any(t is not None and jnp.issubdtype(t, jnp.complexfloating) for t in types)
-
-
-def check_flax_can_run(cell: Any, resets: ArrayLike | None, options: RNNOptions) -> None:
-    """Refuses what Flax's own loop would have to ignore."""
-    cause = (
-        f"needs an unmodified LSTM cell, but this {type(cell).__name__} runs in Flax's own loop, "
-        "as any cell does with complex numbers, scanned parameters or an interceptor"
-    )
-    if resets is not None:
-        raise ValueError(f"resets {cause}")
-    if options.implementation not in (None, "xla"):
-        raise ValueError(f"implementation={options.implementation!r} {cause}; try None")
-
-
-def step_shape(inputs: Array, time_major: bool) -> tuple[int, ...]:
-    """The shape of `inputs` without its time axis."""
-    if inputs.ndim < 2:
-        raise ValueError(f"inputs needs a time and a feature axis, got shape {inputs.shape}")
-    return inputs.shape[1:] if time_major else inputs.shape[:-2] + inputs.shape[-1:]
+    def first_carry(self, given: PyTree, default: Callable[[tuple[int, ...]], PyTree]) -> PyTree:
+        if given is not None:
+            return given
+        if self.reset_carry is None:
+            return default(self.step_shape)
+        return jax.tree.map(
+            lambda leaf: lax.broadcast(jnp.asarray(leaf), self.batch_shape), self.reset_carry
+        )
 
 
-def join_gates(
-    kernels: list[Array], recurrent_kernels: list[Array], biases: list[Array]
-) -> LSTMWeights:
-    """Joins parameters that a cell keeps per gate, in the order i, f, g, o."""
-    return LSTMWeights(*(jnp.concatenate(p, axis=-1) for p in (kernels, recurrent_kernels, biases)))
+def resolve(rnn: Any, *arguments: Any, **settings: Any) -> Call:
+    """`arguments` are the inputs and the fields of `Call` that only a call has."""
+    inputs, *flags = arguments
+    settings = {k: getattr(rnn, k) if value is None else value for k, value in settings.items()}
+    return Call(inputs, rnn.cell.num_feature_axes, *flags, **settings)
 
 
-def run_lstm(
-    cell: LSTMCell,
-    weights: LSTMWeights,
-    carry: Carry,
-    inputs: Array,
-    seq_lengths: ArrayLike | None,
-    resets: ArrayLike | None,
-    options: RNNOptions,
-) -> Array | tuple[Carry, Array]:
-    """Returns what Flax's `RNN` returns for this cell, in the same order and types."""
-    *batch_shape, _ = step_shape(inputs, options.time_major)
-    in_features, hidden = weights.kernel.shape[0], weights.recurrent_kernel.shape[0]
-    check.shaped("inputs", inputs, (*inputs.shape[:-1], in_features), "the cell's features last")
-    c0, h0 = check_carry("initial_carry", carry, (*batch_shape, hidden))
-    dtype = cell.dtype
-    if dtype is None:
-        dtype = jnp.result_type(inputs, h0, *jax.tree.leaves(weights))
-    # Flax multiplies the gates into c, so float32 parameters give float32 results whatever `dtype`.
-    result_dtype = jnp.result_type(dtype, c0)
+def run(cell: Cell, carry: PyTree, call: Call) -> Any:
+    """What Flax's `RNN` returns, in the same order and types, or else `UnsafeCellError`.
 
-    steps = inputs.shape[0 if options.time_major else -2]
-    if seq_lengths is not None:
-        seq_lengths = _broadcast_lengths(seq_lengths, tuple(batch_shape), steps)
-
-    (c, h), outputs = lstm(
-        jax.tree.map(lambda w: w.astype(dtype), weights),
-        jnp.asarray(inputs, dtype),
-        initial_carry=(c0, h0.astype(dtype)),
-        seq_lengths=seq_lengths,
-        resets=resets,
-        reverse=bool(options.reverse),
-        time_major=bool(options.time_major),
-        gate_fn=cell.gate_fn,
-        activation_fn=cell.activation_fn,
-        implementation=options.implementation,
+    `cell` is a pure function of the whole batch, or raises that error itself.
+    """
+    batch_shape, leading = call.batch_shape, call.leading_shape
+    flat, constants, carry, y_types = _trace(cell, carry, call)
+    step = functools.partial(one_row.step, constants, cell=flat, batch_shape=batch_shape)
+    wide, rank = jax.tree.map(one_row.widen, carry), len(batch_shape)
+    x_type = sharding.row_type(call.inputs, rank + 1)
+    one_row.step.trace(  # Only to hear of a problem before any argument is refused.
+        constants,
+        [*(sharding.row_type(leaf, rank) for leaf in jax.tree.leaves(wide)), x_type],
+        **step.keywords,
     )
 
-    lengths = None
-    if seq_lengths is not None:  # Clamped, exactly as `lstm` has read them.
-        lengths = check.steps_within("seq_lengths", seq_lengths, steps).sum(axis=0)
-    if options.reverse and not options.keep_order:
-        outputs = flip_sequences(outputs, lengths, inputs.ndim - 2, options.time_major)
-    outputs = outputs.astype(result_dtype)
-    if not options.return_carry:
-        return outputs
+    def one_sequence(carry: PyTree, x: Array) -> tuple[PyTree, PyTree]:
+        results = step([*jax.tree.leaves(carry), x.reshape(x_type.shape)])
+        return _typed_like(
+            jax.tree.structure((carry, y_types)).unflatten(results), (carry, y_types)
+        )
 
-    # An empty row hands back its h as it came, not rounded to `dtype`.
-    h = jnp.where(steps > 0 if lengths is None else lengths[..., None] > 0, h, h0)
-    return (c.astype(result_dtype), h.astype(result_dtype)), outputs
+    steps = leading[0 if call.time_major else -1]
+    lengths = _broadcast_lengths(call.seq_lengths, batch_shape, steps)
+    meaning = "inputs without the cell's feature axes"
+    last, outputs = recurrent(
+        one_sequence,
+        wide,
+        call.inputs.reshape(*leading, math.prod(x_type.shape)),
+        seq_lengths=lengths,
+        mask=check.flags("mask", call.mask, leading, meaning),
+        resets=check.flags("resets", call.resets, leading, meaning),
+        reset_carry=_as_tuple_like(call.reset_carry, carry),
+        reverse=bool(call.reverse),
+        time_major=bool(call.time_major),
+        checkpoint_every=call.checkpoint_every,
+        implementation=call.implementation,
+    )
+    if call.reverse and not call.keep_order:
+        if lengths is not None:  # Clamped, exactly as the loop has read them.
+            lengths = check.steps_within("seq_lengths", lengths, steps).sum(axis=0)
+        outputs = jax.tree.map(lambda y: flip_sequences(y, lengths, rank, call.time_major), outputs)
+    return (_typed_like(last, carry), outputs) if call.return_carry else outputs
 
 
-def _broadcast_lengths(value: Any, batch_shape: tuple[int, ...], steps: int) -> Array:
+def in_flax(loop: Callable[..., Any], cell: Any, carry: PyTree, call: Call, why: Exception) -> Any:
+    """Flax's own `loop`, unless it would have to ignore an option."""
+    added = "mask", "resets", "reset_carry", "checkpoint_every"
+    given = [name for name in added if getattr(call, name) is not None]
+    if call.implementation not in (None, "xla"):
+        given.append(f"implementation={call.implementation!r}")
+    if given:
+        raise ValueError(
+            f"{given[0]} needs jaxops's loop, but only Flax's own can run this "
+            f"{type(cell).__name__}, which {why}"
+        ) from why.__cause__
+    options = "seq_lengths", "return_carry", "time_major", "reverse", "keep_order"
+    try:
+        return loop(call.inputs, initial_carry=carry, **{k: getattr(call, k) for k in options})
+    except Exception as error:
+        shapes = jax.tree.map(jnp.shape, carry)
+        error.add_note(f"inputs has shape {call.inputs.shape}, and initial_carry has {shapes}")
+        raise
+
+
+def failure(error: Exception) -> Exception:
+    """If the fault is the caller's, Flax's loop will meet it too."""
+    is_ours = isinstance(error, UnsafeCellError)
+    return UnsafeCellError(error if is_ours else f"raised {type(error).__name__}: {error}")
+
+
+def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyTree, PyTree]:
+    """The cell's trace and constants, the carry as the cell returns it, and the output's types."""
+    if not jax.tree_util.all_leaves([call.inputs]):
+        raise UnsafeCellError("takes inputs that are not an array")
+    for _ in range(3):  # A type may spread from one leaf to the next.
+        try:
+            carry = jax.tree.map(jnp.asarray, carry)
+            types = jax.tree.map(lambda leaf: sharding.row_type(leaf, 0), carry)
+            x = sharding.row_type(call.inputs, 0)
+            x = sharding.replicated_type(x, call.step_shape, x.dtype)
+            flat, constants, (new, output) = trace(cell, types, x)
+        except Exception as error:
+            raise failure(error) from error
+        carry = _as_tuple_like(carry, new)
+        _check(flat, carry, new, call.batch_shape)
+        pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(new), strict=True)
+        if all(old.dtype == leaf.dtype for old, leaf in pairs):
+            return flat, constants, _typed_like(carry, new), output
+        carry = _typed_like(carry, new)
+    raise UnsafeCellError("changes the type of its carry")
+
+
+def _check(flat: Trace, carry: PyTree, new: PyTree, batch_shape: tuple[int, ...]) -> None:
+    if any(_is_random(equation.operation.source) for equation in flat.equations):
+        raise UnsafeCellError("draws random numbers")
+    if flat.hides_rule:
+        raise UnsafeCellError("has a custom derivative that fails or closes over a traced value")
+    if jax.tree.structure(carry) != jax.tree.structure(new):
+        raise UnsafeCellError("changes the structure of its carry")
+    for (path, old), leaf in zip(
+        jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True
+    ):
+        name = f"carry{jax.tree_util.keystr(path)}"
+        if old.shape[: len(batch_shape)] != batch_shape:
+            raise UnsafeCellError(f"has a {name} that does not start with the axes {batch_shape}")
+        is_lost = jnp.issubdtype(old.dtype, jnp.inexact) and old.dtype.kind != leaf.dtype.kind
+        if old.shape != leaf.shape or (is_lost and not jnp.issubdtype(leaf.dtype, jnp.inexact)):
+            raise UnsafeCellError(f"changes the shape or type of {name}")
+
+
+def _is_random(eqn: Any) -> bool:
+    inner: list[Jaxpr] = list(jaxprs_in_params(eqn.params))
+    return eqn.primitive.name.startswith(("random_", "rng_", "threefry")) or any(
+        _is_random(other) for jaxpr in inner for other in jaxpr.eqns
+    )
+
+
+def _as_tuple_like(carry: PyTree, like: PyTree) -> PyTree:
+    """A list or an `LSTMCarry` may stand for a cell's plain tuple."""
+    return tuple(carry) if type(like) is tuple and isinstance(carry, tuple | list) else carry
+
+
+def _typed_like(tree: PyTree, like: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf, other: leaf.astype(other.dtype), tree, like)
+
+
+def _broadcast_lengths(value: Any, batch_shape: tuple[int, ...], steps: int) -> Array | None:
     """As in Flax, one length may stand for all the rows along an axis."""
+    if value is None:
+        return None
     shape = check.array("seq_lengths", value).shape
     pairs = zip(reversed(shape), reversed(batch_shape), strict=False)
     if len(shape) > len(batch_shape) or any(size not in (1, rows) for size, rows in pairs):

@@ -130,6 +130,7 @@ class LSTM(nn.Module):
         seq_lengths: ArrayLike | Sequence[int] | None = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_carry: CarriesLike | None = None,
         deterministic: bool | None = None,
     ) -> tuple[Carries, Array]:
         """The last carries and the outputs, as from `jaxops.stacked_lstm`."""
@@ -151,7 +152,7 @@ class LSTM(nn.Module):
                 key = self.make_rng("dropout")
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
         layers = lstm.read_weights(layout, lambda name, field: tree[name][field])
-        return lstm.run(self, layers, inputs, initial_carry, key, **flags)
+        return lstm.run(self, layers, inputs, initial_carry, reset_carry, key, **flags)
 
     @nn.nowrap
     def _layout(self) -> tuple[lstm.Layer, ...]:

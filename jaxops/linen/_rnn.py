@@ -1,28 +1,30 @@
 """A faster `RNN` for Linen, around Flax's own cells."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from flax.core.scope import in_filter
-from flax.linen.module import _global_interceptor_stack
+from flax.core import lift
+from flax.linen.transforms import lift_transform
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops import LSTMWeights
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import rnn
+from jaxops._flax.one_row import UnsafeCellError
 
 
 class RNN(nn.RNN):
-    """`flax.linen.RNN`, with `LSTMCell` and `OptimizedLSTMCell` run by `jaxops.lstm`.
+    """`flax.linen.RNN`, with the cell run by `jaxops.recurrent`.
 
     Arguments, variables and results are Flax's, so checkpoints load as they are, except that
-    padded outputs are zero and a row of length 0 returns its initial carry. Any other cell runs
-    in Flax's own loop.
+    padded outputs are zero and a row of length 0 returns its initial carry. A cell that mixes
+    rows, draws random numbers or changes a variable runs in Flax's own loop, and refuses the
+    options that Flax lacks.
 
-    >>> rnn = RNN(nn.LSTMCell(8))
+    >>> rnn = RNN(nn.GRUCell(8))
     >>> x = jnp.ones((2, 5, 3))
     >>> variables = rnn.init(jax.random.key(0), x)
     >>> rnn.apply(variables, x, seq_lengths=jnp.array([5, 2])).shape
@@ -30,9 +32,11 @@ class RNN(nn.RNN):
 
     Attributes:
         implementation: as in `jaxops.lstm`. A call may override it.
+        checkpoint_every: likewise.
     """
 
     implementation: Implementation | None = None
+    checkpoint_every: int | None = None
 
     def __call__(
         self,
@@ -41,63 +45,100 @@ class RNN(nn.RNN):
         initial_carry: Any = None,
         init_key: Array | None = None,
         seq_lengths: Any = None,
+        mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_carry: Any = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
+        checkpoint_every: int | None = None,
         implementation: Implementation | None = None,
     ) -> Any:
         """Runs the cell over `inputs`, as `flax.linen.RNN` does.
 
-        `resets` is boolean and shaped like `inputs` without its last axis. True marks the first
-        step of a segment, in input order, and each segment starts from a carry of zeros.
+        `mask` and `resets` are booleans, shaped like `inputs` without the cell's feature axes.
+        False in `mask` is padding. True in `resets` marks the first step of a segment, in input
+        order. Each segment starts from `reset_carry`, a carry with no batch axes, or from zeros.
         """
-        flax_options = {
-            "return_carry": return_carry,
-            "time_major": time_major,
-            "reverse": reverse,
-            "keep_order": keep_order,
-        }
-        options = rnn.resolve_options(self, implementation=implementation, **flax_options)
-        cell: Any = self.cell
-        steps_share_params = in_filter(self.variable_broadcast, "params")
-        is_plain = steps_share_params and _is_plain_lstm(cell)
-        if not is_plain or rnn.is_complex(cell, inputs, initial_carry):
-            rnn.check_flax_can_run(cell, resets, options)
-            return super().__call__(
-                inputs,
-                initial_carry=initial_carry,
-                init_key=init_key,
-                seq_lengths=seq_lengths,
-                **flax_options,
-            )
-
-        shape = rnn.step_shape(inputs, options.time_major)
-        if initial_carry is None:
-            key = jax.random.key(0) if init_key is None else init_key
-            initial_carry = cell.initialize_carry(key, shape)
-        if not cell.has_variable("params", "ii"):
-            # Only a call makes the cell create its parameters, or report that they are missing.
-            cell(initial_carry, jnp.zeros(shape, inputs.dtype))
-        return rnn.run_lstm(
-            cell, _lstm_weights(cell), initial_carry, inputs, seq_lengths, resets, options
+        call = rnn.resolve(
+            self,
+            *(inputs, seq_lengths, mask, resets, reset_carry),
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+            checkpoint_every=checkpoint_every,
+            implementation=implementation,
         )
 
+        def default_carry(shape: tuple[int, ...]) -> Any:
+            key = jax.random.key(0) if init_key is None else init_key
+            return self.cell.initialize_carry(key, shape)
 
-def _is_plain_lstm(cell: Any) -> bool:
-    """Whether the cell computes an LSTM step from its gates' parameters and nothing else."""
-    if type(cell).__call__ not in (nn.LSTMCell.__call__, nn.OptimizedLSTMCell.__call__):
-        return False
-    if _global_interceptor_stack:  # `nn.intercept_methods` must see the cell's layers called.
-        return False
-    return not any(isinstance(fn, nn.Module) for fn in (cell.gate_fn, cell.activation_fn))
+        def step(cell: nn.RNNCellBase, carry: Any, x: Array) -> Any:
+            return cell(carry, x)
+
+        carry = call.first_carry(initial_carry, default_carry)
+        try:
+            return lift_transform(_lifted_loop, step, self, call)(self.cell, carry)
+        except UnsafeCellError as error:
+            why = error
+        return rnn.in_flax(super().__call__, self.cell, carry, call, why)
 
 
-def _lstm_weights(cell: nn.Module) -> LSTMWeights:
-    params = nn.meta.unbox(cell.variables["params"])
-    return rnn.join_gates(
-        [params[f"i{gate}"]["kernel"] for gate in "ifgo"],
-        [params[f"h{gate}"]["kernel"] for gate in "ifgo"],
-        [params[f"h{gate}"]["bias"] for gate in "ifgo"],
-    )
+def _lifted_loop(step: Callable[..., Any], module: RNN, call: rnn.Call) -> Callable[..., Any]:
+    """A lifted transform that shows the cell the variables and streams that `nn.scan` would.
+
+    If it raises, it leaves no mark on them, so Flax's loop can still draw its own keys.
+    """
+
+    def loop(scope_fn: Any, repack: Any, variables: Any, rngs: Any, carry: Any) -> Any:
+        if jax.tree.leaves(variables[2:]):
+            raise UnsafeCellError("has variables for each step")
+        real = [scope.rng_counters for scope in scope_fn(variables, rngs)]
+
+        def attempt(variables: Any, counters: Any, carry: Any, x: Array) -> tuple[Any, Any, Any]:
+            """The cell's results, its variables afterwards, and the keys that it has counted."""
+            scopes, counters = scope_fn(variables, rngs), [_merge({}, c) for c in counters]
+            for scope, own in zip(scopes, counters, strict=True):
+                scope.rng_counters = own
+            results = step(scopes, carry, x)
+            # Only the mutable collections come back.
+            groups = zip(variables, repack(scopes), strict=True)
+            merged = [[{**a, **b} for a, b in zip(*pair, strict=True)] for pair in groups]
+            return results, merged, counters
+
+        made, counters = variables, real
+        if module.is_mutable_collection("params"):  # Only a call makes a cell create them.
+            x = jnp.zeros(call.step_shape, call.inputs.dtype)
+            try:
+                _, (shared, *_), counters = attempt(variables, real, carry, x)
+            except Exception as error:
+                raise rnn.failure(error) from error
+            made = shared, *variables[1:]
+
+        def pure(carry: Any, x: Array) -> Any:
+            results, after, _ = attempt(made, counters, carry, x)
+            if _identities(after) != _identities(made):
+                raise UnsafeCellError("changes a variable")
+            return results
+
+        results = rnn.run(pure, carry, call)
+        list(map(_merge, real, counters))
+        return results, made[:1] if made is not variables else ()
+
+    collections = module.variable_broadcast, module.variable_carry, *module.variable_axes
+    return lift.pack(loop, collections, collections, tuple(module.split_rngs), name="scan")
+
+
+def _identities(variables: Any) -> list[tuple[str, int]]:
+    leaves = jax.tree.leaves_with_path(variables)
+    return [(jax.tree_util.keystr(path), id(leaf)) for path, leaf in leaves]
+
+
+def _merge(target: dict[Any, Any], source: dict[Any, Any]) -> dict[Any, Any]:
+    """Copy nested dictionaries into `target`, in place."""
+    for key, value in source.items():
+        target[key] = _merge(target.get(key, {}), value) if isinstance(value, dict) else value
+    return target

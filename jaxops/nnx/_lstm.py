@@ -167,6 +167,7 @@ class LSTM(nnx.Module):
         seq_lengths: ArrayLike | Sequence[int] | None = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_carry: CarriesLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> tuple[Carries, Array]:
@@ -180,7 +181,7 @@ class LSTM(nnx.Module):
         if self.dropout and not check.boolean("deterministic", deterministic):
             key = _next_key(self.rngs if rngs is None else rngs)
         flags = {"seq_lengths": seq_lengths, "mask": mask, "resets": resets}
-        return lstm.run(self, self._weights(), inputs, initial_carry, key, **flags)
+        return lstm.run(self, self._weights(), inputs, initial_carry, reset_carry, key, **flags)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Used by `nnx.view`.

@@ -1,32 +1,38 @@
 """A faster `RNN` for NNX, around Flax's own cells."""
 
+import functools
+import operator
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.errors import TraceContextError
-from flax.nnx.nn.dtypes import promote_dtype
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops import LSTMWeights
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import rnn
+from jaxops._flax.one_row import UnsafeCellError
+
+_FLAX_CELLS = nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell, nnx.SimpleCell
 
 
 class RNN(nnx.RNN):
-    """`flax.nnx.RNN`, with `LSTMCell` and `OptimizedLSTMCell` run by `jaxops.lstm`.
+    """`flax.nnx.RNN`, with the cell run by `jaxops.recurrent`.
 
     Arguments, state and results are Flax's, so checkpoints load as they are, except that
-    padded outputs are zero and a row of length 0 returns its initial carry. Any other cell runs
-    in Flax's own loop.
+    padded outputs are zero and a row of length 0 returns its initial carry. A cell that mixes
+    rows, draws random numbers or changes a variable runs in Flax's own loop, and refuses the
+    options that Flax lacks.
 
-    >>> rnn = RNN(nnx.LSTMCell(3, 8, rngs=nnx.Rngs(0)))
+    >>> rnn = RNN(nnx.GRUCell(3, 8, rngs=nnx.Rngs(0)))
     >>> rnn(jnp.ones((2, 5, 3)), seq_lengths=jnp.array([5, 2])).shape
     (2, 5, 8)
 
     Args:
         cell: a Flax cell.
         implementation: as in `jaxops.lstm`. A call may override it.
+        checkpoint_every: likewise.
         **flax_options: as in `flax.nnx.RNN`.
     """
 
@@ -35,10 +41,12 @@ class RNN(nnx.RNN):
         cell: nnx.RNNCellBase,
         *,
         implementation: Implementation | None = None,
+        checkpoint_every: int | None = None,
         **flax_options: Any,
     ) -> None:
         super().__init__(cell, **flax_options)
         self.implementation = implementation
+        self.checkpoint_every = checkpoint_every
 
     def __call__(
         self,
@@ -46,92 +54,65 @@ class RNN(nnx.RNN):
         *,
         initial_carry: Any = None,
         seq_lengths: Array | None = None,
+        mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
+        reset_carry: Any = None,
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
         keep_order: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
+        checkpoint_every: int | None = None,
         implementation: Implementation | None = None,
     ) -> Any:
         """Runs the cell over `inputs`, as `flax.nnx.RNN` does.
 
-        `resets` is boolean and shaped like `inputs` without its last axis. True marks the first
-        step of a segment, in input order, and each segment starts from a carry of zeros.
+        `mask` and `resets` are booleans, shaped like `inputs` without the cell's feature axes.
+        False in `mask` is padding. True in `resets` marks the first step of a segment, in input
+        order. Each segment starts from `reset_carry`, a carry with no batch axes, or from zeros.
         """
-        flax_options = {
-            "return_carry": return_carry,
-            "time_major": time_major,
-            "reverse": reverse,
-            "keep_order": keep_order,
-        }
-        options = rnn.resolve_options(self, implementation=implementation, **flax_options)
-        cell: Any = self.cell
-        steps_share_state = not any(isinstance(axis, int) for axis in self.state_axes.values())
-        weights = _lstm_weights(cell) if steps_share_state else None
-        if weights is None or rnn.is_complex(cell, inputs, initial_carry):
-            rnn.check_flax_can_run(cell, resets, options)
-            return super().__call__(
-                inputs,
-                initial_carry=initial_carry,
-                seq_lengths=seq_lengths,
-                rngs=rngs,
-                **flax_options,
-            )
-
+        call = rnn.resolve(
+            self,
+            *(inputs, seq_lengths, mask, resets, reset_carry),
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+            checkpoint_every=checkpoint_every,
+            implementation=implementation,
+        )
         # Keys are drawn as Flax draws them, so that a seeded run repeats after the switch.
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs.carry.fork()
-        if initial_carry is None:
-            shape = rnn.step_shape(inputs, options.time_major)
-            initial_carry = _initial_carry(cell, shape, self.rngs if rngs is None else rngs)
-        return rnn.run_lstm(cell, weights, initial_carry, inputs, seq_lengths, resets, options)
+        stream = self.rngs if rngs is None else rngs
+        carry = call.first_carry(initial_carry, lambda shape: _new_carry(self.cell, shape, stream))
+        try:
+            if any(isinstance(axis, int) for axis in self.state_axes.values()):
+                raise UnsafeCellError("has variables for each step")
+            return rnn.run(functools.partial(_pure_step, self.cell), carry, call)
+        except UnsafeCellError as error:
+            why = error
+        return rnn.in_flax(super().__call__, self.cell, carry, call, why)
 
 
-def _initial_carry(cell: Any, shape: tuple[int, ...], rngs: nnx.RngStream | None) -> Any:
+def _new_carry(cell: Any, shape: tuple[int, ...], rngs: nnx.RngStream | None) -> Any:
     try:
         return cell.initialize_carry(shape, rngs)
     except TraceContextError:
         # A transform closed over the module, so its stream cannot advance. Zeros need no key.
-        stock = nnx.LSTMCell.initialize_carry, nnx.OptimizedLSTMCell.initialize_carry
+        stock = [cell_type.initialize_carry for cell_type in _FLAX_CELLS]
         if type(cell).initialize_carry not in stock or cell.carry_init is not None:
             raise
         return cell.initialize_carry(shape, nnx.Rngs(0))
 
 
-def _lstm_weights(cell: Any) -> LSTMWeights | None:
-    """The cell's parameters, or None if it may compute anything but a plain LSTM step."""
-    step = type(cell).__call__
-    if step is nnx.LSTMCell.__call__:
-        on_input = [cell.ii, cell.if_, cell.ig, cell.io]
-        on_hidden = [cell.hi, cell.hf, cell.hg, cell.ho]
-    elif step is nnx.OptimizedLSTMCell.__call__:
-        on_input, on_hidden = [cell.dense_i], [cell.dense_h]
-    else:
-        return None
-
-    is_plain = (
-        all(_is_plain_linear(layer, cell, use_bias=False) for layer in on_input)
-        and all(_is_plain_linear(layer, cell, use_bias=True) for layer in on_hidden)
-        and not any(isinstance(fn, nnx.Module) for fn in (cell.gate_fn, cell.activation_fn))
-    )
-    if not is_plain:
-        return None
-    return rnn.join_gates(
-        [layer.kernel[...] for layer in on_input],
-        [layer.kernel[...] for layer in on_hidden],
-        [layer.bias[...] for layer in on_hidden],
-    )
-
-
-def _is_plain_linear(layer: Any, cell: Any, *, use_bias: bool) -> bool:
-    """Whether the layer is as the cell built it: LoRA and quantisation swap or patch layers."""
-    return (
-        type(layer) is nnx.Linear
-        and layer.use_bias == use_bias
-        and layer.dtype is cell.dtype
-        and layer.promote_dtype is promote_dtype
-        and layer.dot_general is lax.dot_general
-        and layer.precision is None
-        and layer.preferred_element_type is None
-    )
+def _pure_step(cell: nnx.RNNCellBase, carry: Any, x: Array) -> Any:
+    """One step of a copy of the cell, which must stay as it was."""
+    cell = nnx.clone(cell)
+    graph, before = nnx.split(cell)
+    leaves = jax.tree.leaves(before)
+    results = cell(carry, x)
+    new_graph, after = nnx.split(cell)
+    if new_graph != graph or any(map(operator.is_not, leaves, jax.tree.leaves(after))):
+        raise UnsafeCellError("changes a variable, or draws random numbers")
+    return results

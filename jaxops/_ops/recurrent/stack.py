@@ -20,6 +20,7 @@ from jaxops._ops.recurrent.weights import (
     LSTMCarry,
     LSTMWeights,
     check_carry,
+    check_reset_carry,
     check_weights,
     split_key,
 )
@@ -40,6 +41,7 @@ def stacked_lstm(
     seq_lengths: ArrayLike | Sequence[int] | None = None,
     mask: ArrayLike | None = None,
     resets: ArrayLike | None = None,
+    reset_carry: CarriesLike | None = None,
     reverse: bool = False,
     time_major: bool = False,
     checkpoint_every: int | None = None,
@@ -62,7 +64,9 @@ def stacked_lstm(
             up to keep their mean. Static, so pass 0 to evaluate. With one layer it warns.
         key: From `jax.random.key`. Needed unless `dropout` is 0.
         initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
-            one or for all, is zeros.
+            one or for all, is its `reset_carry`.
+        reset_carry: Nested in that way too, each a `(c, h)` with no batch axes, from which every
+            segment starts. None, for one or for all, is zeros. It has a gradient.
         reverse: Turn every direction round, so that the forward weights start at each row's end.
             Outputs stay in input order.
 
@@ -81,6 +85,7 @@ def stacked_lstm(
     nesting = layers if initial_carry is None else initial_carry
     layers = check_layers(layers)
     x, carries = check_inputs("x", x, initial_carry, layers, time_major)
+    fresh = check_carries("reset_carry", reset_carry, layers, None)
     reverse = check.boolean("reverse", reverse)
     dropout = check_dropout(dropout)
     if dropout and key is None:
@@ -107,8 +112,8 @@ def stacked_lstm(
         if n > 0 and keys is not None:
             x = _drop(x, keys[n - 1], dropout)
         results = [
-            run(weights, x, initial_carry=carries[n][d], reverse=reverse != (d == 1))
-            for d, weights in enumerate(layer)
+            run(w, x, initial_carry=carries[n][d], reset_carry=fresh[n][d], reverse=reverse != d)
+            for d, w in enumerate(layer)
         ]
         last.append([carry for carry, _ in results])
         x = jnp.concatenate([outputs for _, outputs in results], axis=-1)
@@ -142,15 +147,23 @@ def check_inputs(
     shape = (*x.shape[:-1], layers[0][0].kernel.shape[0])
     x = check.shaped(name, x, shape, "a feature for each row of the first layer's kernel")
     batch_shape = x.shape[1:-1] if time_major else x.shape[:-2]
+    return x, check_carries("initial_carry", carries, layers, batch_shape)
 
-    rows = _one_for_each("layer", "initial_carry", carries, len(layers))
+
+def check_carries(
+    name: str, carries: Any, layers: Layers, batch_shape: check.Shape | None
+) -> list[list[LSTMCarry | None]]:
+    """A carry or None for each direction of each layer. Reset carries have no `batch_shape`."""
+    rows = _one_for_each("layer", name, carries, len(layers))
     for n, layer in enumerate(layers):
-        rows[n] = _one_for_each("direction", f"initial_carry[{n}]", rows[n], len(layer))
+        rows[n] = _one_for_each("direction", f"{name}[{n}]", rows[n], len(layer))
         for d, carry in enumerate(rows[n]):
-            if carry is not None:
-                shape = (*batch_shape, hidden_size(layer[d]))
-                rows[n][d] = check_carry(f"initial_carry[{n}][{d}]", carry, shape)
-    return x, rows
+            leaf, hidden = f"{name}[{n}][{d}]", hidden_size(layer[d])
+            if batch_shape is None:
+                rows[n][d] = check_reset_carry(leaf, carry, hidden)
+            elif carry is not None:
+                rows[n][d] = check_carry(leaf, carry, (*batch_shape, hidden))
+    return rows
 
 
 def check_dropout(dropout: Any) -> float:
@@ -201,7 +214,8 @@ def _check_layer(name: str, layer: Any) -> tuple[LSTMWeights, ...]:
 def _one_for_each(part: str, name: str, items: Any, count: int) -> list[Any]:
     if items is None:
         return [None] * count
-    expected = f"{name} must hold an item for each {part}, as in initial_carry[layer][direction]"
+    argument = name.partition("[")[0]
+    expected = f"{name} must hold an item for each {part}, as in {argument}[layer][direction]"
     if not _is_sequence(items):
         raise TypeError(f"{expected}, got {type(items).__name__}")
     if len(items) != count:
