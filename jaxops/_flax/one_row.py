@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxops._cell import trace
 from jaxops._cell.trace import Operation, Trace
 from jaxops._dispatch import sharding
-from jaxops._flax import axes
+from jaxops._flax import axes, opening
 
 
 class UnsafeCellError(Exception):
@@ -73,10 +74,15 @@ def _evaluate(
         operands = [values[var] for var in inputs]
         if operation.source.effects:
             raise UnsafeCellError(f"has a side effect, in {operation.name}")
+        is_constant = all(x.rows is None for x in operands)
         if operation.name in ("pvary", "sharding_constraint"):  # The loop does its own sharding.
             results = operands
-        elif operation.name in trace.WITH_RULE and any(x.rows is not None for x in operands):
+        elif operation.name == "custom_vjp_call" or (
+            operation.name == "custom_jvp_call" and not is_constant
+        ):
             results = _with_rule(operation, operands, check_rules)
+        elif not is_constant and (loop := opening.unrolled(operation)):
+            results = _evaluate(*loop, operands, check_rules=check_rules)
         else:
             results = _apply(operation, operands)
         values.update(zip(outputs, results, strict=True))
@@ -143,23 +149,27 @@ def _with_rule(operation: Operation, operands: Sequence[_Value], check: bool) ->
     eqn: Any = operation.source
     if not all(trace.is_float(var.aval) for var in eqn.outvars):
         raise UnsafeCellError("has a custom derivative with a result that is not a float")
-    active = trace.differentiable(operation)
+    active, is_jvp = trace.differentiable(operation), operation.name == "custom_jvp_call"
+    if not is_jvp:  # Such a rule need not be linear, so it must not see one row's share of a sum.
+        if any(operands[n].rows is None and isinstance(operands[n].array, Tracer) for n in active):
+            raise UnsafeCellError("gives a custom_vjp an array that all the rows share")
+        active = tuple(n for n in active if operands[n].rows is not None)
     arrays = sharding.vary_alike([x.array for x in operands])
     outputs: list[_Value] = []  # With types in place of arrays.
     inputs = [x._replace(array=jax.typeof(a)) for x, a in zip(operands, arrays, strict=True)]
     moved = [inputs[n] for n in active]
 
-    def run(flat: Any, like: Sequence[_Value], arrays: Sequence[Any], check: bool = False) -> Any:
+    def run(flat: opening.Opened, like: Sequence[_Value], arrays: Sequence[Any]) -> list[_Value]:
         values = [x._replace(array=array) for x, array in zip(like, arrays, strict=True)]
-        return _evaluate(*flat, values, check_rules=check)
+        return _evaluate(*flat, values, check_rules=False)
 
     def function(*xs: Any) -> list[Array]:
-        results = run(trace.flatten(eqn.params["call_jaxpr"], with_rules=False), inputs, xs)
+        results = run(opening.body(operation), inputs, xs)
         outputs[:] = [y._replace(array=jax.typeof(y.array)) for y in results]
         return [y.array for y in results]
 
     def jvp(xs: Any, dxs: Any) -> Any:
-        rule = _pushforward(operation, active)
+        rule = opening.pushforward(operation, active)
         results = run(rule, [*inputs, *moved], [*xs, *(dxs[n] for n in active)])
         results = list(map(_like, results, outputs * 2))
         return results[: len(outputs)], results[len(outputs) :]
@@ -170,31 +180,17 @@ def _with_rule(operation: Operation, operands: Sequence[_Value], check: bool) ->
         return tuple(map(gradients.get, range(len(xs))))
 
     custom: Callable[..., Any]
-    if operation.name == "custom_jvp_call":
+    if is_jvp:
         (custom := jax.custom_jvp(function)).defjvp(jvp)
     else:
         (custom := jax.custom_vjp(function)).defvjp(lambda *xs: (custom(*xs), xs), backward)
     results = custom(*arrays)
     # Only the outermost rule is checked now, since a rule usually calls its own function.
-    if check and operation.name == "custom_jvp_call":
+    if check and is_jvp:
         jax.eval_shape(jvp, arrays, arrays)
     elif check:
         jax.eval_shape(backward, arrays, results)
     return [y._replace(array=array) for y, array in zip(outputs, results, strict=True)]
-
-
-def _pushforward(operation: Operation, active: Sequence[int]) -> tuple[Trace, list[Any]]:
-    """From the operands and the `active` ones' tangents, to the results and theirs."""
-
-    def jvp(operands: list[Any], tangents: list[Any]) -> Any:
-        def function(*moved: Any) -> Sequence[Any]:
-            replaced = dict(zip(active, moved, strict=True))
-            return operation(*(replaced.get(n, x) for n, x in enumerate(operands)))
-
-        return jax.jvp(function, [operands[n] for n in active], tangents)
-
-    types = [atom.aval for atom in operation.source.invars]
-    return trace.flatten(jax.make_jaxpr(jvp)(types, [types[n] for n in active]), with_rules=False)
 
 
 def _like(derivative: _Value, primal: _Value) -> Array:

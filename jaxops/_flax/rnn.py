@@ -1,15 +1,16 @@
 """What the NNX and Linen `RNN` share: Flax's calling conventions on top of `jaxops.recurrent`."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax.linen.recurrent import flip_sequences
 from jax import Array, lax
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxops._cell.trace import Trace, trace
@@ -81,21 +82,19 @@ def run(cell: Cell, carry: PyTree, call: Call) -> Any:
     `cell` is a pure function of the whole batch, or raises that error itself.
     """
     batch_shape, leading = call.batch_shape, call.leading_shape
-    flat, constants, carry, y_types = _trace(cell, carry, call)
+    with on_trial():
+        flat, constants, carry, y_types = _trace(cell, carry, call)
     step = functools.partial(one_row.step, constants, cell=flat, batch_shape=batch_shape)
     wide, rank = jax.tree.map(one_row.widen, carry), len(batch_shape)
     x_type = sharding.row_type(call.inputs, rank + 1)
-    one_row.step.trace(  # Only to hear of a problem before any argument is refused.
-        constants,
-        [*(sharding.row_type(leaf, rank) for leaf in jax.tree.leaves(wide)), x_type],
-        **step.keywords,
-    )
+    types = [*(sharding.row_type(leaf, rank) for leaf in jax.tree.leaves(wide)), x_type]
+    with on_trial():  # Before any argument is refused, since Flax's loop checks fewer.
+        one_row.step.trace(constants, types, **step.keywords)
 
     def one_sequence(carry: PyTree, x: Array) -> tuple[PyTree, PyTree]:
         results = step([*jax.tree.leaves(carry), x.reshape(x_type.shape)])
-        return _typed_like(
-            jax.tree.structure((carry, y_types)).unflatten(results), (carry, y_types)
-        )
+        like = carry, y_types
+        return _typed_like(jax.tree.structure(like).unflatten(results), like)
 
     steps = leading[0 if call.time_major else -1]
     lengths = _broadcast_lengths(call.seq_lengths, batch_shape, steps)
@@ -136,35 +135,36 @@ def in_flax(loop: Callable[..., Any], cell: Any, carry: PyTree, call: Call, why:
         return loop(call.inputs, initial_carry=carry, **{k: getattr(call, k) for k in options})
     except Exception as error:
         shapes = jax.tree.map(jnp.shape, carry)
-        error.add_note(f"inputs has shape {call.inputs.shape}, and initial_carry has {shapes}")
+        error.add_note(
+            f"Check that inputs, of shape {call.inputs.shape}, and initial_carry, of shape "
+            f"{shapes}, suit this {type(cell).__name__}."
+        )
         raise
 
 
-def failure(error: Exception) -> Exception:
-    """If the fault is the caller's, Flax's loop will meet it too."""
-    is_ours = isinstance(error, UnsafeCellError)
-    return UnsafeCellError(error if is_ours else f"raised {type(error).__name__}: {error}")
+@contextlib.contextmanager
+def on_trial() -> Iterator[None]:
+    """Make any failure a reason to use Flax's loop. If it is the caller's, that fails too."""
+    try:
+        yield
+    except UnsafeCellError:
+        raise
+    except Exception as error:
+        raise UnsafeCellError(f"raised {type(error).__name__}: {error}") from error
 
 
 def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyTree, PyTree]:
     """The cell's trace and constants, the carry as the cell returns it, and the output's types."""
-    if not jax.tree_util.all_leaves([call.inputs]):
-        raise UnsafeCellError("takes inputs that are not an array")
     for _ in range(3):  # A type may spread from one leaf to the next.
-        try:
-            carry = jax.tree.map(jnp.asarray, carry)
-            types = jax.tree.map(lambda leaf: sharding.row_type(leaf, 0), carry)
-            x = sharding.row_type(call.inputs, 0)
-            x = sharding.replicated_type(x, call.step_shape, x.dtype)
-            flat, constants, (new, output) = trace(cell, types, x)
-        except Exception as error:
-            raise failure(error) from error
-        carry = _as_tuple_like(carry, new)
-        _check(flat, carry, new, call.batch_shape)
-        pairs = zip(jax.tree.leaves(carry), jax.tree.leaves(new), strict=True)
-        if all(old.dtype == leaf.dtype for old, leaf in pairs):
-            return flat, constants, _typed_like(carry, new), output
-        carry = _typed_like(carry, new)
+        carry, x = jax.tree.map(jnp.asarray, carry), sharding.row_type(call.inputs, 0)
+        types = jax.tree.map(lambda leaf: sharding.row_type(leaf, 0), carry)
+        x = sharding.replicated_type(x, call.step_shape, x.dtype)
+        flat, constants, (new, output) = trace(cell, types, x)
+        old = _as_tuple_like(carry, new)
+        _check(flat, old, new, call.batch_shape)
+        carry = _typed_like(old, new)
+        if jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, old, new)):
+            return flat, constants, carry, output
     raise UnsafeCellError("changes the type of its carry")
 
 
@@ -181,15 +181,18 @@ def _check(flat: Trace, carry: PyTree, new: PyTree, batch_shape: tuple[int, ...]
         name = f"carry{jax.tree_util.keystr(path)}"
         if old.shape[: len(batch_shape)] != batch_shape:
             raise UnsafeCellError(f"has a {name} that does not start with the axes {batch_shape}")
-        is_lost = jnp.issubdtype(old.dtype, jnp.inexact) and old.dtype.kind != leaf.dtype.kind
-        if old.shape != leaf.shape or (is_lost and not jnp.issubdtype(leaf.dtype, jnp.inexact)):
+        if old.shape != leaf.shape or not (old.dtype == leaf.dtype or _fits(old, leaf)):
             raise UnsafeCellError(f"changes the shape or type of {name}")
 
 
-def _is_random(eqn: Any) -> bool:
-    inner: list[Jaxpr] = list(jaxprs_in_params(eqn.params))
+def _fits(old: Any, new: Any) -> bool:
+    """Whether a carry may start in another type than the cell's, as zeros of `param_dtype` do."""
+    return jnp.issubdtype(new.dtype, jnp.complexfloating if jnp.iscomplexobj(old) else jnp.inexact)
+
+
+def _is_random(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name.startswith(("random_", "rng_", "threefry")) or any(
-        _is_random(other) for jaxpr in inner for other in jaxpr.eqns
+        _is_random(other) for jaxpr in jaxprs_in_params(eqn.params) for other in jaxpr.eqns
     )
 
 

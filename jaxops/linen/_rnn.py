@@ -112,10 +112,8 @@ def _lifted_loop(step: Callable[..., Any], module: RNN, call: rnn.Call) -> Calla
         made, counters = variables, real
         if module.is_mutable_collection("params"):  # Only a call makes a cell create them.
             x = jnp.zeros(call.step_shape, call.inputs.dtype)
-            try:
+            with rnn.on_trial():
                 _, (shared, *_), counters = attempt(variables, real, carry, x)
-            except Exception as error:
-                raise rnn.failure(error) from error
             made = shared, *variables[1:]
 
         def pure(carry: Any, x: Array) -> Any:
@@ -125,8 +123,11 @@ def _lifted_loop(step: Callable[..., Any], module: RNN, call: rnn.Call) -> Calla
             return results
 
         results = rnn.run(pure, carry, call)
-        list(map(_merge, real, counters))
-        return results, made[:1] if made is not variables else ()
+        if made is variables:
+            return results, ()
+        for target, source in zip(real, counters, strict=True):
+            _merge(target, source)
+        return results, made[:1]
 
     collections = module.variable_broadcast, module.variable_carry, *module.variable_axes
     return lift.pack(loop, collections, collections, tuple(module.split_rngs), name="scan")

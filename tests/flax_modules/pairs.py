@@ -76,3 +76,24 @@ def chosen(function, *args):
 
 def nnx_cell(cell_type=nnx.OptimizedLSTMCell, **options):
     return cell_type(FEATURES, HIDDEN, rngs=nnx.Rngs(0), **options)
+
+
+class Elman(nn.RNNCellBase):
+    """A cell around any function of [B, H]."""
+
+    function: object
+    num_feature_axes = 1
+
+    @nn.compact
+    def __call__(self, h, x):
+        h = jnp.tanh(self.function(nn.Dense(HIDDEN)(jnp.concatenate([x, h], axis=-1))))
+        return h, h
+
+    def initialize_carry(self, key, shape):
+        return jnp.zeros((*shape[:-1], HIDDEN))
+
+
+def random_variables(module, x=X, **options):
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), x, **options))
+    seeds = itertools.count(100)
+    return jax.tree.map(lambda p: normal(next(seeds), *p.shape) / 2, shapes)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import linen as nn
 from flax import nnx, serialization
-from flax.errors import TraceContextError
+from flax.errors import FlaxError, TraceContextError
 from jax.sharding import AxisType
 
 import jaxops
@@ -41,7 +41,7 @@ pytestmark = pytest.mark.optimize(False)
 def test_defaults_match_flax_and_run_on_jaxops(cell):
     params, theirs, ours = modules(cell)
     assert_same(ours(params, X), theirs(params, X))
-    assert [choice.op for choice in jaxops.explain(ours, params, X)] == ["lstm"]
+    assert [choice.op for choice in jaxops.explain(ours, params, X)] == ["recurrent"]
 
 
 @both_apis
@@ -287,12 +287,19 @@ def test_errors_name_the_argument(cell):
     params, _, ours = modules(cell)
     with pytest.raises(ValueError, match=r"inputs needs a time and a feature axis.*\(3,\)"):
         ours(params, X[0, 0])
-    with pytest.raises(TypeError, match=r"initial_carry must be a pair \(c, h\)"):
+    errors = TypeError, ValueError, FlaxError  # Flax's own, with a note of ours.
+    with pytest.raises(errors, match=r"initial_carry, of shape \(2, 5\), suit this .*LSTMCell"):
         ours(params, X, initial_carry=CARRY[0][:2])
-    with pytest.raises(ValueError, match=r"inputs must have shape \(4, 6, 3\).*\(4, 6, 2\)"):
+    with pytest.raises(errors, match=r"inputs, of shape \(4, 6, 2\)"):
         ours(params, X[..., :2])
-    with pytest.raises(TypeError, match=r"initial_carry\.h must be an array"):
+    with pytest.raises(
+        (*errors, AttributeError), match=r"initial_carry, of shape \(\(4, 5\), None"
+    ):
         ours(params, X, initial_carry=(CARRY[0], None))
+    with pytest.raises(ValueError, match=r"resets must have shape \(4, 6\).*inputs without"):
+        ours(params, X, resets=REAL.T)
+    with pytest.raises(ValueError, match=r"reset_carry\[0\] must have shape \(5,\)"):
+        ours(params, X, initial_carry=CARRY, reset_carry=CARRY)
     with pytest.raises(ValueError, match=r"seq_lengths must have shape \(4,\) .* broadcasts"):
         ours(params, X, seq_lengths=[1, 2])
     with pytest.raises(ValueError, match="seq_lengths must be between 0 and 6, got 7"):
@@ -312,7 +319,7 @@ def test_nnx_draws_random_carries_as_flax_does():
 
 def test_explain_takes_an_nnx_model_itself_and_leaves_it_alone():
     model = nnx.Sequential(jaxops.nnx.RNN(nnx_cell()), nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
-    assert [choice.op for choice in jaxops.explain(model, X)] == ["lstm"]
+    assert [choice.op for choice in jaxops.explain(model, X)] == ["recurrent"]
     assert jax.tree.leaves(nnx.state(model, nnx.RngCount)) == [0, 0]
 
 

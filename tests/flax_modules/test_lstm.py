@@ -111,6 +111,16 @@ def test_a_call_is_stacked_lstm(api):
 
 
 @both_apis
+@pytest.mark.version_independent
+def test_reset_carry_reaches_the_stack_in_the_modules_type(api):
+    fresh = jax.tree.map(lambda a: a[0], CARRIES)
+    options = {"resets": X[..., 0] > 0, "reset_carry": fresh}
+    assert_same(ported(api)(X, **options), jaxops.stacked_lstm(LAYERS, X, **options), tolerance=0)
+    carries, ys = jax.eval_shape(lambda: ported(api, dtype=jnp.bfloat16)(X, **options))
+    assert (carries[0][0].c.dtype, ys.dtype) == (jnp.float32, jnp.bfloat16)
+
+
+@both_apis
 def test_implementation(api, implementation):
     assert chosen(lambda: ported(api, implementation=implementation)(X)) == [implementation] * 3
 

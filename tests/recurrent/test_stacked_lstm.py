@@ -111,6 +111,60 @@ def test_segments_run_as_if_alone():
     assert_close(run(X, resets), np.concatenate([run(X[:, :3]), run(X[:, 3:])], axis=1))
 
 
+@pytest.mark.parametrize("has_initial_carry", [False, True])
+@pytest.mark.version_independent
+def test_reset_carry_matches_a_plain_loop(has_initial_carry, implementation):
+    resets = np.random.default_rng(0).random(X.shape[:2]) < 0.3
+    (forward, _), top = jax.tree.map(lambda a: a[0], make_stack([(4, 4), (2,)], seed=5)[1])
+    fresh, carries = [(forward, None), top], CARRIES if has_initial_carry else None
+
+    def direction(weights, x, carry, fresh, reverse):
+        fresh = fresh or (jnp.zeros(len(weights.recurrent_kernel)),) * 2
+        carry = carry or [lax.broadcast(leaf, x.shape[:1]) for leaf in fresh]
+        # Going backwards, a segment starts on the step before a reset.
+        starts = np.pad(resets[:, 1:], [(0, 0), (0, 1)]) if reverse else resets
+
+        def step(carry, here):
+            x, start = here
+            c, h = (jnp.where(start[:, None], a, b) for a, b in zip(fresh, carry, strict=True))
+            gates = x @ weights.kernel + h @ weights.recurrent_kernel + weights.bias
+            i, f, g, o = jnp.split(gates, 4, axis=1)
+            c = lax.logistic(f) * c + lax.logistic(i) * jnp.tanh(g)
+            h = lax.logistic(o) * jnp.tanh(c)
+            return (c, h), h
+
+        last, ys = lax.scan(step, tuple(carry), (x.swapaxes(0, 1), starts.T), reverse=reverse)
+        return last, ys.swapaxes(0, 1)
+
+    def plain(fresh):
+        x, last = X, []
+        for n, layer in enumerate(LAYERS):
+            runs = [
+                direction(weights, x, carries and carries[n][d], fresh[n][d], d == 1)
+                for d, weights in enumerate(layer)
+            ]
+            last.append([carry for carry, _ in runs])
+            x = jnp.concatenate([ys for _, ys in runs], axis=-1)
+        return last, x
+
+    def ours(fresh):
+        options = {"initial_carry": carries, "resets": resets, "implementation": implementation}
+        return jaxops.stacked_lstm(LAYERS, X, reset_carry=fresh, **options)
+
+    def both(function):
+        results, pullback = jax.vjp(function, fresh)
+        return results, pullback(jax.tree.map(jnp.cos, results))
+
+    assert_close(jax.jit(lambda: both(ours))(), jax.jit(lambda: both(plain))())
+
+
+def test_reset_carry_is_nested_like_the_layers_and_has_no_batch_axes():
+    with pytest.raises(ValueError, match=r"reset_carry\[0\]\[0\]\.c must have shape \(4,\)"):
+        jaxops.stacked_lstm(LAYERS, X, reset_carry=CARRIES)
+    with pytest.raises(ValueError, match=r"as in reset_carry\[layer\]\[direction\]: 2 in all"):
+        jaxops.stacked_lstm(LAYERS, X, reset_carry=[None])
+
+
 @pytest.mark.parametrize(("outer", "inner"), [(list, list), (list, tuple), (tuple, list)])
 def test_carries_keep_their_nesting_as_scan_demands(outer, inner):
     def structure(layers, carries=None):
