@@ -1,6 +1,7 @@
 """What the NNX and Linen `RNN` share: Flax's calling conventions on top of `jaxops.recurrent`."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +23,8 @@ from jaxops._flax import one_row
 from jaxops._flax.one_row import UnsafeCellError
 from jaxops._ops.recurrent.recurrent import recurrent
 
-Cell = Callable[[PyTree, Array], tuple[PyTree, PyTree]]
+# From a batch's carry and inputs, to the cell's results and what `replaced` gives.
+Cell = Callable[[PyTree, Array], tuple[tuple[PyTree, PyTree], list[tuple[Any, Any]]]]
 
 
 class Call(NamedTuple):
@@ -77,10 +79,7 @@ def resolve(rnn: Any, *arguments: Any, **settings: Any) -> Call:
 
 
 def run(cell: Cell, carry: PyTree, call: Call) -> Any:
-    """What Flax's `RNN` returns, in the same order and types, or else `UnsafeCellError`.
-
-    `cell` is a pure function of the whole batch, or raises that error itself.
-    """
+    """What Flax's `RNN` returns, in the same order and types, or else `UnsafeCellError`."""
     batch_shape, leading = call.batch_shape, call.leading_shape
     with on_trial():
         flat, constants, carry, y_types = _trace(cell, carry, call)
@@ -142,6 +141,17 @@ def in_flax(loop: Callable[..., Any], cell: Any, carry: PyTree, call: Call, why:
         raise
 
 
+def replaced(before: list[tuple[Any, Any]], after: PyTree) -> list[tuple[Any, Any]]:
+    """The old and new values of variables, given the paths and leaves from before a step.
+
+    A transform such as `remat` hands back new tracers, so only the trace shows which have changed.
+    """
+    old, new = dict(before), dict(jax.tree.leaves_with_path(after))
+    if old.keys() != new.keys():
+        raise UnsafeCellError("changes a variable")
+    return [(old[path], new[path]) for path in old if old[path] is not new[path]]
+
+
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
     """Make any failure a reason to use Flax's loop. If it is the caller's, that fails too."""
@@ -159,7 +169,16 @@ def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyT
         carry, x = jax.tree.map(jnp.asarray, carry), sharding.row_type(call.inputs, 0)
         types = jax.tree.map(lambda leaf: sharding.row_type(leaf, 0), carry)
         x = sharding.replicated_type(x, call.step_shape, x.dtype)
-        flat, constants, (new, output) = trace(cell, types, x)
+        flat, constants, ((new, output), _) = trace(cell, types, x)
+        count = len(jax.tree.leaves((new, output)))
+        flat, variables = (
+            dataclasses.replace(flat, results=flat.results[:count]),
+            flat.results[count:],
+        )
+        if any(_is_random(equation.operation.source) for equation in flat.equations):
+            raise UnsafeCellError("draws random numbers")
+        if variables[::2] != variables[1::2]:
+            raise UnsafeCellError("changes a variable")
         old = _as_tuple_like(carry, new)
         _check(flat, old, new, call.batch_shape)
         carry = _typed_like(old, new)
@@ -169,8 +188,6 @@ def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyT
 
 
 def _check(flat: Trace, carry: PyTree, new: PyTree, batch_shape: tuple[int, ...]) -> None:
-    if any(_is_random(equation.operation.source) for equation in flat.equations):
-        raise UnsafeCellError("draws random numbers")
     if flat.hides_rule:
         raise UnsafeCellError("has a custom derivative that fails or closes over a traced value")
     if jax.tree.structure(carry) != jax.tree.structure(new):

@@ -118,9 +118,7 @@ def _lifted_loop(step: Callable[..., Any], module: RNN, call: rnn.Call) -> Calla
 
         def pure(carry: Any, x: Array) -> Any:
             results, after, _ = attempt(made, counters, carry, x)
-            if _identities(after) != _identities(made):
-                raise UnsafeCellError("changes a variable")
-            return results
+            return results, rnn.replaced(jax.tree.leaves_with_path(made), after)
 
         results = rnn.run(pure, carry, call)
         if made is variables:
@@ -131,11 +129,6 @@ def _lifted_loop(step: Callable[..., Any], module: RNN, call: rnn.Call) -> Calla
 
     collections = module.variable_broadcast, module.variable_carry, *module.variable_axes
     return lift.pack(loop, collections, collections, tuple(module.split_rngs), name="scan")
-
-
-def _identities(variables: Any) -> list[tuple[str, int]]:
-    leaves = jax.tree.leaves_with_path(variables)
-    return [(jax.tree_util.keystr(path), id(leaf)) for path, leaf in leaves]
 
 
 def _merge(target: dict[Any, Any], source: dict[Any, Any]) -> dict[Any, Any]:

@@ -1,7 +1,6 @@
 """A faster `RNN` for NNX, around Flax's own cells."""
 
 import functools
-import operator
 from typing import Any
 
 import jax
@@ -89,7 +88,7 @@ class RNN(nnx.RNN):
         try:
             if any(isinstance(axis, int) for axis in self.state_axes.values()):
                 raise UnsafeCellError("has variables for each step")
-            return rnn.run(functools.partial(_pure_step, self.cell), carry, call)
+            return rnn.run(functools.partial(_step_of_copy, self.cell), carry, call)
         except UnsafeCellError as error:
             why = error
         return rnn.in_flax(super().__call__, self.cell, carry, call, why)
@@ -106,13 +105,12 @@ def _new_carry(cell: Any, shape: tuple[int, ...], rngs: nnx.RngStream | None) ->
         return cell.initialize_carry(shape, nnx.Rngs(0))
 
 
-def _pure_step(cell: nnx.RNNCellBase, carry: Any, x: Array) -> Any:
-    """One step of a copy of the cell, which must stay as it was."""
+def _step_of_copy(cell: nnx.RNNCellBase, carry: Any, x: Array) -> Any:
     cell = nnx.clone(cell)
     graph, before = nnx.split(cell)
-    leaves = jax.tree.leaves(before)
+    leaves = jax.tree.leaves_with_path(before)
     results = cell(carry, x)
     new_graph, after = nnx.split(cell)
-    if new_graph != graph or any(map(operator.is_not, leaves, jax.tree.leaves(after))):
-        raise UnsafeCellError("changes a variable, or draws random numbers")
-    return results
+    if new_graph != graph:
+        raise UnsafeCellError("changes a variable or an attribute")
+    return results, rnn.replaced(leaves, after)

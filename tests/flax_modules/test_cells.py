@@ -65,6 +65,7 @@ class TwoLayers(nnx.GRUCell):
         self.dropout = nnx.Dropout(0.5, deterministic=True, rngs=nnx.Rngs(0))
         self.lora = nnx.LoRALinear(HIDDEN, 2, lora_rank=2, rngs=nnx.Rngs(0))
 
+    @nnx.remat
     def __call__(self, h, x):
         h, y = super().__call__(h, x)
         return h, self.lora(self.dropout(self.norm(y)))
@@ -338,6 +339,12 @@ def test_linen_transforms_around_the_module(transform):
     assert_same(jax.jit(ours.init)(KEY, X), variables, 0)
     assert_same(ours.apply(variables, X), theirs.apply(variables, X))
     assert len(chosen(ours.apply, variables, X)) == 1
+
+
+@pytest.mark.parametrize("transform", [nn.remat, nn.jit])
+def test_a_lifted_cell_takes_the_options_while_it_is_initialised(transform):
+    cell = transform(nn.SimpleCell)(HIDDEN, recurrent_kernel_init=nn.initializers.normal())
+    assert_same(jaxops.linen.RNN(cell).init(KEY, X, resets=RESETS), nn.RNN(cell).init(KEY, X), 0)
 
 
 def test_inside_shard_map():

@@ -224,7 +224,7 @@ def test_nnx_cells_that_draw_keys_or_change_variables(layer):
         return outputs, nnx.state((rnn, rngs), nnx.Not(nnx.RngKey))
 
     assert_identical(run(jaxops.nnx.RNN), run(nnx.RNN))
-    with pytest.raises(ValueError, match="this WithLayer, which changes a variable"):
+    with pytest.raises(ValueError, match="this WithLayer, which (changes a variable|draws random)"):
         run(jaxops.nnx.RNN, resets=REAL)
 
 
