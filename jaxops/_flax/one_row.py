@@ -72,6 +72,9 @@ def _evaluate(
     values.update(zip(flat.arguments, arguments, strict=True))
     for operation, inputs, outputs in flat.equations:
         operands = [values[var] for var in inputs]
+        if operation.name == "debug_print":  # Adding one must not change what padding means.
+            operation(*(x.cut(x.rows or ()) for x in operands))
+            continue
         if operation.source.effects:
             raise UnsafeCellError(f"has a side effect, in {operation.name}")
         is_constant = all(x.rows is None for x in operands)

@@ -168,7 +168,7 @@ def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyT
     for _ in range(3):  # A type may spread from one leaf to the next.
         carry, x = jax.tree.map(jnp.asarray, carry), sharding.row_type(call.inputs, 0)
         types = jax.tree.map(lambda leaf: sharding.row_type(leaf, 0), carry)
-        x = sharding.replicated_type(x, call.step_shape, x.dtype)
+        x = sharding.replicated_type(x, call.step_shape, x.dtype).update(weak_type=x.weak_type)
         flat, constants, ((new, output), _) = trace(cell, types, x)
         count = len(jax.tree.leaves((new, output)))
         flat, variables = (

@@ -347,6 +347,14 @@ def test_a_lifted_cell_takes_the_options_while_it_is_initialised(transform):
     assert_same(jaxops.linen.RNN(cell).init(KEY, X, resets=RESETS), nn.RNN(cell).init(KEY, X), 0)
 
 
+def test_a_print_keeps_our_loop(capsys):
+    rnn = jaxops.linen.RNN(Elman(lambda a: jax.debug.print("row {}", a[:, 0]) or a))
+    outputs = rnn.apply(random_variables(rnn), X, seq_lengths=LENGTHS)
+    jax.effects_barrier()
+    assert not outputs[~REAL].any()
+    assert capsys.readouterr().out.count("row") == BATCH * STEPS
+
+
 def test_inside_shard_map():
     params, theirs, ours = modules("linen.GRUCell", activation_fn=nn.relu)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",))

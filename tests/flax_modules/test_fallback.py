@@ -89,7 +89,6 @@ NOT_ROW_WISE = {
     "position": (lambda a: a + jnp.arange(len(a))[:, None], PER_ROW),
     "diagonal": (lambda a: a * jnp.eye(HIDDEN), PER_ROW),
     "noise": (lambda a: a + jax.random.normal(KEY, a.shape[1:]), "draws random numbers"),
-    "effect": (lambda a: jax.debug.callback(lambda _: None, a) or a, "side effect"),
 }
 
 
@@ -224,8 +223,18 @@ def test_nnx_cells_that_draw_keys_or_change_variables(layer):
         return outputs, nnx.state((rnn, rngs), nnx.Not(nnx.RngKey))
 
     assert_identical(run(jaxops.nnx.RNN), run(nnx.RNN))
-    with pytest.raises(ValueError, match="this WithLayer, which (changes a variable|draws random)"):
+    with pytest.raises(
+        ValueError, match=r"this WithLayer, which (changes a variable|draws random)"
+    ):
         run(jaxops.nnx.RNN, resets=REAL)
+
+
+def test_a_callback_sees_the_whole_batch():
+    shapes = []
+    cell = WithLayer(lambda h: jax.debug.callback(lambda h: shapes.append(h.shape), h) or h)
+    jaxops.nnx.RNN(cell)(X)
+    jax.effects_barrier()
+    assert shapes == [(BATCH, HIDDEN)] * STEPS
 
 
 def test_nnx_weights_for_each_step():
