@@ -71,9 +71,8 @@ class Call(NamedTuple):
         )
 
 
-def resolve(rnn: Any, *arguments: Any, **settings: Any) -> Call:
-    """`arguments` are the inputs and the fields of `Call` that only a call has."""
-    inputs, *flags = arguments
+def resolve(rnn: Any, inputs: Array, flags: tuple[Any, ...], **settings: Any) -> Call:
+    """`flags` are the fields of `Call` that only a call has, and `settings` the rest."""
     settings = {k: getattr(rnn, k) if value is None else value for k, value in settings.items()}
     return Call(inputs, rnn.cell.num_feature_axes, *flags, **settings)
 
@@ -125,9 +124,10 @@ def in_flax(loop: Callable[..., Any], cell: Any, carry: PyTree, call: Call, why:
     if call.implementation not in (None, "xla"):
         given.append(f"implementation={call.implementation!r}")
     if given:
+        hint = "" if call.reset_carry is None else ". Check that reset_carry has no batch axes"
         raise ValueError(
             f"{given[0]} needs jaxops's loop, but only Flax's own can run this "
-            f"{type(cell).__name__}, which {why}"
+            f"{type(cell).__name__}, which {why}{hint}"
         ) from why.__cause__
     options = "seq_lengths", "return_carry", "time_major", "reverse", "keep_order"
     try:
@@ -171,10 +171,7 @@ def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyT
         x = sharding.replicated_type(x, call.step_shape, x.dtype).update(weak_type=x.weak_type)
         flat, constants, ((new, output), _) = trace(cell, types, x)
         count = len(jax.tree.leaves((new, output)))
-        flat, variables = (
-            dataclasses.replace(flat, results=flat.results[:count]),
-            flat.results[count:],
-        )
+        results, variables = flat.results[:count], flat.results[count:]
         if any(_is_random(equation.operation.source) for equation in flat.equations):
             raise UnsafeCellError("draws random numbers")
         if variables[::2] != variables[1::2]:
@@ -183,7 +180,7 @@ def _trace(cell: Cell, carry: PyTree, call: Call) -> tuple[Trace, list[Any], PyT
         _check(flat, old, new, call.batch_shape)
         carry = _typed_like(old, new)
         if jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype, old, new)):
-            return flat, constants, carry, output
+            return dataclasses.replace(flat, results=results), constants, carry, output
     raise UnsafeCellError("changes the type of its carry")
 
 

@@ -63,7 +63,8 @@ class RNN(nn.RNN):
         """
         call = rnn.resolve(
             self,
-            *(inputs, seq_lengths, mask, resets, reset_carry),
+            inputs,
+            (seq_lengths, mask, resets, reset_carry),
             return_carry=return_carry,
             time_major=time_major,
             reverse=reverse,
