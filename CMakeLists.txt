@@ -31,7 +31,7 @@ set(src ${PROJECT_SOURCE_DIR}/jaxops/_simd/src)
 include_directories(${src})
 include_directories(SYSTEM "${jaxlib_dir}/include")
 link_libraries(Threads::Threads)
-add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=fast)
+add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=fast -fno-math-errno)
 if(JAXOPS_WERROR)
   add_compile_options(-Werror)
 endif()
@@ -70,8 +70,9 @@ add_library(common OBJECT
   ${src}/handler.cc
   ${src}/memory.cc
   ${src}/team.cc
-  ${src}/lstm/handlers.cc
-  ${src}/lstm/schedule.cc)
+  ${src}/recurrent/handlers.cc
+  ${src}/recurrent/program.cc
+  ${src}/recurrent/schedule.cc)
 target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
 
 set(vector_sources
@@ -80,8 +81,9 @@ set(vector_sources
   ${src}/matmul.cc
   ${src}/rows.cc
   ${src}/sequence_softmax.cc
-  ${src}/lstm/backward.cc
-  ${src}/lstm/forward.cc
+  ${src}/recurrent/group.cc
+  ${src}/recurrent/loop.cc
+  ${src}/recurrent/operations.cc
   ${src}/top_k/candidates.cc
   ${src}/top_k/top_k.cc
   ${src}/sparse/gather.cc

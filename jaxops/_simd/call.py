@@ -40,12 +40,15 @@ def call(
 def call_in_float32(
     kernel: str, width: str, like: Any, args: Any, options: Mapping[str, Any]
 ) -> Any:
-    """`call`, for a kernel that takes every float, and gives every result, as float32."""
-    wide_like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, jnp.float32), like)
-    wide_args = jax.tree.map(
-        lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, args
+    """`call`, for a kernel that takes and gives every float as float32."""
+
+    def wide(x: Any) -> Any:
+        return jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
+
+    wide_like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, wide(x)), like)
+    results = call(
+        kernel, width, wide_like, jax.tree.map(lambda x: x.astype(wide(x)), args), options
     )
-    results = call(kernel, width, wide_like, wide_args, options)
     return jax.tree.map(lambda result, x: result.astype(x.dtype), results, like)
 
 

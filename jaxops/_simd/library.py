@@ -15,7 +15,7 @@ import numpy as np
 from jaxops._simd import loading
 from jaxops._simd.loading import target as target
 
-FLOATS = ("float32", "bfloat16", "float16")  # In the order of `FloatType` in src/lstm/lstm.h.
+FLOATS = ("float32", "bfloat16", "float16")
 # The widths that each value of `--xla_cpu_max_isa` rules out. XLA's other values allow them all.
 _ABOVE_CAP = {"SSE4_2": ("avx2", "avx512"), "AVX": ("avx2", "avx512"), "AVX2": ("avx512",)}
 _lock = threading.Lock()

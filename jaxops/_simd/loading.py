@@ -17,8 +17,8 @@ from jaxops._simd import sources
 
 _KERNELS = (
     "extremum",
-    "lstm_backward",
-    "lstm_forward",
+    "recurrent_backward",
+    "recurrent_forward",
     "rows",
     "sequence_softmax",
     "sparse",

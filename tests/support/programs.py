@@ -31,8 +31,8 @@ def quick_compiles():
 
 
 def simd_passes(text):
-    """The passes of the SIMD LSTM that are called in the text of a lowered or compiled program."""
-    return set(re.findall(r'(?:@|custom_call_target=")jaxops_lstm_(forward|backward)', text))
+    """The passes of the SIMD time loop that are called in the text of a lowered or compiled program."""
+    return set(re.findall(r'(?:@|custom_call_target=")jaxops_recurrent_(forward|backward)', text))
 
 
 def saved_numbers(function, *args):

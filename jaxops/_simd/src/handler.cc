@@ -95,8 +95,8 @@ const ffi::Ffi* make_handler(Kernel* kernel) {
   }
 
 JAXOPS_HANDLER(extremum)
-JAXOPS_HANDLER(lstm_backward)
-JAXOPS_HANDLER(lstm_forward)
+JAXOPS_HANDLER(recurrent_backward)
+JAXOPS_HANDLER(recurrent_forward)
 JAXOPS_HANDLER(rows)
 JAXOPS_HANDLER(sequence_softmax)
 JAXOPS_HANDLER(sparse)

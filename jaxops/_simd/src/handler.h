@@ -25,7 +25,7 @@ class Call {
 // A kernel may throw std::bad_alloc or std::invalid_argument.
 using Kernel = void(const ThreadPool& pool, Call& call);
 
-Kernel handle_extremum, handle_lstm_backward, handle_lstm_forward, handle_rows,
+Kernel handle_extremum, handle_recurrent_backward, handle_recurrent_forward, handle_rows,
     handle_sequence_softmax, handle_sparse, handle_top_k;
 
 }  // namespace jaxops

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "activations.h"
+#include "functions.h"
 #include "handler.h"
 #include "offsets.h"
 

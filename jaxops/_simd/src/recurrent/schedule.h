@@ -10,18 +10,36 @@
 
 #include <vector>
 
-#include "lstm/lstm.h"
+#include "range.h"
 
-namespace jaxops::lstm {
+namespace jaxops::recurrent {
+
+// An array over batch and time is a matrix with one row for each step of each sequence. A step's
+// "position" is the index of its row.
+struct Sequences {
+  Index steps, batch;
+  bool reverse, time_major;
+  const bool* live;   // By position, or null: false at padding.
+  const bool* clear;  // By position, or null: true where a step starts from the reset carry.
+
+  // The position of a sequence's n-th step. With `reverse`, steps count from the end.
+  Index position(Index sequence, Index n) const {
+    const Index t = reverse ? steps - 1 - n : n;
+    return time_major ? t * batch + sequence : sequence * steps + t;
+  }
+  bool is_live(Index position) const { return !live || live[position]; }
+};
 
 // One group's schedule. "Slots" number the live steps round by round, and by rank within a round.
 struct Schedule {
   std::vector<Index> sequences;     // By rank.
+  std::vector<Index> lengths;       // By rank: the number of live steps.
   std::vector<Index> positions;     // By slot.
   std::vector<Index> round_starts;  // The first slot of each round, and then the number of slots.
   std::vector<Range> chunks;        // Ranges of rounds.
   std::vector<Index> padding;       // The positions that are not live.
   Index largest_chunk = 0;          // In slots.
+  Index first_row = 0;              // Where its slots start among those of all groups.
 
   Index size() const { return sequences.size(); }
   Range slots(Range rounds) const {
@@ -29,27 +47,9 @@ struct Schedule {
   }
   Range slots(Index round) const { return slots({round, round + 1}); }
   Index position(Index round, Index rank) const { return positions[round_starts[round] + rank]; }
-
-  // Whether a sequence has a step in the round after this one.
-  bool continues(Index round, Index rank) const {
-    return round + 2 < std::ssize(round_starts) && rank < slots(round + 1).size();
-  }
-
-  // A round's rows in a matrix that has a row for each slot of the chunk.
-  Range rows_in(Range chunk, Index round) const {
-    const Index base = round_starts[chunk.first];
-    return {round_starts[round] - base, round_starts[round + 1] - base};
-  }
 };
 
-struct Plan {
-  std::vector<Schedule> groups;
-  Index team_size;    // The threads that share the work of each group.
-  Index max_joiners;  // How many more threads may join a group after finishing their own.
+// At most `groups` groups, with chunks of at most `chunk_steps` slots, or of one round.
+std::vector<Schedule> make_schedules(const Sequences& in, Index groups, Index chunk_steps);
 
-  Index threads() const { return groups.size() * team_size; }
-};
-
-Plan make_plan(const Inputs& in, Index threads);
-
-}  // namespace jaxops::lstm
+}  // namespace jaxops::recurrent

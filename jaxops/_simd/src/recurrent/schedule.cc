@@ -1,16 +1,16 @@
-#include "lstm/schedule.h"
+#include "recurrent/schedule.h"
 
 #include <algorithm>
 #include <numeric>
 
-namespace jaxops::lstm {
+namespace jaxops::recurrent {
 namespace {
 
-std::vector<Index> count_live_steps(const Inputs& in) {
-  std::vector<Index> lengths(in.batch(), in.steps());
+std::vector<Index> count_live_steps(const Sequences& in) {
+  std::vector<Index> lengths(in.batch, in.steps);
   if (!in.live) return lengths;
-  for (Index sequence = 0; sequence < in.batch(); ++sequence) {
-    for (Index n = 0; n < in.steps(); ++n) lengths[sequence] -= !in.live[in.position(sequence, n)];
+  for (Index sequence = 0; sequence < in.batch; ++sequence) {
+    for (Index n = 0; n < in.steps; ++n) lengths[sequence] -= !in.live[in.position(sequence, n)];
   }
   return lengths;
 }
@@ -32,23 +32,25 @@ std::vector<Range> split_batch(const std::vector<Index>& lengths, Index parts) {
   return ranges;
 }
 
-Schedule make_schedule(const Inputs& in, const std::vector<Index>& lengths, Range group) {
+Schedule make_schedule(const Sequences& in, const std::vector<Index>& lengths, Range group,
+                       Index chunk_steps) {
   Schedule s;
   s.sequences.resize(group.size());
   std::iota(s.sequences.begin(), s.sequences.end(), group.first);
   std::stable_sort(s.sequences.begin(), s.sequences.end(),
                    [&](Index a, Index b) { return lengths[a] > lengths[b]; });
+  for (Index sequence : s.sequences) s.lengths.push_back(lengths[sequence]);
 
-  const Index rounds = lengths[s.sequences.front()];
+  const Index rounds = s.lengths.front();
   s.round_starts.resize(rounds + 1);
   for (Index round = 0, running = s.size(); round < rounds; ++round) {
-    while (lengths[s.sequences[running - 1]] <= round) --running;
+    while (s.lengths[running - 1] <= round) --running;
     s.round_starts[round + 1] = s.round_starts[round] + running;
   }
 
   s.positions.resize(s.round_starts.back());
   for (Index rank = 0; rank < s.size(); ++rank) {
-    for (Index n = 0, round = 0; n < in.steps(); ++n) {
+    for (Index n = 0, round = 0; n < in.steps; ++n) {
       const Index position = in.position(s.sequences[rank], n);
       if (in.is_live(position)) {
         s.positions[s.round_starts[round++] + rank] = position;
@@ -60,7 +62,7 @@ Schedule make_schedule(const Inputs& in, const std::vector<Index>& lengths, Rang
 
   for (Index first = 0; first < rounds; first = s.chunks.back().last) {
     Index last = first + 1;
-    while (last < rounds && s.slots({first, last + 1}).size() <= in.options.chunk_steps) ++last;
+    while (last < rounds && s.slots({first, last + 1}).size() <= chunk_steps) ++last;
     s.chunks.push_back({first, last});
     s.largest_chunk = std::max(s.largest_chunk, s.slots({first, last}).size());
   }
@@ -69,15 +71,14 @@ Schedule make_schedule(const Inputs& in, const std::vector<Index>& lengths, Rang
 
 }  // namespace
 
-Plan make_plan(const Inputs& in, Index threads) {
+std::vector<Schedule> make_schedules(const Sequences& in, Index groups, Index chunk_steps) {
   const std::vector<Index> lengths = count_live_steps(in);
-  Plan plan;
-  for (Range group : split_batch(lengths, std::min(threads, in.options.max_groups))) {
-    plan.groups.push_back(make_schedule(in, lengths, group));
+  std::vector<Schedule> schedules;
+  for (Range group : split_batch(lengths, groups)) {
+    schedules.push_back(make_schedule(in, lengths, group, chunk_steps));
+    schedules.back().first_row = group.first * in.steps;
   }
-  plan.team_size = std::min(threads / std::ssize(plan.groups), in.options.max_team);
-  plan.max_joiners = plan.groups.size() == 1 ? 0 : in.options.max_team - plan.team_size;
-  return plan;
+  return schedules;
 }
 
-}  // namespace jaxops::lstm
+}  // namespace jaxops::recurrent

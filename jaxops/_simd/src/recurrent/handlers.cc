@@ -1,0 +1,92 @@
+// The time loop's entry points. They read their arrays in the order in which recurrent.py passes
+// them: some of their own, and then those of the program's buffers.
+#include <limits>
+
+#include "handler.h"
+#include "recurrent/loop.h"
+
+namespace jaxops {
+namespace {
+
+using namespace recurrent;
+
+void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_backward) {
+  const auto bind = [&](Matrix array, Index rows, const char* name) {
+    require(array && has_shape(array, rows ? rows : array.rows, buffer.width), name);
+    buffer.array = array;
+  };
+  const Index positions = sequences.steps * sequences.batch, any = 0;
+  switch (buffer.space) {
+    case Space::kMatrix:
+      return bind(call.input(), any, "a matrix");
+    case Space::kVector:
+      return bind(call.input(), 1, "a vector");
+    case Space::kInput:
+      return bind(call.input(), positions, "an input");
+    case Space::kOutput:
+      return bind(call.output(), positions, "an output");
+    case Space::kSum:
+      return bind(call.output(), any, "a sum");
+    case Space::kSaved:
+      return bind(is_backward ? call.input() : call.output(), positions, "saved");
+    case Space::kCarry:
+      bind(call.input(), sequences.batch, "the carry");
+      buffer.reset = is_backward ? call.output() : call.input();
+      return require(!buffer.reset || has_shape(buffer.reset, 1, buffer.width), "the reset carry");
+    case Space::kNewCarry:
+      return bind(call.output(), sequences.batch, "the last carry");
+    default:
+      return;
+  }
+}
+
+Sequences read_sequences(Call& call) {
+  const Index steps = call.int64_attribute("steps"), batch = call.int64_attribute("batch");
+  require(steps > 0 && batch > 0 && steps <= std::numeric_limits<Index>::max() / batch,
+          "the sizes");
+  const auto flags = [&](const char* name) {
+    const Array array = call.input();
+    require(!array.data || array.size() == steps * batch, name);
+    return array.as<const bool>().data;
+  };
+  const bool reverse = call.bool_attribute("reverse");
+  return {steps, batch, reverse, call.bool_attribute("time_major"), flags("live"), flags("clear")};
+}
+
+// The order of the saved rows depends on the groups, so the forward pass reports their number.
+Index count_groups(const ThreadPool& pool, Call& call, Index batch, bool is_backward) {
+  const View<std::int32_t> groups = is_backward ? call.input() : call.output();
+  const Index most = std::min(call.int64_attribute("max_groups"), batch);
+  require(groups && has_shape(groups, 1, 1), "the number of groups");
+  if (!is_backward) *groups.data = std::min(pool.size, most);
+  require(0 < *groups.data && *groups.data <= most, "the number of groups");
+  return *groups.data;
+}
+
+void handle_pass(const ThreadPool& pool, Call& call, bool is_backward) {
+  Program program = {is_backward, read_buffers(call.input()), read_instructions(call.input())};
+  const Sequences sequences = read_sequences(call);
+  const Options options = {.groups = count_groups(pool, call, sequences.batch, is_backward),
+                           .max_team = call.int64_attribute("max_team"),
+                           .chunk_steps = call.int64_attribute("chunk_steps"),
+                           .block_rows = call.int64_attribute("block_rows")};
+  require(options.max_team > 0, "the number of threads");
+  require(options.block_rows > 0, "block_rows");
+  for (Buffer& buffer : program.buffers) bind_array(call, buffer, sequences, is_backward);
+  // Without one, nothing would bound the sizes.
+  const auto is_input = [](const Buffer& buffer) { return buffer.space == Space::kInput; };
+  require(std::any_of(program.buffers.begin(), program.buffers.end(), is_input), "an input");
+  check(program);
+  run_loop(pool, program, sequences, options);
+}
+
+}  // namespace
+
+void handle_recurrent_forward(const ThreadPool& pool, Call& call) {
+  handle_pass(pool, call, false);
+}
+void handle_recurrent_backward(const ThreadPool& pool, Call& call) {
+  handle_pass(pool, call, true);
+}
+
+}  // namespace jaxops

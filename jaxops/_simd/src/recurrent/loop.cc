@@ -1,0 +1,67 @@
+#include "recurrent/loop.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "recurrent/group.h"
+
+namespace jaxops::recurrent {
+namespace {
+
+// Fills `pass.factors`, and packs those that a group will read more than once.
+std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
+                                    const std::vector<Schedule>& schedules) {
+  const bool has_rounds = pass.sequences.steps > 1, has_chunks = schedules[0].chunks.size() > 1;
+  Team team(pool, has_rounds ? std::min(pool.size, std::ssize(schedules) * pass.team_size) : 1);
+  std::vector<Floats> memory;
+  for (const Instruction& in : pass.program.instructions) {
+    Factor& factor = pass.factors.emplace_back(Matrix{});
+    if (in.op != kProduct && in.op != kTransposedProduct) continue;
+    const Matrix matrix = pass.program.buffers[in.sources[1].buffer].array;
+    factor = in.op == kProduct ? matrix : transposed(matrix);
+    if (in.phase == Phase::kRound ? has_rounds : has_chunks) memory.push_back(pack(team, factor));
+  }
+  return memory;
+}
+
+void add_up(Team& team, const Program& program, const std::deque<Group>& groups) {
+  for (Index n = 0; n < std::ssize(program.buffers); ++n) {
+    const Buffer& buffer = program.buffers[n];
+    for (Index g = 1; buffer.space == Space::kSum && g < std::ssize(groups); ++g) {
+      add_matrix(team, buffer.array, groups[g].sum(n));
+    }
+    for (Index j = 0; program.is_backward && j < buffer.reset.cols; ++j) {
+      double total = 0;
+      for (const Group& group : groups) total += group.d_reset(n)[j];
+      buffer.reset[0][j] = total;
+    }
+  }
+}
+
+}  // namespace
+
+void run_loop(const ThreadPool& pool, const Program& program, const Sequences& sequences,
+              const Options& options) {
+  const std::vector<Schedule> schedules =
+      make_schedules(sequences, options.groups, options.chunk_steps);
+  const Index count = schedules.size(), max_team = std::min(options.max_team, pool.size);
+  const Index team_size = std::clamp<Index>(pool.size / count, 1, max_team);
+  const Index max_joiners = count == 1 ? 0 : max_team - team_size;
+  Pass pass = {program, sequences, team_size, max_joiners, options.block_rows, {}};
+  const std::vector<Floats> packed = prepare_factors(pool, pass, schedules);
+
+  Team leaders(pool, std::min(count, pool.size));
+  std::deque<Group> groups;
+  for (const Schedule& schedule : schedules)
+    groups.emplace_back(pool, pass, schedule, groups.empty());
+  // Groups rarely finish together, because lengths and cores are uneven. So a thread that finishes
+  // its group joins the teams of the other groups.
+  leaders.run(count, [&](Index index) {
+    Group& own = groups[index];
+    own.team().run_joinable([&] { own.run(); });
+    for (Group& other : groups) other.team().join_late();
+  });
+  add_up(leaders, program, groups);
+}
+
+}  // namespace jaxops::recurrent
