@@ -77,6 +77,7 @@ class Layout:
         order = sorted(
             (n for n in times if self.graph[n].op not in _PASSIVE), key=times.__getitem__
         )
+        self._add_in_place(order)
         self._place_scratch(order, times)
         instructions = tuple(map(self._instruction, order))
         return Program(tuple(self._buffers), instructions, literals)
@@ -123,6 +124,17 @@ class Layout:
         self._buffers[0] = Buffer(Space.VECTOR, len(numbers))
         with np.errstate(over="ignore"):
             return np.array(numbers, np.float32)
+
+    def _add_in_place(self, order: list[int]) -> None:
+        """Let a product overwrite its addend, if nothing else reads that."""
+        graph = self.graph
+        readers = collections.Counter(arg for n in order for arg in _nodes(graph[n].args))
+        for n in order:
+            op, columns, args, _, _ = graph[n]
+            if op in PRODUCTS and len(args) == 2 and self._is_homeless(Part(n, 0, columns)):
+                [addend] = args[1]
+                if self._is_homeless(addend) and readers[addend.node] == 1:
+                    self._members[n] = addend.node, 0
 
     def _place_scratch(self, order: list[int], times: dict[int, _Time]) -> None:
         """Give each remaining value the shortest-lived space that will do, and reuse buffers."""

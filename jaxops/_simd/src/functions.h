@@ -87,7 +87,10 @@ JAXOPS_INLINE Vector expm1(Vector x) {
   return up_to_overflow(x, [](Vector y) { return saturating_expm1(y); });
 }
 
-JAXOPS_INLINE Vector logistic(Vector x) { return 1.0f / (saturating_expm1(-x) + 2.0f); }
+JAXOPS_INLINE Vector logistic(Vector x) {
+  const Exponential e(-x);
+  return 1.0f / (e.scale * e.excess + (e.scale + 1.0f));
+}
 
 // This stays accurate near 0, unlike a tanh computed from exp.
 JAXOPS_INLINE Vector tanh(Vector x) {

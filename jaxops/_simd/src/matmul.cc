@@ -38,7 +38,10 @@ void multiply_tile(const Block& block, Index row, Index col) {
   const ConstMatrix addend = block.addend;
 
 #pragma GCC unroll 8
-  for (int r = 0; r < kRows; ++r) prefetch(out[row + r], col);
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kPanels * kPanel; j += kFloatsPerLine) prefetch(out[row + r], col + j);
+  }
 
   Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 4
@@ -73,9 +76,10 @@ void multiply_tile(const Block& block, Index row, Index col) {
     for (int v = 0; v < kVectors; ++v) store(tile[r] + v * kLanes, sums[r][v]);
   }
   for (int r = 0; r < kRows; ++r) {
-    for (Index j = col; j < out.cols; ++j) {
-      out[row + r][j] = addend ? tile[r][j - col] + addend[row + r][j] : tile[r][j - col];
-    }
+    for_each_vector(out.cols - col, [&](Lanes at) {
+      const Vector sum = at.load(tile[r]);
+      at.store(out[row + r] + col, addend ? sum + at.load(addend[row + r] + col) : sum);
+    });
   }
 }
 
@@ -128,9 +132,17 @@ void multiply_in_place(const Product& p, Range depth, Range cols) {
   if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
 }
 
+// The task that takes this one's place if each member runs its own share in reverse.
+Index mirrored(Index task, Index count, Index members) {
+  if (members == 1) return count - 1 - task;
+  const Range share = even_part(count, members, ((task + 1) * members - 1) / count);
+  return share.first + share.last - 1 - task;
+}
+
 }  // namespace
 
-void multiply(Team& team, Matrix out, const Factor& a, const Factor& b, ConstMatrix addend) {
+void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
+              const ConstMatrix& addend, bool from_the_right) {
   // Packing costs more than it saves if b is read only once, or if its rows are close together.
   const bool row_major = !b.packed && b.col_stride == 1;
   const bool read_once = row_major && out.rows <= kTileRows;
@@ -140,7 +152,9 @@ void multiply(Team& team, Matrix out, const Factor& a, const Factor& b, ConstMat
   const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
 
   const Product product = {out, a, b, addend};
-  team.run(parts.count, [&](Index part) {
+  const Index members = team.size();
+  team.run(parts.count, [&](Index task) {
+    const Index part = from_the_right ? mirrored(task, parts.count, members) : task;
     for (Index k = 0; k < b.rows; k += block_depth) {
       const Range depth = {k, std::min(k + block_depth, b.rows)}, cols = parts[part];
       if (b.packed) {

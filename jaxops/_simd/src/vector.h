@@ -151,8 +151,11 @@ JAXOPS_INLINE auto smallest_lane(auto x) { return reduce_lanes(x, smaller)[0]; }
 
 // Propagates NaN.
 JAXOPS_INLINE Vector clamp(Vector x, float low, float high) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
   // GCC turns the portable form into blends, which make a sigmoid a third slower.
+#if defined(__AVX512F__)
+  x = _mm512_maskz_max_ps(0xffff, broadcast(low), x);
+  return _mm512_maskz_min_ps(0xffff, broadcast(high), x);
+#elif defined(__AVX2__)
   return _mm256_min_ps(broadcast(high), _mm256_max_ps(broadcast(low), x));
 #else
   x = broadcast(low) > x ? broadcast(low) : x;

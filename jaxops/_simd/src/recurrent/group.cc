@@ -28,6 +28,9 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
       block_rows_(std::min(pass.block_rows, schedule.largest_chunk)),
       max_parts_(std::min(pass.team_size + pass.max_joiners, schedule.largest_chunk)),
       team_(pool, pass.team_size, pass.max_joiners) {
+  buffers_.reserve(program_.buffers.size());
+  scratch_.reserve(program_.buffers.size());
+  linked_.reserve(program_.instructions.size());
   for (const Buffer& buffer : program_.buffers) buffers_.push_back(allocate(buffer, is_first));
   const auto place = [&](Operand operand) {
     if (!operand) return Place{};
@@ -39,6 +42,7 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
     const Index n = linked_.size();
     linked_.push_back({function_of(in.op), in.width, place(in.result), {}});
     std::transform(in.sources.begin(), in.sources.end(), linked_[n].sources.begin(), place);
+    if (in.op == kLoad) inputs_.push_back(buffers_[in.sources[0].buffer].matrix);
     std::vector<Range>& stretches = stretches_[int(in.phase)];
     if (stretches.empty() || in.is_product() || program_.instructions[n - 1].is_product()) {
       stretches.push_back({n, n});
@@ -64,6 +68,7 @@ Group::Storage Group::allocate(const Buffer& buffer, bool is_first) {
       break;
     case Space::kSaved:
       storage.matrix.data = buffer.array[schedule_.first_row];
+      saved_ = storage.matrix;
       break;
     case Space::kCarry:
       storage.matrix = scratch(2 * schedule_.size());
@@ -120,6 +125,7 @@ void Group::run_chunk(Range chunk) {
     rows[Space::kCarry] = carry_before(round + is_backward);
     rows[Space::kNewCarry] = carry_before(round + !is_backward);
     if (!is_backward) reset(round);
+    prefetch_ahead(schedule_.slots(round));
     run_phase(Phase::kRound, rows);
     if (is_backward) reset(round);
   }
@@ -162,7 +168,7 @@ void Group::run_product(Index instruction, const Rows& rows) {
   const Linked& in = linked_[instruction];
   const Factor& matrix = pass_.factors[instruction];
   multiply(team_, in.result.at(rows, in.width), in.sources[0].at(rows, matrix.rows), matrix,
-           in.sources[2].at(rows, in.width));
+           in.sources[2].at(rows, in.width), /*from_the_right=*/rows.first[int(Space::kCarry)] > 0);
 }
 
 void Group::run_sum(Index instruction, const Rows& rows) {
@@ -176,6 +182,27 @@ void Group::run_sum(Index instruction, const Rows& rows) {
     const Range some = {row, std::min(rows.count, row + kSlotsPerSum - summed)};
     multiply(team_, sum, transposed(left.slice(some)), right.slice(some), summed ? sum : Matrix{});
     row = some.last;
+  }
+}
+
+// Narrow rows are too short for the hardware prefetcher. So this fetches the start of what a later
+// round saves, and of the inputs that the next chunk loads.
+void Group::prefetch_ahead(Range slots) const {
+  const auto fetch = [](const float* row, Index size) {
+    for (Index j = 0; j < size; j += kFloatsPerLine) prefetch(row, j);
+    asm volatile("");  // GCC drops a function that does nothing else.
+  };
+  const Index direction = program_.is_backward ? -1 : 1, count = schedule_.positions.size();
+  const Index later = slots.first + 2 * direction * slots.size();
+  if (saved_ && 0 <= later && later < count) {
+    fetch(saved_[later], std::min(slots.size() * saved_.cols, 64 * kFloatsPerLine));
+  }
+  const Index first = slots.first + direction * schedule_.largest_chunk;
+  const Index last = std::min(first + std::min<Index>(slots.size(), 16), count);
+  for (const Matrix& input : inputs_) {
+    for (Index slot = std::max<Index>(first, 0); slot < last; ++slot) {
+      fetch(input[schedule_.positions[slot]], std::min(input.cols, 4 * kFloatsPerLine));
+    }
   }
 }
 

@@ -48,6 +48,7 @@ class Group {
   void run_rowwise(Range instructions, const Rows& rows);
   void run_product(Index instruction, const Rows& rows);
   void run_sum(Index instruction, const Rows& rows);
+  void prefetch_ahead(Range slots) const;
   void reset(Index round);
   void copy_carry(bool is_initial);
   void finish();
@@ -66,6 +67,9 @@ class Group {
   std::vector<Linked> linked_;
   // For each phase, its products one by one, and the stretches of instructions between them.
   std::array<std::vector<Range>, 3> stretches_;
+  // What to prefetch.
+  Matrix saved_;
+  std::vector<Matrix> inputs_;
   Index slots_done_ = 0;
 };
 

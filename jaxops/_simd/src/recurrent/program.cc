@@ -44,7 +44,7 @@ class Checker {
     const bool is_plain = in.op == kProduct;
     require(in.width == (is_plain ? matrix.cols : matrix.rows), "the width of a product");
     read(in, a, is_plain ? matrix.rows : matrix.cols);
-    if (addend) read(in, addend, in.width);
+    if (addend) read(in, addend, in.width, /*may_be_result=*/true);
     require(space(in.result) != Space::kBlock, "the space of an operand");
     write(in, in.width);
     return 3;
@@ -73,13 +73,14 @@ class Checker {
     return kReduceSum <= in.op && in.op <= kReduceMin ? 1 : in.width;
   }
 
-  void read(const Instruction& in, Operand source, Index width) const {
+  void read(const Instruction& in, Operand source, Index width, bool may_be_result = false) const {
     const Space from = space(source);
     const Range range = columns(source, width);
     require(from == Space::kVector || has_rows_now(from), "the space of an operand");
     require(is_argument(from) || is_written(source.buffer, range), "an unwritten source");
-    // Vectors overlap at the end of a row, and threads share a product, so none works in place.
+    // Vectors overlap at the end of a row, and threads share a product.
     const Index result = in.result.column;
+    if (may_be_result && source.column == result) return;
     const bool is_apart = range.last <= result || result + result_width(in) <= range.first;
     require(source.buffer != in.result.buffer || is_apart, "a result that overlaps its source");
   }
@@ -163,6 +164,7 @@ class Checker {
 std::vector<Buffer> read_buffers(View<const std::int32_t> table) {
   require(table.cols == 2, "the buffers");
   std::vector<Buffer> buffers;
+  buffers.reserve(table.rows);
   for (Index n = 0; n < table.rows; ++n) {
     const std::int32_t space = table[n][0], width = table[n][1];
     require(0 <= space && space < kSpaces && width > 0, "a buffer");
@@ -180,6 +182,7 @@ std::vector<Buffer> read_buffers(View<const std::int32_t> table) {
 std::vector<Instruction> read_instructions(View<const std::int32_t> table) {
   require(table.cols == 5 + 2 * kMaxSources, "the instructions");
   std::vector<Instruction> instructions;
+  instructions.reserve(table.rows);
   for (Index n = 0; n < table.rows; ++n) {
     const std::int32_t* row = table[n];
     Instruction in = {Phase(row[0]), Op(row[1]), row[2], {row[3], row[4]}, {}};
