@@ -20,7 +20,7 @@ _TF32_OR_LOWER = (
 
 
 class KernelConfig(NamedTuple):
-    """The configuration of every kernel but the LSTM. These tile by their operands' shapes."""
+    """The configuration of every kernel but the time loop. These tile by their operands' shapes."""
 
     interpret: bool = False
 

@@ -17,15 +17,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels import ptx, tf32
-from pallas_kernels.launch import Ref, interpreted
-from pallas_kernels.lstm import tiles
-from pallas_kernels.lstm.config import (
+from pallas_kernels.launch import PyTree, Ref, interpreted
+from pallas_kernels.recurrent import tiles
+from pallas_kernels.recurrent.config import (
     PREFETCH_REGISTERS,
     ROWS,
     UNITS,
+    LoopConfig,
     register_panels,
+    registers_left,
     shared_panels,
 )
+from pallas_kernels.recurrent.steps import Stack
 
 Pair = tuple[Array, Array]  # The accumulators of one `mma`, which span two tiles.
 T = TypeVar("T")
@@ -50,13 +53,20 @@ def round_tile(tile: Array, dtype: DTypeLike) -> Array:
     return tf32.round_in_kernel(tile, tiles.LAYOUT) if dtype == jnp.float32 else tile
 
 
+def round_stacks(stacks: Sequence[Stack], values: Sequence[Array]) -> list[Array]:
+    """`round_tile`, on the tiles of those stacks that only matmuls read."""
+    pairs = zip((stack for stack in stacks for _ in range(stack.parts)), values, strict=True)
+    return [round_tile(tile, stack.dtype) if stack.is_multiplied else tile for stack, tile in pairs]
+
+
 def to_panels(weights: Array) -> Array:
     """Turn `[warpgroup, output tile, unit, input tile, unit]` into `[warpgroup, panel, lines, 32]`.
 
     A panel holds the weights from one input tile to two output tiles. Its 32-bit words are in the
     order of `mma`'s fragments, so a thread loads 16 bytes at once from shared or global memory.
     """
-    weights = tf32.round_in_xla(weights)
+    padding = [(0, 0), (0, weights.shape[1] % 2), (0, 0), (0, 0), (0, 0)]  # To whole pairs.
+    weights = jnp.pad(tf32.round_in_xla(weights), padding)
     owners, outputs, _, inputs, _ = weights.shape
     if weights.dtype.itemsize == 2:
         weights = weights.reshape(*weights.shape[:-1], -1, 2)
@@ -69,10 +79,14 @@ def to_panels(weights: Array) -> Array:
 
 
 def with_weights(
-    panels: Ref, dtype: DTypeLike, body: Callable[[WeightPanels], T], *, registers: int, chunk: int
+    panels: Ref, dtype: DTypeLike, body: Callable[[WeightPanels], T], config: LoopConfig, held: int, streams: PyTree,
 ) -> T:
-    """Load as many of this warpgroup's panels on chip as fit, and run `body` with them."""
-    room = shared_panels(chunk, panels.shape[0] * UNITS, dtype)
+    """Load as many of this warpgroup's panels on chip as fit, and run `body` with them.
+
+    `body` itself keeps `held` tiles in registers, and copies the windows `streams` at each step.
+    """
+    room = shared_panels(config.chunk, tiles.itemsizes(streams), panels.shape[0] * UNITS, dtype)
+    registers = registers_left(config, held)
     panels = panels.at[tiles.index()]
     count = panels.shape[0]
     if register_panels(registers, dtype) + room < count:
@@ -105,7 +119,7 @@ def multiply(weights: WeightPanels, prefetched: list[Array], inputs: Sequence[Re
     operand = functools.cache(lambda k: plgpu.load(inputs[k], layout=layout, optimized=False))
     pairs = sum(map(len, weights)) // len(inputs)
     chains = pl.cdiv(_CHAINS, pairs)
-    sums = [[(tiles.zeros(), tiles.zeros())] * chains for _ in range(pairs)]
+    sums = [[(tiles.full(0.0), tiles.full(0.0))] * chains for _ in range(pairs)]
     for n, panel in _interleaved(weights, prefetched):
         k, p = divmod(n, pairs)
         sums[p][k % chains] = accumulate(sums[p][k % chains], panel, operand(k))

@@ -28,8 +28,8 @@ from pallas_kernels import ptx
 from pallas_kernels.batching import with_vmap_size
 from pallas_kernels.launch import PyTree, Ref, interpreted
 from pallas_kernels.launch import launch as _launch
-from pallas_kernels.lstm import tiles
-from pallas_kernels.lstm.config import ROWS, UNITS, LSTMKernelOptions, warpgroups_for
+from pallas_kernels.recurrent import tiles
+from pallas_kernels.recurrent.config import ROWS, UNITS, KernelOptions, warpgroups_for
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _TIMEOUT = 3  # Ticks of `%globaltimer_hi`, which last 4.3 s each.
@@ -40,19 +40,20 @@ class Exchange(NamedTuple):
     mbarriers: Ref  # One for each of the two buffers.
     block_barrier: Ref  # For `sync_block` in the interpreter. None on a GPU.
     warpgroup: Array | int  # `tiles.warpgroup()`, computed once outside the time loop.
+    steps: int  # There is one more round than this.
 
 
 def launch(
-    kernel: Callable[[PyTree, PyTree, Exchange, LSTMKernelOptions], None],
+    kernel: Callable[[PyTree, PyTree, Exchange, KernelOptions], None],
     inputs: PyTree,
     out_type: PyTree,
-    options: LSTMKernelOptions,
+    options: KernelOptions,
     *,
-    like: Array,
+    like: jax.ShapeDtypeStruct,
     name: str,
 ) -> PyTree:
-    """Run `kernel` with one warpgroup for each tile of `like`, which is a `[B, H]` array."""
-    batch, hidden = like.shape
+    """Run `kernel` with one warpgroup for each tile of `like`, whose shape is `[T, B, H]`."""
+    steps, batch, hidden = like.shape
     warpgroups = warpgroups_for(hidden)
     clusters, blocks = pl.cdiv(batch, ROWS), hidden // (warpgroups * UNITS)
     buffers = 2, blocks, warpgroups, UNITS, ROWS
@@ -74,7 +75,8 @@ def launch(
             buffers = gmem.at[lax.axis_index("cluster")]
         else:
             _init_mbarriers(mbarriers)
-        kernel(inputs, outputs, Exchange(buffers, mbarriers, barrier, tiles.warpgroup()), options)
+        exchange = Exchange(buffers, mbarriers, barrier, tiles.warpgroup(), steps)
+        kernel(inputs, outputs, exchange, options)
 
     operands, tree = jax.tree.flatten(inputs)
 

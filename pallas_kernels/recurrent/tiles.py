@@ -4,7 +4,7 @@ A warpgroup's *window* on an array is its own rows and units. TMA copies read ze
 array and never write there, so the batch and the number of steps need no padding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -16,12 +16,13 @@ from jax.typing import DTypeLike
 
 from pallas_kernels import ptx
 from pallas_kernels.launch import PyTree, Ref, interpreted
-from pallas_kernels.lstm.config import ROWS, UNITS
+from pallas_kernels.recurrent.config import ROWS, UNITS
+from pallas_kernels.recurrent.steps import Stack
 
 State = TypeVar("State")
 
 # Warp w owns units 8w to 8w + 7, and its lane 4g + t holds rows 2t and 2t + 1 of unit 8w + g.
-# That is where the tensor cores leave a product, so all four gates of a unit meet in one thread.
+# That is where the tensor cores leave a product, so all the gates of a unit meet in one thread.
 LAYOUT = plgpu.Layout.TILED(
     plgpu.Tiling(((ROWS, UNITS), (2, 8), (1,))),
     warp_dims=(-4,),
@@ -45,31 +46,41 @@ def index() -> Array:
     return lax.axis_index("block") * warpgroups() + warpgroup()
 
 
-def windows(arrays: PyTree) -> PyTree:
-    """Replace each `[..., B, parts * H]` with a list: this warpgroup's window on each part."""
-    hidden, first = lax.axis_size("block") * warpgroups() * UNITS, index() * UNITS
+def windows(arrays: Sequence[Ref]) -> list[Ref]:
+    """This warpgroup's window on each part of each `[..., B, parts * H]` array."""
+    hidden, first = _hidden(), index() * UNITS
+    return [
+        array.at[..., own_rows(), pl.ds(start + first, UNITS)]
+        for array in arrays
+        for start in range(0, array.shape[-1], hidden)
+    ]
 
-    def split(array: Ref | None) -> list[Ref]:
-        if array is None:
-            return []
-        starts = range(0, array.shape[-1], hidden)
-        return [array.at[..., own_rows(), pl.ds(start + first, UNITS)] for start in starts]
 
-    return jax.tree.map(split, arrays, is_leaf=lambda node: node is None or _is_ref(node))
+def stack_types(stacks: Sequence[Stack], part: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+    """The types of arrays whose parts each have this shape."""
+    return [jax.ShapeDtypeStruct((*part[:-1], s.parts * part[-1]), s.dtype) for s in stacks]
+
+
+def itemsizes(windows: PyTree) -> int:
+    """The bytes of one element of each window."""
+    return sum(window.dtype.itemsize for window in jax.tree.leaves(windows, is_leaf=_is_ref))
 
 
 def own_rows() -> pl.Slice:
     return pl.ds(lax.axis_index("cluster") * ROWS, ROWS)
 
 
-def units_below(limit: int) -> Array:
-    """A mask of this warpgroup's hidden units whose index is below `limit`."""
+def unpadded(hidden: int) -> Callable[[Array], Array]:
+    """A function that zeroes the units from `hidden` on, where a cell may have computed NaN."""
+    if hidden == _hidden():
+        return lambda tile: tile
     units = plgpu.broadcasted_iota(jnp.int32, (ROWS, UNITS), 1, layout=LAYOUT)
-    return units + index() * UNITS < limit
+    is_real = units + index() * UNITS < hidden
+    return lambda tile: jnp.where(is_real, tile, 0.0)
 
 
-def zeros() -> Array:
-    return plgpu.layout_cast(jnp.zeros((ROWS, UNITS), jnp.float32), LAYOUT)
+def full(number: float) -> Array:
+    return plgpu.layout_cast(jnp.full((ROWS, UNITS), number, jnp.float32), LAYOUT)
 
 
 def load(tiles: PyTree) -> PyTree:
@@ -201,6 +212,10 @@ def _fence(drain: bool = False) -> None:
     else:
         wait = "cp.async.bulk.wait_group" + ("" if drain else ".read")
         ptx.inline()(lambda: ptx.run(f"{wait} 0; fence.proxy.async.shared::cta; bar.sync 0;"))()
+
+
+def _hidden() -> int:
+    return lax.axis_size("block") * warpgroups() * UNITS
 
 
 def _buffers(windows: PyTree, *leading: int) -> PyTree:

@@ -1,0 +1,17 @@
+"""A persistent time loop for Hopper GPUs. `docs/gpu-kernels.md` explains the design."""
+
+from pallas_kernels.recurrent.config import Demands, LoopConfig, candidates, plan
+from pallas_kernels.recurrent.op import recurrent
+from pallas_kernels.recurrent.steps import BackwardStep, ForwardStep, LoopOperands, Stack
+
+__all__ = [
+    "BackwardStep",
+    "Demands",
+    "ForwardStep",
+    "LoopConfig",
+    "LoopOperands",
+    "Stack",
+    "candidates",
+    "plan",
+    "recurrent",
+]
