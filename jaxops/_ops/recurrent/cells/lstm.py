@@ -63,7 +63,7 @@ def step(options: CellOptions, weights: Weights, carry: Carry, x: Array) -> Cell
     g = _apply(options, "activation_fn", g)
     c = f * c + i * g
     if bound := options.cell_clip:  # Unlike `jnp.clip`, this passes no gradient at the bound.
-        c = jnp.where(jnp.abs(c) >= bound, jnp.sign(c) * bound, c)
+        c = jnp.where(jnp.abs(c) >= bound, jnp.where(c > 0, bound, -bound), c)
     o = _apply(options, "gate_fn", peep(o, 2, c))
     activated_c = _apply(options, "activation_fn", c)
     return CellStep(i, f, g, o, c, activated_c, o * activated_c)
