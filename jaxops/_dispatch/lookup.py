@@ -27,12 +27,16 @@ class Rule(NamedTuple):
         margin: How many times as fast as XLA the kernel must have been, to make up for a fusion
             that it would prevent.
         activations: Those that the kernel may be handed. A change in one makes entries stale.
+        builders: The packages of jaxops that build the kernel's code, if any do. See `stamp.py`.
+        lists: The names of the kernel's lists in a table, if they are not just its own.
     """
 
     streamed: Collection[str] = ()
     capped: Collection[str] = ()
     margin: float = 1
     activations: stamp.Activations = ()
+    builders: stamp.Builders = ()
+    lists: Sequence[str] = ()
 
 
 def find(

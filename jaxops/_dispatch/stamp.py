@@ -16,6 +16,7 @@ from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 Activations = tuple[Any, ...]  # Those that jaxops hands to a kernel, which traces them.
+Builders = tuple[str, ...]  # Packages that build what it traces. The first has its `probes.py`.
 
 
 class Stamp(NamedTuple):

@@ -150,7 +150,9 @@ def _kernel(
         )
 
     held = step.tiles + len(first.d_reset_carry)
-    state = matmul.with_weights(inputs.panels, dtype, loop, options.config, held, (sources, targets))
+    state = matmul.with_weights(
+        inputs.panels, dtype, loop, options.config, held, (sources, targets)
+    )
     state, closed = close(cluster.receive(exchange, steps), state, steps)
     tiles.store_global(
         tiles.windows([*grads.d_carry, *grads.d_reset_carry, *grads.totals, *grads.last_closed]),

@@ -86,7 +86,10 @@ def _kernel(
         new = [current.unless_cleared(current.if_live(a, b), reset) for a, b, reset in leaves]
         send(done + 1, new, ahead)
 
-        results = list(map(current.if_live, ys)), matmul.round_stacks(step.saved, saved)
+        results = (
+            list(map(current.if_live, ys)),
+            matmul.round_stacks(step.saved, saved, current.if_live),
+        )
         tiles.store(tiles.own(outs, exchange.warpgroup), results)
         return new
 

@@ -53,10 +53,17 @@ def round_tile(tile: Array, dtype: DTypeLike) -> Array:
     return tf32.round_in_kernel(tile, tiles.LAYOUT) if dtype == jnp.float32 else tile
 
 
-def round_stacks(stacks: Sequence[Stack], values: Sequence[Array]) -> list[Array]:
-    """`round_tile`, on the tiles of those stacks that only matmuls read."""
+def round_stacks(
+    stacks: Sequence[Stack],
+    values: Sequence[Array],
+    mask: Callable[[Array], Array] = lambda tile: tile,
+) -> list[Array]:
+    """`mask` and `round_tile`, on the tiles of those stacks that only matmuls read."""
     pairs = zip((stack for stack in stacks for _ in range(stack.parts)), values, strict=True)
-    return [round_tile(tile, stack.dtype) if stack.is_multiplied else tile for stack, tile in pairs]
+    return [
+        round_tile(mask(tile), stack.dtype) if stack.is_multiplied else tile
+        for stack, tile in pairs
+    ]
 
 
 def to_panels(weights: Array) -> Array:
@@ -79,7 +86,12 @@ def to_panels(weights: Array) -> Array:
 
 
 def with_weights(
-    panels: Ref, dtype: DTypeLike, body: Callable[[WeightPanels], T], config: LoopConfig, held: int, streams: PyTree,
+    panels: Ref,
+    dtype: DTypeLike,
+    body: Callable[[WeightPanels], T],
+    config: LoopConfig,
+    held: int,
+    streams: PyTree,
 ) -> T:
     """Load as many of this warpgroup's panels on chip as fit, and run `body` with them.
 

@@ -36,7 +36,9 @@ def recurrent(
         clear=clear,
     )
     run = _forward if isinstance(step, ForwardStep) else _backward
-    return _resize(run(operands, KernelOptions(step, reverse, hidden, config), like), padded, hidden)
+    return _resize(
+        run(operands, KernelOptions(step, reverse, hidden, config), like), padded, hidden
+    )
 
 
 def _forward(operands: LoopOperands, options: KernelOptions, like: Any) -> Any:

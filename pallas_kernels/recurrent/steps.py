@@ -29,7 +29,7 @@ class ForwardStep(NamedTuple):
         start: `(full, vectors, carry, inputs)` gives the tiles to compute before the product, and a
             function from the product's tiles to those of `(carry, outputs, saved)`.
         outputs: These are zero at padded steps.
-        saved: These may hold anything there.
+        saved: These may hold anything there, unless they are to be multiplied.
         tiles: How many the step keeps in registers at once.
     """
 
@@ -58,8 +58,8 @@ class BackwardStep(NamedTuple):
 
     start: Callable[[Full, Tiles, Tiles], tuple[Tiles, Callable[[Tiles], Sequence[Tiles]]]]
     close: Callable[[Full, Tiles, Tiles, Array], Sequence[Tiles]]
-    stacks: tuple[Sequence[Stack], Sequence[Stack]]
-    totals: tuple[Sequence[int], Sequence[int]]
+    stacks: Sequence[Sequence[Stack]]
+    totals: Sequence[Sequence[int]]
     pending: int
     tiles: int
 

@@ -1,4 +1,4 @@
-"""The kernels' values and gradients. A GPU gets more steps and sizes than the interpreter."""
+"""The LSTM's values and gradients. A GPU gets more steps and sizes than the interpreter."""
 
 import types
 
@@ -10,7 +10,7 @@ from flax import nnx
 
 import jaxops
 import jaxops.nnx
-from pallas_kernels.lstm import op
+from jaxops._ops.recurrent import around
 from tests.support import transforms
 from tests.support.cases import (
     EVERYTHING,
@@ -81,7 +81,7 @@ def test_truncating_xlas_operands_to_tf32_changes_nothing_but_x(kernel, monkeypa
     case, cotangents = case._replace(x=truncated(case.x)), case.random_cotangents()
     expected = case.run_vjp(kernel, cotangents)
     products = {"dot": truncating(jnp.dot), "einsum": truncating(jnp.einsum)}
-    monkeypatch.setattr(op, "jnp", types.SimpleNamespace(**vars(jnp) | products))
+    monkeypatch.setattr(around, "jnp", types.SimpleNamespace(**vars(jnp) | products))
     assert_close(case.run_vjp(kernel, cotangents), expected, 1e-6)
 
 
@@ -172,7 +172,7 @@ def test_the_flax_module(kernel):
     assert_like_xla(kernel, apply, cell, make_case(steps=3).x)
 
 
-# The interpreter can neither recompute nor shard these kernels: see test_lstm_compiled.py.
+# The interpreter can neither recompute nor shard these kernels: see test_recurrent_compiled.py.
 TRANSFORMS = ["grad of vmap, over weights", "vmap of grad, over data", "grad of scan", "jvp"]
 if ON_GPU:
     TRANSFORMS += ["grad of checkpoint", "grad of vmap, over lengths", "grad of grad"]

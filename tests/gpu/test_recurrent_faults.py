@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.lstm import cluster, config
+from pallas_kernels.recurrent import cluster, config
 from tests.support.cases import assert_matches_oracle, make_case
 
 
