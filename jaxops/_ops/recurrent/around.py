@@ -18,22 +18,29 @@ from jaxops._checks import dtypes
 from jaxops._ops.recurrent.padding import after_reset, where
 
 
-def multiply(step: Step, matrices: Sequence[Array], node: Node, rows: Array) -> Array:
-    """A `product`, or a `transposed_product` if the `matrices` are transposed."""
+def multiply(
+    step: Step, matrices: Sequence[Array], node: Node, rows: Array, *, narrow: bool = False
+) -> Array:
+    """A `product`, or a `transposed_product` if the `matrices` are transposed.
+
+    A `narrow` one is rounded to the matrix's type, which on a GPU saves a pass over memory.
+    """
     matrix, precision = matrices[node.param], step.precisions[node.param]
-    wide = dtypes.accumulator(matrix.dtype)
+    wide = matrix.dtype if narrow else dtypes.accumulator(matrix.dtype)
     rows = rows.astype(matrix.dtype)
     return jnp.dot(rows, matrix, precision=precision, preferred_element_type=wide).astype(
         step.dtype
     )
 
 
-def forward_streams(step: Step, operands: Operands, values: Iterable[Value]) -> dict[int, Array]:
+def forward_streams(
+    step: Step, operands: Operands, values: Iterable[Value], *, narrow: bool = False
+) -> dict[int, Array]:
     """What a loop that computes `values` reads at each step: inputs, and products of them."""
     nodes, values = step.nodes, list(values)
     inputs = leaves(nodes, "input", operands.inputs)
     products = {
-        n: multiply(step, operands.matrices, nodes[n], read(nodes[n].args, inputs))
+        n: multiply(step, operands.matrices, nodes[n], read(nodes[n].args, inputs), narrow=narrow)
         for n in ancestors(nodes, values)
         if nodes[n].op == "product" and not step.is_recurrent(nodes[n].param)
     }
@@ -68,6 +75,7 @@ def gradients(
     stacks: Mapping[Value, Array],
     *,
     reverse: bool,
+    narrow: bool = False,
 ) -> tuple[list[Array | None], list[Array | None]]:
     """Those of the matrices and inputs, given the values `to_stack` with zeros as padding."""
     nodes, live = backward.nodes, operands.live
@@ -88,7 +96,7 @@ def gradients(
     transposes = [matrix.T for matrix in operands.matrices]
     for n in _after_the_loop(step, backward):
         if nodes[n].op == "transposed_product":
-            known[n] = multiply(step, transposes, nodes[n], stacks[nodes[n].args])
+            known[n] = multiply(step, transposes, nodes[n], stacks[nodes[n].args], narrow=narrow)
     evaluate(nodes, backward.d_inputs, known, like=jnp.zeros_like(operands.inputs[0], step.dtype))
     d_inputs = [where(live, read(value, known)) if value else None for value in backward.d_inputs]
     return list(map(d_matrix, range(len(operands.matrices)))), d_inputs
