@@ -1,7 +1,8 @@
 """Benchmark one case of a kernel against XLA and its peers, by the GPU's clock.
 
 Each kernel's module in this package has `CASES`, and a `SMOKE_TEST` case that is small enough to
-interpret. A case's `str` labels its row. Each module but `lstm` also has `contenders(case)`.
+interpret. A case's `str` labels its row. A cell's module also has `row`, and any other has
+`contenders(case)`.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -11,13 +11,13 @@ import numpy as np
 
 from benchmarks.common import lstm
 from benchmarks.common.lstm import LSTMShape
-from benchmarks.common.timing import Times, benchmark
+from benchmarks.common.timing import Jitted, Times, benchmark
 from jaxops._tuning.agreement import ContenderSpec, compile_and_check
 from jaxops._tuning.jobs import Step, Steps, gpu_step
 
 # As a fraction of the largest value. The peers keep c or their sums over time in 16 bits.
 _TOLERANCES = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 5e-3}
-_PEER_TOLERANCES = {**_TOLERANCES, "bfloat16": 0.25, "float16": 4e-2}
+PEER_TOLERANCES = {**_TOLERANCES, "bfloat16": 0.25, "float16": 4e-2}
 
 
 class LSTMCase(NamedTuple):
@@ -63,14 +63,9 @@ def row(
     lengths = rng.integers(1, steps + 1, batch, np.int32) if case.rows == "ragged" else None
     resets = rng.random((steps, batch)) < 0.02 if case.rows == "resets" else None
     ours = functools.partial(lstm.ours, inputs, train, lengths, resets)
-    on_gpu = jax.default_backend() == "gpu"
-    tolerance, for_peers = _TOLERANCES[case.dtype], _PEER_TOLERANCES[case.dtype]
+    on_gpu, for_peers = jax.default_backend() == "gpu", PEER_TOLERANCES[case.dtype]
 
     specs = {}
-    if kernel:
-        specs["kernel"] = ContenderSpec(
-            lambda: ours(implementation=kernel), tolerance, is_kernel=True
-        )
     if resets is None:
         build = functools.partial(lstm.pytorch, inputs, train, lengths, "cuda" if on_gpu else "cpu")
         convert = functools.partial(lstm.from_pytorch_result, steps=steps)
@@ -79,7 +74,21 @@ def row(
         build = functools.partial(lstm.flax_rnn, inputs, train, unroll)
         convert = lstm.from_flax_result if train else lambda outputs: outputs
         specs[f"Flax: unroll={unroll}"] = ContenderSpec(build, for_peers, convert=convert)
+    return (yield from compare(case.dtype, ours, specs, kernel, autotune=autotune))
 
+
+def compare(
+    dtype: str,
+    ours: Callable[..., Jitted],
+    peers: Mapping[str, ContenderSpec],
+    kernel: str | None,
+    *,
+    autotune: bool,
+) -> Steps:
+    """Check and time any cell's contenders. `ours` takes an `implementation`."""
+    on_gpu, build = jax.default_backend() == "gpu", functools.partial(ours, implementation=kernel)
+    specs = {"kernel": ContenderSpec(build, _TOLERANCES[dtype], is_kernel=True)} if kernel else {}
+    specs |= peers
     xla = ours(implementation="xla")
     passed, dropped = yield from compile_and_check(xla, specs, autotune=autotune, norm=np.inf)
     if not kernel:

@@ -80,8 +80,8 @@ class Stages(NamedTuple):
     def _compare(self, stage: str, kernel: str, *, autotune: bool) -> None:
         module = importlib.import_module(f"benchmarks.gpu.{kernel}")
         how = self._implementation if self._launches(kernel) else None
-        if kernel == "lstm":  # Our XLA path is worth timing even if the kernel does not launch.
-            row = lstm.row
+        if hasattr(module, "row"):  # A cell's XLA path is worth timing even with no kernel.
+            row = module.row
         elif how:
             row = functools.partial(contenders.row, module.contenders)
         else:

@@ -8,6 +8,8 @@ from typing import Any
 from jaxops._tuning.jobs import Step, Steps, UnavailableError
 
 _ROOT = Path(__file__).parents[2]
+# No simpler kernel than the reductions uses lanes.
+_FILES = {"lstm": ["recurrent"], "gru": ["recurrent_cells"], "reduce": ["lanes", "reduce"]}
 
 
 class _Observer:
@@ -26,8 +28,7 @@ class _Observer:
 
 def collect(kernel: str) -> Steps:
     yield Step("collecting")
-    files = ["lanes", kernel] if kernel == "reduce" else [kernel]  # No simpler kernel uses lanes.
-    paths = (str(_ROOT / f"tests/gpu/test_{name}.py") for name in files)
+    paths = (str(_ROOT / f"tests/gpu/test_{name}.py") for name in _FILES.get(kernel, [kernel]))
     return {"tests": _pytest("--collect-only", *paths).collected}
 
 

@@ -43,7 +43,7 @@ def find(
     device_kind: str, kernel: str, problem: Mapping[str, Any], rule: Rule
 ) -> Mapping[str, int] | str:
     """The fields of the kernel's fastest configuration, or the reason why XLA should run."""
-    entries = _current_entries(device_kind, kernel, rule)
+    entries = _entries_for(device_kind, kernel, problem.get("cell"), rule)
     if isinstance(entries, str):
         return entries
     entry = _nearest(entries, {**problem, "dtype": np.dtype(problem["dtype"]).name}, rule)
@@ -61,21 +61,46 @@ def find(
     return entry.config
 
 
-def _current_entries(device_kind: str, kernel: str, rule: Rule) -> Sequence[Entry] | str:
-    """The entries in the user's table, or else in the shipped one, but never stale ones."""
+def _entries_for(
+    device_kind: str, kernel: str, cell: str | None, rule: Rule
+) -> Sequence[Entry] | str:
+    """The current entries. With a `cell`, only those that name it, as if they named no other."""
+    lists = [_current_entries(device_kind, kernel, name, rule) for name in rule.lists or [kernel]]
+    unmeasured = f"the GPU kernel has not been measured on {device_kind}: run {TUNE}"
+    if cell is None:
+        return unmeasured if lists[0] is None else lists[0]
+    entries = [
+        entry._replace(problem={**entry.problem, "cell": cell})
+        for found in lists
+        for entry in (found if isinstance(found, list) else ())
+        if cell in entry.problem.get("cell", ())
+    ]
+    unchecked = "a cell that it has not checked runs on the GPU kernel only on request"
+    if not any(lists):
+        return f"{unmeasured}; {unchecked}"
+    stale = next((found for found in lists if isinstance(found, str)), None)
+    return (
+        entries or stale or f"{TUNE} has no entry for this cell on {device_kind}, and {unchecked}"
+    )
+
+
+def _current_entries(
+    device_kind: str, kernel: str, name: str, rule: Rule
+) -> list[Entry] | str | None:
+    """The list in the user's table, or else in the shipped one, or why it is stale."""
     paths = table.user_path(device_kind), table.shipped_path(device_kind)
     tables = [table.read_or_ignore(path) for path in paths]
     stale = None
-    for tuned in (lists[kernel] for lists in tables if kernel in lists):
-        if not (change := stamp.change_since(tuned.stamp, kernel, rule.activations)):
-            return tuned.entries
+    for tuned in (lists[name] for lists in tables if name in lists):
+        if not (change := stamp.change_since(tuned.stamp, kernel, rule.activations, rule.builders)):
+            return list(tuned.entries)
         stale = stale or change
     if stale:
         _advise(device_kind, f"jaxops's table for {device_kind} is stale")
         return f"the table for {device_kind} is stale, because {stale}: run {TUNE} again"
     if not any(tables):
         _advise(device_kind, f"jaxops has no table for {device_kind}")
-    return f"the GPU kernel has not been measured on {device_kind}: run {TUNE}"
+    return None
 
 
 @functools.cache

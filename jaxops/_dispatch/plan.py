@@ -172,7 +172,7 @@ def _load(chosen: Plan, offer: Offer, **options: Any) -> Plan | str:
         module = importlib.import_module(name)
     except (ImportError, AttributeError) as error:  # Mosaic GPU's names change between releases.
         return f"{name} does not load with jax {jax.__version__}: {error}"
-    config = module.plan(**offer.problem, **offer.options, **options)
+    config = module.plan(**offer.problem, **{**options, **offer.options})
     if isinstance(config, str):
         return config
     return chosen._replace(function=getattr(module, offer.kernel), config=config)

@@ -27,20 +27,23 @@ class Stamp(NamedTuple):
     program: str  # A hash of the kernel's lowered probes, which no name or comment changes.
 
 
-def current(kernel: str, activations: Activations = ()) -> Stamp:
+def current(kernel: str, activations: Activations = (), builders: Builders = ()) -> Stamp:
     """The stamp of the kernel that is installed. This takes a few seconds."""
-    return Stamp(jax.__version__, _source(activations), _program(kernel, activations))
+    source = _source(activations, builders)
+    return Stamp(jax.__version__, source, _program(kernel, activations, builders))
 
 
-def change_since(stamp: Stamp, kernel: str, activations: Activations = ()) -> str | None:
+def change_since(
+    stamp: Stamp, kernel: str, activations: Activations = (), builders: Builders = ()
+) -> str | None:
     """Why a list with this stamp is stale, or None if it is not."""
     if not stamp.program:
         return "an earlier jaxops wrote it, with fewer checks"
     if stamp.jax != jax.__version__:
         return f"it was measured with jax {stamp.jax}, and this is jax {jax.__version__}"
     try:
-        unchanged = stamp.source == _source(activations)
-        unchanged = unchanged or stamp.program == _program(kernel, activations)
+        unchanged = stamp.source == _source(activations, builders)
+        unchanged = unchanged or stamp.program == _program(kernel, activations, builders)
     except Exception as error:  # A kernel that no longer lowers must not fail the call.
         return f"the kernel no longer loads ({error})"
     return None if unchanged else "the kernel has changed"
@@ -64,15 +67,17 @@ def fingerprint(function: Callable[[], Any]) -> str:
 
 
 @functools.cache
-def _source(activations: Activations) -> str:
-    folder = Path(str(importlib.resources.files("pallas_kernels")))
+def _source(activations: Activations, builders: Builders) -> str:
+    folders = [Path(str(importlib.resources.files(name))) for name in ("pallas_kernels", *builders)]
+    files = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
     defining = {Path(inspect.getfile(activation.forward)) for activation in activations}
-    return _hash(path.read_bytes() for path in (*sorted(folder.rglob("*.py")), *sorted(defining)))
+    return _hash(path.read_bytes() for path in (*files, *sorted(defining)))
 
 
 @functools.cache
-def _program(kernel: str, activations: Activations) -> str:
-    probes = importlib.import_module(f"pallas_kernels.{kernel}.probes")
+def _program(kernel: str, activations: Activations, builders: Builders) -> str:
+    package = builders[0] if builders else f"pallas_kernels.{kernel}"
+    probes = importlib.import_module(f"{package}.probes")
     return fingerprint(functools.partial(probes.run, *activations))
 
 

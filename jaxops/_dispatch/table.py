@@ -20,7 +20,8 @@ VERSION = 2
 TUNE = "`python -m jaxops tune`"
 _SHIPPED = Path(__file__).with_name("tables")
 
-Problem = dict[str, int | str | bool]  # The integers are sizes, and the rest must match exactly.
+# The integers are sizes, and the rest must match exactly. "cell" lists all the cells that match.
+Problem = dict[str, Any]
 # "unfinished" is no verdict on the kernel: time or memory ran out, or the profiler was missing.
 Status = Literal["passed", "failed", "unfinished"]
 
@@ -137,7 +138,9 @@ def _is_valid(field: str, value: Any) -> bool:
         case "config", dict():
             return all(isinstance(x, int) for x in value.values())
         case "problem", {"dtype": str()}:
-            return all(isinstance(x, int | str) for x in value.values())
+            cells = value.get("cell", [])
+            is_list = isinstance(cells, list) and all(isinstance(cell, str) for cell in cells)
+            return is_list and all(isinstance(value[n], int | str) for n in value if n != "cell")
     return False
 
 

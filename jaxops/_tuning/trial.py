@@ -67,7 +67,8 @@ def configured(problem: Mapping[str, Any], config: Mapping[str, int]) -> Mapping
 
 
 def current_stamp(kernel: str) -> Stamp:
-    return stamp.current(kernel, getattr(module(kernel), "ACTIVATIONS", ()))
+    handed = (getattr(module(kernel), name, ()) for name in ("ACTIVATIONS", "BUILDERS"))
+    return stamp.current(kernel, *handed)
 
 
 def module(kernel: str) -> ModuleType:

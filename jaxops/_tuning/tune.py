@@ -63,10 +63,19 @@ def save(
     return entries
 
 
+def _problem(trials: EntryTrials) -> Problem:
+    """An entry for the time loop applies to the cells that every configuration checks."""
+    timing, checks = trials
+    if (fingerprint := getattr(trial.module(timing.kernel), "fingerprint", None)) is None:
+        return dict(timing.case)
+    cells = [{fingerprint(each.case) for each in (timing, *own)} for own in checks]
+    return {**timing.case, "cell": sorted(set.intersection(*cells))}
+
+
 def _entry(trials: EntryTrials, n: int, outcomes: Outcomes) -> Entry:
     """The entry that the nth configuration would give."""
     timing, checks = trials
-    problem = dict(timing.case)
+    problem = _problem(trials)
     own = [outcomes.get(str(each), _NOT_RUN) for each in (timing, *checks[n])]
     if statuses := {outcome.status for outcome in own if isinstance(outcome, Failure)}:
         return Entry(problem, "failed" if "failed" in statuses else "unfinished")

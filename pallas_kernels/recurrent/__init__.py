@@ -1,7 +1,7 @@
 """A persistent time loop for Hopper GPUs. `docs/gpu-kernels.md` explains the design."""
 
 from pallas_kernels.recurrent.config import Demands, LoopConfig, candidates, plan
-from pallas_kernels.recurrent.op import recurrent
+from pallas_kernels.recurrent.op import pad, recurrent, unpad
 from pallas_kernels.recurrent.steps import BackwardStep, ForwardStep, LoopOperands, Stack
 
 __all__ = [
@@ -12,6 +12,8 @@ __all__ = [
     "LoopOperands",
     "Stack",
     "candidates",
+    "pad",
     "plan",
     "recurrent",
+    "unpad",
 ]

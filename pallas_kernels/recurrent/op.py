@@ -21,24 +21,30 @@ def recurrent(
     reverse: bool,
     config: LoopConfig,
 ) -> Any:
-    """Run `step` over time. `reverse` is the direction of the forward loop, for both."""
+    """Run `step` over time. `reverse` is the direction of the forward loop, for both.
+
+    All operands but the matrix have been through `pad`, and all results need `unpad`.
+    """
     hidden, batch = len(operands.matrix), len(operands.carry[0])
     padded = tiles_for(hidden) * UNITS
     like = jax.ShapeDtypeStruct((steps, batch, padded), operands.matrix.dtype)
-    live, clear = operands.live, operands.clear
-    if live is None and not operands.inputs:  # The loop must have something to wait for.
-        live = jnp.ones((steps, batch), bool)
-    floats = _resize(operands._replace(live=None, clear=None), hidden, padded)
-    operands = floats._replace(
-        matrix=jnp.pad(floats.matrix, [(0, padded - hidden), (0, 0)]),
-        vectors=[lax.broadcast(vector, [batch]) for vector in floats.vectors],
-        live=live,
-        clear=clear,
+    if operands.live is None and not operands.inputs:  # The loop must have a copy to wait for.
+        operands = operands._replace(live=jnp.ones((steps, batch), bool))
+    operands = operands._replace(
+        matrix=jnp.pad(pad(operands.matrix, hidden), [(0, padded - hidden), (0, 0)]),
+        vectors=[lax.broadcast(vector, [batch]) for vector in operands.vectors],
     )
     run = _forward if isinstance(step, ForwardStep) else _backward
-    return _resize(
-        run(operands, KernelOptions(step, reverse, hidden, config), like), padded, hidden
-    )
+    return run(operands, KernelOptions(step, reverse, hidden, config), like)
+
+
+def pad(arrays: Any, hidden: int) -> Any:
+    """Fill each part of each array with zeros, up to a whole number of pairs of tiles."""
+    return _resize(arrays, hidden, tiles_for(hidden) * UNITS)
+
+
+def unpad(arrays: Any, hidden: int) -> Any:
+    return _resize(arrays, tiles_for(hidden) * UNITS, hidden)
 
 
 def _forward(operands: LoopOperands, options: KernelOptions, like: Any) -> Any:
@@ -87,8 +93,6 @@ def _shift(array: Array, edge: Array, *, earlier: bool) -> Array:
 
 
 def _resize(arrays: Any, old: int, new: int) -> Any:
-    """Pad each part of each array from `old` units to `new` with zeros, or cut it back."""
-
     def resize(array: Array) -> Array:
         split = array.reshape(*array.shape[:-1], -1, old)
         edges = [(0, 0, 0)] * array.ndim + [(0, new - old, 0)]

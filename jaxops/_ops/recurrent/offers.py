@@ -10,7 +10,7 @@ from jaxops._cell.graph import Step
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
-from jaxops._ops.recurrent import gpu
+from jaxops._ops.recurrent.gpu import offers as gpu
 
 # A single step on a CPU must repay packing the weights.
 _FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
@@ -30,17 +30,15 @@ def for_step(
     requested: Implementation | None,
     *,
     time_major: bool,
+    gpu_config: gpu.Config,
 ) -> dict[str, Any]:
     """The arguments of `choose` that describe the kernels."""
     if isinstance(step, str):
         return {"obstacle": f"no kernel takes the cell's {step}"}
     if 0 in sizes or any(map(jax.export.is_symbolic_dim, sizes)):
         return {}
-    if (requested, target.platform) in (
-        (None, "gpu"),
-        ("pallas", "gpu"),
-    ) or requested == "interpret":
-        offer = gpu.offer(step, *sizes)
+    if requested == "interpret" or (target.platform == "gpu" and requested in (None, "pallas")):
+        offer = gpu.offer(step, *sizes, gpu_config)
         return {"obstacle" if isinstance(offer, str) else "gpu": offer}
     problem = {"step": step, **sizes._asdict(), "time_major": time_major}
     return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes))}
@@ -48,7 +46,11 @@ def for_step(
 
 def passes_of(plan: Plan) -> Callable[..., Any] | None:
     """The chosen kernel, with the signature of `xla.recurrent`. None for XLA."""
-    return functools.partial(gpu.recurrent, plan.kernel) if plan.is_pallas else plan.kernel
+    if not plan.is_pallas:
+        return plan.kernel
+    from jaxops._ops.recurrent.gpu import loop
+
+    return functools.partial(loop.recurrent, plan.kernel)
 
 
 def _against_cpu(step: Step, sizes: Sizes) -> str | None:

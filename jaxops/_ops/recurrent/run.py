@@ -36,6 +36,7 @@ class LoopOptions(NamedTuple):
     reverse: bool = False
     checkpoint_every: int | None = None
     rough_logistic: bool = False  # See `Step`.
+    gpu_config: tuple[tuple[str, int], ...] = ()  # The one that `tune` is trying.
 
 
 class Flags(NamedTuple):
@@ -157,7 +158,14 @@ def _choose_and_run(
     step = fused.step_for(parts.fused, shared) if isinstance(parts.fused, Fused) else parts.fused
     # Chunks are copies in time-major order, whatever the caller's layout.
     time_major = options.time_major or chunk is not None
-    kernels = offers.for_step(step, sizes, target, options.implementation, time_major=time_major)
+    kernels = offers.for_step(
+        step,
+        sizes,
+        target,
+        options.implementation,
+        time_major=time_major,
+        gpu_config=options.gpu_config,
+    )
     plan = choose(
         options.op, options.implementation, target, (*sizes, *parts.carry_sizes), **kernels
     )

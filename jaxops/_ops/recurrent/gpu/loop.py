@@ -13,7 +13,10 @@ from jaxops._cell.graph import Operands, Step, Wanted, leaves, whole
 from jaxops._ops.recurrent import around
 from jaxops._ops.recurrent.gpu import blocks, schedule
 from jaxops._ops.recurrent.gpu.blocks import Blocked
+from jaxops._ops.recurrent.gpu.steps import backward_step, forward_step
 from jaxops._ops.recurrent.reference import Leaves, Results
+from pallas_kernels import tf32
+from pallas_kernels.recurrent import LoopOperands, pad, unpad
 
 Kernel = Callable[..., Any]  # `pallas_kernels.recurrent.recurrent`, with its configuration.
 
@@ -22,63 +25,71 @@ def recurrent(
     kernel: Kernel, operands: Operands, *, step: Step, reverse: bool, wanted: Wanted | None
 ) -> tuple[Results, Any]:
     """The results, and a pullback if any gradient is `wanted`."""
-    from jaxops._ops.recurrent.gpu.steps import forward_step
-
     blocked = blocks.split(step)
-    step, operands = blocked.step, _prepare(blocked, operands)
-    backward = wanted and schedule.backward(blocked, wanted)
+    operands, backward = _prepare(blocked, operands), wanted and schedule.backward(blocked, wanted)
     carry_dtypes = [leaf.dtype for leaf in operands.carry]
     saved = schedule.saved_streams(blocked, backward, carry_dtypes) if backward else []
     plan = schedule.forward(blocked, backward.graph.saved if backward else ())
-    read = [whole(step.nodes, n) for n in (*plan.inputs, *plan.ahead)]
-    streams = around.forward_streams(step, operands, read)
-    for n, node in enumerate(step.nodes):
-        if node.op == "product" and n in streams:
-            streams[n] = streams[n].astype(step.matrix_dtypes[node.param])
-    arrays = streams | leaves(step.nodes, "vector", operands.vectors)
-    groups = [[arrays[n] for n in group] for group in (plan.vectors, plan.inputs, plan.ahead)]
-    loop = forward_step(blocked, plan, saved)
-    last, outputs, kept = _launch(kernel, loop, blocked, operands, reverse, *groups)
-    pullback = functools.partial(_backward, kernel, blocked, wanted, reverse)
-    return (last, outputs), wanted and jax.tree_util.Partial(pullback, kept)
+    streams = _forward_streams(blocked, operands, [*plan.inputs, *plan.ahead])
+    vectors = leaves(blocked.step.nodes, "vector", operands.vectors)
+    arrays = _loop_operands(blocked, operands, [vectors[n] for n in plan.vectors])._replace(
+        inputs=[streams[n] for n in plan.inputs], ahead=[streams[n] for n in plan.ahead]
+    )
+    run = functools.partial(kernel, steps=len(operands.inputs[0]), reverse=reverse)
+    last, outputs, kept = run(forward_step(blocked, plan, saved), arrays)
+    results = unpad((last, outputs), blocked.hidden)
+    if wanted is None:
+        return results, None
+    pullback = functools.partial(_backward, run, blocked, wanted, reverse)
+    return results, jax.tree_util.Partial(pullback, kept)
+
+
+def _forward_streams(blocked: Blocked, operands: Operands, read: list[int]) -> dict[int, Array]:
+    """These inputs and products of inputs, padded. It is cheaper to pad a product's matrix."""
+    step, nodes, hidden = blocked.step, blocked.step.nodes, blocked.hidden
+    padded = operands._replace(matrices=pad(operands.matrices, hidden))
+    streams = around.forward_streams(step, padded, [whole(nodes, n) for n in read], narrow=True)
+    return {
+        n: pad(x, hidden)
+        if nodes[n].op == "input"
+        else x.astype(step.matrix_dtypes[nodes[n].param])
+        for n, x in streams.items()
+    }
 
 
 def _backward(
-    kernel: Kernel,
+    run: Kernel,
     blocked: Blocked,
-    wanted: Any,
+    wanted: Wanted,
     reverse: bool,
     saved: Leaves,
     given: Operands,
     d_last: Leaves,
     d_outputs: Leaves,
 ) -> Operands:
-    from jaxops._ops.recurrent.gpu.steps import backward_step
-    from pallas_kernels import tf32
-
-    step, operands = blocked.step, _prepare(blocked, given)
-    plan = schedule.backward(blocked, wanted)
-    graph, nodes = plan.graph, plan.graph.nodes
-    arrays = leaves(nodes, "saved", saved) | leaves(nodes, "d_output", d_outputs)
-    arrays |= leaves(nodes, "input", operands.inputs) | leaves(nodes, "vector", operands.vectors)
-    groups = [[arrays[n] for n in group] for group in (plan.vectors, plan.inputs, [])]
-    d_carry, d_reset_carry, stacks, totals = _launch(
-        kernel,
-        backward_step(blocked, plan),
-        blocked,
-        operands._replace(carry=d_last),
-        reverse,
-        *groups,
+    operands, plan = _prepare(blocked, given), schedule.backward(blocked, wanted)
+    graph, nodes, hidden = plan.graph, plan.graph.nodes, blocked.hidden
+    unpadded = leaves(nodes, "d_output", d_outputs) | leaves(nodes, "input", operands.inputs)
+    vectors = leaves(nodes, "vector", operands.vectors)
+    arrays = _loop_operands(
+        blocked, operands._replace(carry=d_last), [vectors[n] for n in plan.vectors]
+    )._replace(
+        inputs=[pad(unpadded[n], hidden) if n in unpadded else saved[n] for n in plan.inputs]
     )
-    stacks = dict(zip((s.value for s in chain(*plan.stacks)), stacks, strict=True))
+    results = run(backward_step(blocked, plan), arrays)
+    (d_carry, d_reset_carry, stacks, totals), saved = unpad((results, saved), hidden)
+
+    stacks = dict(zip((stream.value for stream in chain(*plan.stacks)), stacks, strict=True))
     totals = dict(zip(chain(*plan.totals), totals, strict=True))
     # The forward kernel has masked and rounded what the backward kernel does not read.
     stacks |= {whole(nodes, k): array for k, array in enumerate(saved) if k not in plan.inputs}
-    saved = list(map(tf32.round_in_xla, saved))
-    d_matrices, d_inputs = around.gradients(step, graph, operands, saved, stacks, reverse=reverse)
+    rounded = list(map(tf32.round_in_xla, saved))
+    d_matrices, d_inputs = around.gradients(
+        blocked.step, graph, operands, rounded, stacks, reverse=reverse, narrow=True
+    )
     gradients = given._replace(
         matrices=d_matrices,
-        vectors=[value and totals[value] for value in graph.d_vectors],
+        vectors=[totals.get(value) for value in graph.d_vectors],
         carry=d_carry,
         reset_carry=given.reset_carry and d_reset_carry,
         inputs=d_inputs,
@@ -87,27 +98,15 @@ def _backward(
     return given.as_gradients(summed)
 
 
-def _launch(
-    kernel: Kernel,
-    loop: Any,
-    blocked: Blocked,
-    operands: Operands,
-    reverse: bool,
-    vectors: Leaves,
-    inputs: Leaves,
-    ahead: Leaves,
-) -> Any:
-    from pallas_kernels.recurrent import LoopOperands
-
-    matrices, _, carry, reset_carry, (first, *_), live, clear = operands
-    matrix = matrices[blocked.matrix]
-    arrays = LoopOperands(matrix, vectors, carry, reset_carry, inputs, ahead, live, clear)
-    return kernel(loop, arrays, steps=len(first), reverse=reverse)
+def _loop_operands(blocked: Blocked, operands: Operands, vectors: Leaves) -> LoopOperands:
+    """All but the inputs."""
+    per_unit = pad((vectors, operands.carry, operands.reset_carry), blocked.hidden)
+    matrix = operands.matrices[blocked.matrix]
+    return LoopOperands(matrix, *per_unit, [], [], operands.live, operands.clear)
 
 
 def _prepare(blocked: Blocked, operands: Operands) -> Operands:
     """Repeat the scalars, and round float32 matrices: XLA might truncate them, which is biased."""
-    from pallas_kernels import tf32
 
     def repeat(scalar: Array) -> Array:
         return jnp.broadcast_to(scalar, (*scalar.shape[:-1], blocked.hidden))

@@ -17,22 +17,25 @@ from jaxops._ops.recurrent.gpu import blocks, schedule
 from jaxops._ops.recurrent.gpu.blocks import Blocked
 from jaxops._ops.recurrent.gpu.functions import FUNCTIONS
 
+Config = tuple[tuple[str, int], ...]  # The fields of the kernel's `LoopConfig`.
+
 # The kernel saves a fixed cost at each step, which counts most in a long, small problem.
 GPU_RULE = Rule(
     streamed=("steps",),
     capped=("batch", "hidden"),
     activations=IN_KERNELS,
-    builders=("jaxops._ops.recurrent", "jaxops._cell"),
+    builders=("jaxops._ops.recurrent.gpu", "jaxops._ops.recurrent", "jaxops._cell"),
     lists=("lstm", "gru"),
 )
 _FEWEST_STEPS = 8  # The shortest that `tune` times.
 
 
-def offer(step: Step, steps: int, batch: int) -> Offer | str:
-    """The offer, or why the kernel cannot take this step."""
+def offer(step: Step, steps: int, batch: int, config: Config = ()) -> Offer | str:
+    """The offer, or why the kernel cannot take this step. A `config` overrides the table's."""
     if isinstance(found := _examine(step), str):
         return found
     problem, options = found
+    options = options | {"preferred": dict(config)} if config else options
     too_short = f"the GPU kernel is for {_FEWEST_STEPS} steps or more"
     xla_wins = too_short if steps < _FEWEST_STEPS else None
     return Offer(
@@ -76,7 +79,7 @@ def _check(blocked: Blocked) -> None:
 
     hoisted = [step.product(k) for k in range(len(step.d_products)) if k != matrix]
     results = [*step.carry, *step.outputs, whole(step.nodes, step.product(matrix))]
-    check(step.nodes, results, hoisted)
+    check(step.nodes, [*results, *(whole(step.nodes, n) for n in hoisted)], hoisted)
     graph = schedule.backward(blocked, schedule.everything(step)).graph
     results = [*graph.d_carry, *filter(None, graph.d_vectors), *around.to_stack(step, graph)]
     check(graph.nodes, results, [])
