@@ -62,6 +62,7 @@ RULES = [
     Rule("build_backend.py", "sdist tests no-compiler"),
     Rule("jaxops/_simd/src/*", "sdist tests sanitize thread-sanitize avx512", IMPORTERS),
     Rule("jaxops/_simd/*", f"{PACKAGE} sanitize", IMPORTERS),
+    Rule("jaxops/_ops/recurrent/gpu/*", f"{PACKAGE} gpu:tests/gpu/test_recurrent*", IMPORTERS),
     Rule("jaxops/_ops/*/*", f"{PACKAGE} newest-jax:tests/{{folder}}", IMPORTERS),
     Rule("jaxops/convert/*", f"{PACKAGE} integration:tests/integration/test_convert*", IMPORTERS),
     Rule("jaxops/_tuning/*", f"{PACKAGE} gpu:tests/gpu/test_tuning*", IMPORTERS),

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 import jaxops
-from jaxops._ops.recurrent import xla
+from jaxops._ops.recurrent import gpu, xla
 from tests.support import tables
 from tests.support.cases import assert_close, make_case
 from tests.support.programs import BOTH_PASSES, simd_passes
@@ -65,8 +65,8 @@ def assert_falls_back_unless_forced(case, forced, reason):
         choice(case, forced)
 
 
-def test_a_custom_activation_goes_to_xla(cpu):
-    assert_falls_back_unless_forced(make_case(gate_fn=jax.nn.hard_sigmoid), "simd", "custom")
+def test_an_activation_that_no_kernel_takes_goes_to_xla(cpu):
+    assert_falls_back_unless_forced(make_case(gate_fn=jnp.sort), "simd", "sort")
 
 
 def test_float64_goes_to_xla(simd):
@@ -100,17 +100,18 @@ class TestOnAGpu:
     def configs_used(self, monkeypatch, tmp_path):
         configs = []
 
-        def kernel(*args, config, **options):
-            configs.append(config)
-            return xla.lstm(*args, **options)
+        def loop(kernel, *args, **options):
+            configs.append(kernel.keywords["config"])
+            return xla.recurrent(*args, **options)
 
         def plan(*, interpret=False, preferred=None, **problem):
             return interpret, preferred and preferred["rows"]
 
-        package = types.SimpleNamespace(lstm=kernel, plan=plan)
-        monkeypatch.setitem(sys.modules, "pallas_kernels.lstm", package)
+        package = types.SimpleNamespace(recurrent=print, plan=plan)
+        monkeypatch.setitem(sys.modules, "pallas_kernels.recurrent", package)
+        monkeypatch.setattr(gpu, "loop", types.SimpleNamespace(recurrent=loop), raising=False)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        problem = {"dtype": "float32", "steps": 8, "batch": 8, "hidden": 32}
+        problem = tables.lstm_problem("float32", steps=8, batch=8, hidden=32)
         tables.write("Measured", lstm=[tables.won(problem, rows=8)])
         monkeypatch.setattr(jax, "__version_info__", max(jax.__version_info__, (0, 11, 2)))
         return configs
@@ -133,7 +134,7 @@ class TestOnAGpu:
         assert configs_used == configs
 
     def test_a_kernel_that_does_not_import_costs_only_the_kernel(self, monkeypatch):
-        monkeypatch.setitem(sys.modules, "pallas_kernels.lstm", None)
+        monkeypatch.setitem(sys.modules, "pallas_kernels.recurrent", None)
         with traced_for("cuda", "Measured"):
             assert_falls_back_unless_forced(
                 make_case(steps=8, hidden=22), "pallas", "does not load"
@@ -210,7 +211,7 @@ def test_an_export_may_take_and_return_our_records(cpu):
 
 def test_an_export_does_not_swap_a_kernel_that_was_asked_for(simd):
     function, args = loss_and_grads("simd")
-    with pytest.raises(ValueError, match="jaxops_lstm"):
+    with pytest.raises(ValueError, match="jaxops_"):
         jax.export.export(function)(*args)
 
 

@@ -12,7 +12,7 @@ from jaxops._dispatch import lookup, stamp, table
 from jaxops._dispatch.lookup import Rule
 from jaxops._dispatch.stamp import Stamp
 from jaxops._dispatch.table import Entry, Tuned
-from jaxops._ops.recurrent.offers import GPU_RULE
+from jaxops._ops.recurrent.gpu.offers import GPU_RULE
 from tests.support import tables
 
 pytestmark = pytest.mark.version_independent
@@ -22,7 +22,8 @@ LONG, SHORT = {"chunk": 8, "weight_registers": 160}, {"chunk": 4, "weight_regist
 
 
 def lstm(steps, batch, hidden):
-    return {"dtype": "float16", "steps": steps, "batch": batch, "hidden": hidden}
+    sizes = {"steps": steps, "batch": batch, "hidden": hidden}
+    return {"dtype": "float16", **sizes, "cell": ["plain", "with peepholes"]}
 
 
 LSTM = [
@@ -58,7 +59,7 @@ def entries(path):
 
 
 def find_lstm(kind=KIND, **sizes):
-    return lookup.find(kind, "lstm", lstm(300, 20, 100) | sizes, GPU_RULE)
+    return lookup.find(kind, "recurrent", lstm(300, 20, 100) | {"cell": "plain"} | sizes, GPU_RULE)
 
 
 def find_top_k(margin=1, **changes):
@@ -83,6 +84,8 @@ def assert_found(found, expected):
         ({"batch": 1025}, "not been measured for this type at these sizes"),
         ({"hidden": 513}, "not been measured for this type at these sizes"),
         ({"dtype": "float32"}, "not been measured for this type at these sizes"),
+        ({"cell": "with peepholes"}, LONG),
+        ({"cell": "peepholes"}, "has no entry for this cell"),
     ],
 )
 def test_an_entry_applies_to_no_larger_capped_size(sizes, expected):
@@ -113,6 +116,14 @@ def test_an_entry_applies_to_no_larger_capped_size(sizes, expected):
 def test_the_nearest_entry_decides_within_reach(changes, expected):
     tables.write(KIND, top_k=TOP_K)
     assert_found(find_top_k(**changes), expected)
+
+
+def test_each_cell_follows_its_own_entries():
+    gru = Entry(lstm(256, 32, 128) | {"cell": ["gru"]}, "passed", 1.0, 2.0, SHORT)
+    ship(gru=[gru])
+    assert "only on request" in find_lstm()
+    tables.write(KIND, lstm=LSTM)
+    assert (find_lstm(), find_lstm(cell="gru")) == (LONG, SHORT)
 
 
 def test_the_users_list_comes_before_the_shipped_one():
@@ -151,6 +162,18 @@ def test_a_list_for_a_kernel_that_no_longer_loads_is_stale(path):
     assert "no longer loads" in lookup.find(KIND, "gone", PROBLEM, Rule())
 
 
+def without_cells(entry):
+    return entry._replace(problem={k: x for k, x in entry.problem.items() if k != "cell"})
+
+
+def test_a_list_from_before_the_entries_named_cells_opens_and_is_stale(path, monkeypatch):
+    monkeypatch.setattr(stamp, "_program", lambda *_: "this program")
+    old = Tuned(Stamp(jax.__version__, "old", "old"), list(map(without_cells, LSTM)))
+    table.update(path, KIND, {"lstm": old})
+    assert table.read(path) == {"lstm": old}
+    assert "is stale, because the kernel has changed" in find_lstm()
+
+
 VERSION_1 = f"""{{"version": 1, "device": "{KIND}", "jax": "{jax.__version__}", "lstm": [
   {{"dtype": "float16", "hidden": 128, "batch": 32, "steps": 256,
    "config": {{"chunk": 8, "weight_registers": 160}}, "kernel_ms": 1.0, "xla_ms": 9.0}},
@@ -166,7 +189,7 @@ def test_version_1_loads_every_entry_and_stays_stale_through_an_update(path):
     path.parent.mkdir()
     path.write_text(VERSION_1)
     for _ in range(2):
-        assert entries(path)["lstm"] == [LSTM[0], LSTM[3]]
+        assert entries(path)["lstm"] == [without_cells(LSTM[0]), without_cells(LSTM[3])]
         assert entries(path)["top_k"] == TOP_K[:1]
         for reason in find_lstm(), find_top_k():
             assert "is stale" in reason
@@ -207,6 +230,7 @@ def test_each_shipped_table_opens_and_is_named_for_its_card():
         '{"version": 2, "kernels": {"lstm": {"entries": []}}}',
         version_2()[:-9],
         version_2(problem={"k": 3}),
+        version_2(problem=PROBLEM | {"cell": 3}),
         version_2(kernel_ms=np.nan),
         version_2(status="fine"),
         version_2(config={"chunk": "8"}),
@@ -215,7 +239,7 @@ def test_each_shipped_table_opens_and_is_named_for_its_card():
         '{"version": 1, "lstm": [3]}',
         '{"version": 1, "lstm": [{"dtype": "float16"}]}',
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_a_damaged_table_is_ignored_with_one_warning(path, damage):
     ship(lstm=LSTM)

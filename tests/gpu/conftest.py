@@ -3,7 +3,7 @@
 import os
 from contextlib import nullcontext
 
-# The interpreter needs two threads for each of the LSTM's warpgroups. JAX's backend reads this when
+# The interpreter needs two threads for each warpgroup of a time loop. JAX's backend reads this when
 # it starts, which is after pytest has loaded the conftest.py of each folder on its command line.
 os.environ.setdefault("PJRT_NPROC", "48")
 

@@ -11,8 +11,9 @@ from flax import nnx
 import jaxops
 import jaxops.nnx
 from jaxops._dispatch import lookup, table
-from jaxops._tuning import trial
+from jaxops._tuning import trial, tune
 from jaxops._tuning.kernels import NAMES
+from tests.gpu.cells import gpu_case
 from tests.support import tables
 
 KIND = "NVIDIA H100 of the tests"
@@ -27,7 +28,7 @@ def lstm_shapes(hidden=100, steps=20):
 def tuned_card(tmp_path, monkeypatch):
     """Trace for a GPU whose table has the kernel winning up to 128 units."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    problem = {"dtype": "float32", "steps": 8, "batch": 32, "hidden": 128}
+    problem = tables.lstm_problem("float32", steps=8, batch=32, hidden=128)
     lost = table.Entry(problem | {"hidden": 256}, "passed", 2.0, 1.0)
     tables.write(KIND, lstm=[tables.won(problem, chunk=4, weight_registers=160), lost])
 
@@ -64,6 +65,40 @@ def test_the_flax_module_follows_the_table(tuned_card):
     assert choice.implementation == "pallas"
 
 
+@pytest.mark.parametrize("name", ["GRU", "softsign LSTM"])
+def test_a_cell_that_tune_has_not_checked_runs_on_the_kernel_only_on_request(tuned_card, name):
+    case = gpu_case(name, steps=20)
+    for kind in KIND, "A card with no table":
+        with tuned_card(kind):
+            assert case.explain().implementation == "xla"
+            assert "has not checked runs on the GPU kernel only on request" in case.explain().reason
+            assert case.explain("pallas").implementation == "pallas"
+
+
+def test_tuning_turns_on_the_lstms_options_that_it_checks(tuned_card):
+    kind, (trials, *_) = f"{KIND}, tuned", tune.grid("lstm")
+    outcomes = {name: {"kernel_ms": [1.0, 2.0], "xla_ms": 3.0} for name in tune.jobs([trials])}
+    tune.save(kind, "lstm", tables.fresh_stamp(), [trials], outcomes)
+    x, state = jnp.ones((256, 2, 3), jnp.float16), jnp.ones((2, 5), jnp.float16)
+    weights = jaxops.lstm_init(jax.random.key(0), 3, 5, dtype=x.dtype)
+    block = functools.partial(
+        jaxops.lstm_block_time_loop, x, state, state, jnp.vstack(weights[:2]), weights.bias
+    )
+    lstm = functools.partial(jaxops.lstm, x=x, time_major=True)
+    peephole = jnp.ones((3, 5), x.dtype)
+
+    def calls():
+        lstm(weights, forget_bias=1.0, cell_clip=1.0)
+        lstm(weights._replace(peephole=peephole), resets=x[..., 0] > 0, reverse=True)
+        lstm(weights, activation_fn="relu")
+        block(peephole=peephole, cell_clip=3.0)
+        lstm(weights, activation_fn=jax.nn.softplus)
+
+    with tuned_card(kind):
+        chosen = [choice.implementation for choice in jaxops.explain(calls)]
+    assert chosen == ["pallas"] * 4 + ["xla"]
+
+
 def test_a_short_sequence_stays_on_xla(tuned_card):
     weights, x = lstm_shapes(steps=7)
     with tuned_card():
@@ -75,8 +110,14 @@ def call(name, problem):
     function, args = trial.module(name).trial(problem)
     if name != "lstm":
         return function(None, *args)
-    weights, _, x = args[0]
+    weights, *_, x = args[0]
     return jaxops.lstm(weights, x, time_major=True)
+
+
+def key_of(name, problem):
+    """What the operation looks up."""
+    fingerprint = getattr(trial.module(name), "fingerprint", None)
+    return problem | {"cell": fingerprint(problem)} if fingerprint else problem
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -88,7 +129,8 @@ def test_each_tuned_problem_is_the_one_that_its_operation_looks_up(tuned_card, m
     for problem in trial.module(name).PROBLEMS:
         with tuned_card(), pytest.raises(LookupError) as caught:
             jax.eval_shape(functools.partial(call, name, problem))
-        assert caught.value.args == (name, problem)
+        key = key_of(name, problem)
+        assert caught.value.args == ("recurrent" if "cell" in key else name, key)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -100,7 +142,8 @@ def test_each_tuned_problem_is_the_one_that_its_operation_looks_up(tuned_card, m
 def test_each_operation_follows_the_table(tuned_card, name, verdict, implementation):
     problem = trial.module(name).PROBLEMS[0]
     kind = f"{KIND} {verdict}"  # A choice is kept with its trace.
-    tables.write(kind, **{name: [table.Entry(problem, *verdict)]})
+    stored = {field: [x] if field == "cell" else x for field, x in key_of(name, problem).items()}
+    tables.write(kind, **{name: [table.Entry(stored, *verdict)]})
     with tuned_card(kind):
         choices = jaxops.explain(functools.partial(call, name, problem))
     assert {choice.implementation for choice in choices} == {implementation}

@@ -7,14 +7,16 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxops
-from jaxops._ops.recurrent.options import check_cell
-from pallas_kernels import lstm as kernel
+from jaxops._tuning import trial
 from tests.gpu import h100
+from tests.gpu.cells import gpu_case
 from tests.support import tables, transforms
 from tests.support.cases import make_case
+from tests.support.cells import EVERY_RULE
 from tests.support.meshes import exchanged
 
 SHARED, BY_ROWS = jax.P(), jax.P("data")
@@ -23,50 +25,75 @@ SHARED, BY_ROWS = jax.P(), jax.P("data")
 compile_in_child = functools.partial(h100.compile_in_child, xla_gpu_enable_triton_gemm=False)
 
 
-def step_with_every_option(dtype, hidden, config, peephole, steps=37):
-    """Training with every option that costs registers or shared memory."""
-    case = make_case(
-        steps=steps,
-        batch=11,
-        hidden=hidden,
-        dtype=jnp.dtype(dtype),
-        mask=True,
-        resets=True,
-        carry=True,
-        peephole=peephole,
-    )
-    flags = case.flags["mask"].T, case.flags["resets"].T
-    options = {"cell": check_cell(0.5, 1.0), "reverse": True, "return_cells": True}
+def training_step(name, case):
+    """One of `tune`'s trials."""
+    function, args = jax.eval_shape(lambda: trial.materialize(trial.module(name).trial, case))
+    return functools.partial(function, "pallas"), args, [SHARED] * len(args)
 
-    def step(floats, flags):
-        def loop(*floats):
-            return kernel.lstm(*floats, *flags, config=config, **options)
 
-        return jax.grad(transforms.loss(loop), (0, 1, 2))(*floats)
+def with_every_option(name, dtype, hidden, config, peephole=False, steps=37):
+    """Every option that costs registers or shared memory."""
+    options = {"sequence_options": True, "cell_clip": True, "return_cells": True}
+    sizes = {"dtype": dtype, "steps": steps, "batch": 11, "hidden": hidden}
+    return training_step(name, sizes | options | {"config": config, "peephole": peephole})
 
-    floats = tuple(case.weights), case.carry, case.x.swapaxes(0, 1)
-    return step, (floats, flags), (SHARED, SHARED)
+
+def configs(name, dtype, hidden):
+    return trial.module(name).configs({"dtype": dtype, "hidden": hidden})
 
 
 def largest_with(dtype):
-    """For each configuration that `plan` can return, the most hidden units that get it."""
-    sizes = {c: hidden for hidden in range(1, 1025) for c in kernel.candidates(hidden, dtype)}
+    """For each configuration that `tune` can choose, the most hidden units that get it."""
+    found = {str(c): (n, c) for n in range(64, 1025, 64) for c in configs("lstm", dtype, n)}
     # Without peepholes more weights stay in registers, so the very largest may spill either way.
-    largest = [(n, config, False) for config, n in sizes.items() if n == max(sizes.values())]
-    return [(dtype, *case) for case in (*largest, *((n, c, True) for c, n in sizes.items()))]
+    largest = max(found.values(), key=lambda pair: pair[0])
+    return [("lstm", dtype, *largest, False), *(("lstm", dtype, *x, True) for x in found.values())]
 
 
 EXTREMES = [
     *largest_with("bfloat16"),
     *largest_with("float32"),
-    ("float16", 704, kernel.candidates(704, "float16")[0], True),  # An odd number of blocks.
-    *((dtype, 1, kernel.candidates(1, dtype)[0], True) for dtype in ("float16", "float32")),
+    ("lstm", "float16", 704, None, True),  # An odd number of blocks.
+    *(("lstm", dtype, 1, None, True) for dtype in ("float16", "float32")),
+    ("gru", "bfloat16", 768, None, False),
+    ("gru", "float32", 512, None, False),
 ]
 
 
-@pytest.mark.parametrize(("dtype", "hidden", "config", "peephole"), EXTREMES, ids=str)
-def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, peephole):
-    report = compile_in_child(step_with_every_option, dtype, hidden, config, peephole)
+@pytest.mark.parametrize(("name", "dtype", "hidden", "config", "peephole"), EXTREMES, ids=str)
+def test_the_extremes_use_tensor_cores_and_do_not_spill(name, dtype, hidden, config, peephole):
+    assert_lean(compile_in_child(with_every_option, name, dtype, hidden, config, peephole))
+
+
+def cell_step(name, hidden, options):
+    case = gpu_case(name, steps=37, batch=11, hidden=hidden, **options)
+
+    def step(floats):
+        results, pullback = jax.vjp(functools.partial(case.run, "pallas"), *floats)
+        return results, pullback(jax.tree.map(cotangent, results))
+
+    def cotangent(y):
+        return np.zeros(y.shape, jax.float0) if y.dtype == bool else y
+
+    return step, (case.floats,), (SHARED,)
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "options"),
+    [
+        ("Elman", 512, EVERY_RULE),
+        ("sLSTM", 512, EVERY_RULE),
+        ("leaky", 70, EVERY_RULE),
+        ("gated operand", 70, {}),
+        pytest.param("functions", 70, {}, marks=pytest.mark.oldest_jax),
+    ],
+    ids=str,
+)
+def test_other_cells_lower_and_do_not_spill(name, hidden, options):
+    assert_lean(compile_in_child(cell_step, name, hidden, options))
+
+
+def assert_lean(report):
     assert (report.launches, len(report.kernels), report.count("while")) == (2, 2, 0)
     for compiled in report.kernels:
         assert compiled.spill_bytes == 0
@@ -77,10 +104,9 @@ def test_the_extremes_use_tensor_cores_and_do_not_spill(dtype, hidden, config, p
 
 @pytest.mark.oldest_jax
 def test_a_loop_of_three_chunks_does_not_spill():
-    config = kernel.candidates(512, "float32")[0]
-    report = compile_in_child(
-        step_with_every_option, "float32", 512, config, False, 3 * config.chunk
-    )
+    (config,) = configs("lstm", "float32", 512)
+    steps = 3 * config["chunk"]
+    report = compile_in_child(with_every_option, "lstm", "float32", 512, config, False, steps)
     assert [compiled.spill_bytes for compiled in report.kernels] == [0, 0]
 
 
@@ -129,7 +155,7 @@ def test_a_long_vmap_takes_several_launches():
 
 
 def step_on_a_tuned_card():
-    problem = {"dtype": "bfloat16", "steps": 8, "batch": 8, "hidden": 128}
+    problem = tables.lstm_problem("bfloat16", steps=8, batch=8, hidden=128)
     tables.write(h100.KIND, lstm=[tables.won(problem, chunk=4, weight_registers=160)])
     return public_step(None, "checkpoint", {}, batch=64)
 

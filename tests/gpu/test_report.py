@@ -149,7 +149,7 @@ def test_the_report_stops_at_its_deadline_and_blames_no_kernel(tmp_path):
 @pytest.mark.long
 def test_each_gpu_stage_runs_for_each_kernel(tmp_path):
     wrappers = {
-        "reduce|batch_fc": skip_the_probes,  # test_stamp.py lowers these.
+        "reduce|batch_fc|gru": skip_the_probes,  # test_stamp.py lowers these, or "lstm" does.
         "launch": skip_the_job,  # `tune` runs the same trials.
         "headline .*training": skip_the_job,  # `survey` runs the same case.
         r"test (?!reduce)\w+ tests/": skip_the_job,  # Collect for every kernel, and run one test.
@@ -158,7 +158,7 @@ def test_each_gpu_stage_runs_for_each_kernel(tmp_path):
     stages = "launch", "headline", "survey", "test", "tune"
     status, given = report(tmp_path, "--stages", *stages, wrappers=wrappers)
     assert status == 0
-    assert given[:7] == [*(f"launch {name}" for name in NAMES), *["headline lstm"] * 2]
+    assert given[:8] == [*(f"launch {name}" for name in NAMES), *["headline lstm"] * 2]
     saved, lists = results(tmp_path), table.read(tmp_path / "jaxops" / "cpu.json")
     assert min(saved["headline lstm"][x] for x in ("Flax / kernel", "Flax / XLA")) > 0
     assert statuses(tmp_path) == {name: ["passed"] for name in NAMES}

@@ -12,27 +12,19 @@ import pytest
 import jaxops
 from jaxops.__main__ import main
 from jaxops._dispatch import table
-from jaxops._ops.recurrent import reference
+from jaxops._ops.recurrent import offers, xla
+from jaxops._ops.recurrent.cells import lstm as equations
 from jaxops._tuning import agreement, gpu_clock, trial, tune
 from jaxops._tuning.agreement import ContenderSpec
 from jaxops._tuning.clock import Jitted
 from jaxops._tuning.jobs import Failure
 from jaxops._tuning.kernels import NAMES
 from jaxops._tuning.trial import Trial
-from pallas_kernels import lstm as lstm_kernel
 from tests.support import tables
+from tests.tuning.jobs import run_here
 
 KIND = "NVIDIA H100 of the tests"
 WRONG, LATE = Failure("it is off"), Failure("it did not finish", "unfinished")
-
-
-def run_here(job):
-    steps = job()
-    while True:
-        try:
-            next(steps)
-        except StopIteration as end:
-            return end.value
 
 
 @pytest.fixture
@@ -86,11 +78,21 @@ def test_a_configuration_that_fails_loses_its_earlier_verdict(save):
     assert save({("check", "'chunk': 8"): WRONG, (): LATE})[0].status == "unfinished"
 
 
-def test_every_size_of_cluster_is_checked_in_every_type():
-    cases = [check.case for trials in tune.grid("lstm") for own in trials.checks for check in own]
+def test_an_entry_names_the_cells_that_were_checked(save):
+    module, (entry, *_) = trial.module("lstm"), save({})
+    checked = module.checks(entry.problem | {"config": entry.config})
+    cells = set(map(module.fingerprint, checked))
+    assert entry.problem["cell"] == sorted(cells)
+    assert len(cells) == 2**3 + 4  # Each set of options, and each pair of activations.
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_every_size_of_cluster_is_checked_in_every_type(name):
+    configs = trial.module(name).configs
+    cases = [check.case for trials in tune.grid(name) for own in trials.checks for check in own]
     for dtype in agreement.TOLERANCES:
-        taken = [n for n in range(1, 1025) if lstm_kernel.candidates(n, dtype)]
-        checked = [c["hidden"] for c in cases if c["dtype"] == dtype and c.get("all_options")]
+        taken = [n for n in range(1, 1025) if configs({"dtype": dtype, "hidden": n})]
+        checked = [c["hidden"] for c in cases if c["dtype"] == dtype and "sequence_options" in c]
         assert {-(-n // 64) for n in checked} == {-(-n // 64) for n in taken}
         assert all(hidden % 2 for hidden in checked)
 
@@ -102,16 +104,17 @@ def checks_of(name, **changes):
     return [Trial(name, check, "interpret") for check in module.checks(case)]
 
 
-def lstm_checks():
+def loop_checks(name="lstm"):
     small = {"steps": 6, "batch": 3}
-    checks = checks_of("lstm", hidden=64, config=None)
+    checks = checks_of(name, hidden=64, config={"chunk": 4, "weight_registers": 160})
     return [check._replace(case=check.case | small) for check in checks]
 
 
 SPARSE_OPS = dict.fromkeys(problem["op"] for problem in trial.module("sparse").PROBLEMS)
 SAMPLE = [
-    lstm_checks()[0],
-    lstm_checks()[2],
+    loop_checks()[0],
+    loop_checks()[2],
+    loop_checks("gru")[0],
     *checks_of("reduce", dtype="bfloat16")[1:],
     *checks_of("top_k", dtype="float16")[1:],
     *checks_of("batch_fc", dtype="float16", batch=4)[:2],
@@ -124,34 +127,53 @@ def test_the_real_kernels_pass_their_checks(check, kernel):
     assert run_here(check._replace(implementation=kernel).run) == {}
 
 
-def ignoring(option):
-    """Stands in for an LSTM kernel that gets one option wrong."""
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Makes a function with the signature of `xla.recurrent` run in place of the time loop."""
 
-    def run(weights, carry, x, live, clear, *, cell, reverse, return_cells, config):
-        if option == "peephole":
-            weights = (*weights[:3], None)
-        neutral = {"cell_clip": None, "forget_bias": 0.0, "gate_fn": jaxops.ACTIVATIONS["sigmoid"]}
-        cell = cell._replace(**{option: neutral[option]}) if option in neutral else cell
-        flags = None if option == "live" else live, None if option == "clear" else clear
-        static = {"reverse": reverse and option != "reverse", "return_cells": return_cells}
-        return reference.lstm(weights, carry, x, *flags, cell=cell, **static)
+    def install(loop):
+        jax.clear_caches()
+        monkeypatch.setattr(offers, "passes_of", lambda plan: loop if plan.is_pallas else None)
 
-    return run
+    yield install
+    jax.clear_caches()
+
+
+def test_a_trial_runs_the_configuration_that_it_names(monkeypatch):
+    def stop(plan):
+        raise LookupError(plan.config)
+
+    monkeypatch.setattr(offers, "passes_of", lambda plan: stop(plan) if plan.is_pallas else None)
+    function, args = trial.materialize(trial.module("gru").trial, loop_checks("gru")[1].case)
+    with pytest.raises(LookupError, match="chunk=4"):
+        jax.eval_shape(functools.partial(function, "interpret"), *args)
 
 
 @pytest.mark.optimize(False)
 @pytest.mark.parametrize(
     ("index", "options"),
-    [(0, ["peephole", "cell_clip", "forget_bias", "live", "clear", "reverse"]), (3, ["gate_fn"])],
+    [(0, ["peephole", "cell_clip", "live", "clear", "reset_carry", "reverse"]), (3, ["gate_fn"])],
 )
-def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, index, options):
+def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, stand_in, index, options):
     """The forward results must already show it, which spares compiling the gradients."""
     case = checks_of("lstm", hidden=64, config=None)[index].case | {"inference": False}
     function, args = trial.materialize(trial.module("lstm").trial, case)
-    expected = Jitted(lambda *args: function("xla", *args)[0], *args)()
+    expected, step = Jitted(lambda *args: function("xla", *args)[0], *args)(), equations.step
+    neutral = {"cell_clip": None, "gate_fn": jaxops.ACTIVATIONS["sigmoid"]}
 
     def check(option):
-        monkeypatch.setattr(lstm_kernel, "lstm", ignoring(option))
+        def faulty_step(cell, weights, *args):
+            cell = cell._replace(**{option: neutral[option]}) if option in neutral else cell
+            return step(cell, (*weights[:3], None) if option == "peephole" else weights, *args)
+
+        def faulty_loop(operands, *, reverse, **static):
+            dropped = {option: None} if option in operands._fields else {}
+            dropped |= {"reset_carry": None} if option == "clear" else {}
+            reverse = reverse and option != "reverse"
+            return xla.recurrent(operands._replace(**dropped), reverse=reverse, **static)
+
+        monkeypatch.setattr(equations, "step", faulty_step)
+        stand_in(faulty_loop)
         actual = Jitted(lambda *args: function("interpret", *args)[0], *args)()
         agreement.check(actual, expected, agreement.TOLERANCES[case["dtype"]])
 
@@ -162,16 +184,14 @@ def test_an_lstm_that_ignores_an_option_fails_a_check(monkeypatch, index, option
 
 
 @pytest.mark.optimize(False)
-def test_an_lstm_that_is_wrong_only_in_plain_inference_fails_a_check(monkeypatch):
-    def faulty(*args, config, **options):
-        right = functools.partial(reference.lstm, **options)
-        wrong = jax.custom_vjp(lambda *args: jax.tree.map(lambda x: 2 * x, right(*args)))
-        wrong.defvjp(lambda *args: jax.vjp(right, *args), lambda pullback, d: pullback(d))
-        return wrong(*args)
+def test_a_loop_that_is_wrong_only_in_plain_inference_fails_a_check(stand_in):
+    def faulty(operands, *, wanted, **static):
+        results, pullback = xla.recurrent(operands, wanted=wanted, **static)
+        return jax.tree.map(lambda x: x if wanted else 2 * x, results), pullback
 
-    monkeypatch.setattr(lstm_kernel, "lstm", faulty)
+    stand_in(faulty)
     with pytest.raises(ArithmeticError, match=r"is off by 1$"):
-        run_here(lstm_checks()[1].run)
+        run_here(loop_checks()[1].run)
 
 
 @pytest.mark.parametrize(

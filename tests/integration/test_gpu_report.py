@@ -7,6 +7,9 @@ import sys
 import jax
 import pytest
 
+from benchmarks.gpu import gru
+from tests.tuning.jobs import run_here
+
 
 @pytest.mark.long
 def test_the_report_builds_the_cpu_kernels_and_times_pytorch(tmp_path):
@@ -21,3 +24,11 @@ def test_the_report_builds_the_cpu_kernels_and_times_pytorch(tmp_path):
     assert "baseline" in results["build"]["Result"]
     assert " passed" in results["tests"]["Result"]
     assert results["cores: 1"]["2, 2, 4, 8: PyTorch / ours"] > 0
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_the_grus_peers_agree_with_ours(train):
+    case = gru.SMOKE_TEST._replace(train=train)
+    row = run_here(lambda: gru.row(case, None, autotune=False, unrolls=[2]))
+    assert list(row["dropped"]) == ["kernel"]
+    assert min(row["cuDNN / XLA"], row["Flax / XLA"]) > 0

@@ -66,3 +66,12 @@ def sleep(path):
     yield Step("sleeping")
     path.write_text(str(os.getpid()))
     time.sleep(1000)
+
+
+def run_here(job):
+    steps = job()
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
