@@ -15,7 +15,10 @@ from jaxops._cell.trace import Operation, Trace
 
 FLOATS = "float32", "bfloat16", "float16", "float64"
 # These leave the numbers, and their gradients, as they are.
-IDENTITIES = "copy", "name", "pvary", "reshard", "sharding_constraint", "jaxops_choice"
+IDENTITIES = (
+    *("copy", "name", "optimization_barrier", "jaxops_choice"),
+    *("pvary", "reshard", "sharding_constraint"),
+)
 
 
 def _broadcast_in_dim(x: Refs, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Refs:
@@ -113,7 +116,7 @@ def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
     if name in MOVES:
         return MOVES[name](*xs, **params)
     if name in trace.WITH_RULE:
-        return lower_trace(b, *trace.flatten(params["call_jaxpr"], with_rules=False), *xs)
+        return lower_trace(b, *trace.flatten(trace.body(operation.source), with_rules=False), *xs)
     if name in _REDUCTIONS:
         return b.reduce(_REDUCTIONS[name], *xs, params["axes"])
     if name in evaluate.AS_IN_LAX or name in evaluate.COMPARISONS or name in _RENAMED:

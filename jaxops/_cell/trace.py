@@ -21,9 +21,11 @@ _TRANSPARENT = {
     "jit": "jaxpr",
     "remat2": "jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "jaxops_batched": "body",
 }
-WITH_RULE = "custom_jvp_call", "custom_vjp_call"
+# The last is what the others and `checkpoint` become under JAX's coming defaults.
+WITH_RULE = "custom_jvp_call", "custom_vjp_call", "call_hi_primitive"
 
 
 class _TracedRuleError(Exception):
@@ -122,9 +124,9 @@ def flatten(jaxpr: Any, *, with_rules: bool) -> tuple[Trace, list[Any]]:
         return table[key][0]
 
     def inline(closed: Any, operands: Sequence[int]) -> list[int]:
-        body, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        names = dict(zip(body.invars, operands, strict=True))
-        for var, value in zip(body.constvars, consts, strict=True):
+        opened, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        names = dict(zip(opened.invars, operands, strict=True))
+        for var, value in zip(opened.constvars, consts, strict=True):
             names[var] = given(var.aval, value, is_literal=False)
 
         def read(atom: Any) -> int:
@@ -132,7 +134,7 @@ def flatten(jaxpr: Any, *, with_rules: bool) -> tuple[Trace, list[Any]]:
                 return given(atom.aval, atom.val, is_literal=True)
             return names[atom]
 
-        for eqn in body.eqns:
+        for eqn in opened.eqns:
             inputs = tuple(map(read, eqn.invars))
             if eqn.primitive.name in _TRANSPARENT:
                 outputs = inline(eqn.params[_TRANSPARENT[eqn.primitive.name]], inputs)
@@ -145,7 +147,7 @@ def flatten(jaxpr: Any, *, with_rules: bool) -> tuple[Trace, list[Any]]:
                     equations[key] = Equation(operation, inputs, outputs)
                 outputs = equations[key].outputs
             names.update(zip(eqn.outvars, outputs, strict=True))
-        return list(map(read, body.outvars))
+        return list(map(read, opened.outvars))
 
     arguments = tuple(new(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
     results = tuple(inline(jaxpr, arguments))
@@ -161,6 +163,14 @@ def flatten(jaxpr: Any, *, with_rules: bool) -> tuple[Trace, list[Any]]:
     return flat, [value for _, value in constants.values()]
 
 
+def body(eqn: core.JaxprEqn) -> Any:
+    """The jaxpr of a call `WITH_RULE`."""
+    if "call_jaxpr" in eqn.params:
+        return eqn.params["call_jaxpr"]
+    call: Any = jax.jit(lambda *operands: Operation(None, eqn)(*operands))
+    return call.trace(*(atom.aval for atom in eqn.invars)).lojax.jaxpr
+
+
 def is_float(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.floating)
 
@@ -174,7 +184,7 @@ def pullback(operation: Operation, active: tuple[int, ...]) -> tuple[Trace, list
 def differentiable(operation: Operation) -> tuple[int, ...]:
     """The operands that may have a cotangent. What a custom rule closes over has none."""
     eqn = operation.source
-    first = eqn.params["num_consts"] if operation.name in WITH_RULE else 0
+    first = eqn.params.get("num_consts", 0) if operation.name in WITH_RULE else 0
     return tuple(n for n, atom in enumerate(eqn.invars) if n >= first and is_float(atom.aval))
 
 
@@ -198,7 +208,7 @@ def _operation(eqn: core.JaxprEqn, with_rules: bool) -> Operation:
         params = _key(tuple(eqn.params.items()), with_rules)
         return Operation((eqn.primitive, types, params), eqn)
     # The rule is a new closure at each trace, so compare what it computes.
-    operation = Operation((eqn.primitive, types, _key(eqn.params["call_jaxpr"], False)), eqn)
+    operation = Operation((eqn.primitive, types, _key(body(eqn), False)), eqn)
     if not with_rules:
         return operation
     try:

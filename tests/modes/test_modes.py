@@ -11,9 +11,11 @@ import pytest
 from jax.experimental import checkify
 
 import jaxops
+from tests.support.cells import EVERY_RULE, assert_matches_scan, case_of
 from tests.support.every_op import (
     ARGS,
     CALLS,
+    CUBE,
     IDS,
     TABLE,
     X,
@@ -23,6 +25,7 @@ from tests.support.every_op import (
     with_gradients,
 )
 from tests.support.meshes import MESH_TYPES, make_mesh
+from tests.support.random_cells import UNARY
 
 pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.optimize(False)]
 
@@ -159,3 +162,14 @@ def test_all_the_coming_defaults(run_all):
         jax.clear_caches()
         found = jax.jit(run_all)(ARGS)
     assert_leaves_close(found, on_one_device())
+
+
+@pytest.mark.usefixtures("simd")
+def test_a_cell_with_custom_rules_stays_on_the_kernel_under_the_coming_defaults():
+    def step(w, h, x):
+        h = jax.checkpoint(jnp.sin)(jax.nn.relu(x @ w + h)) + UNARY["spike"](h)
+        return h, h
+
+    with configured(dict.fromkeys(COMING_DEFAULTS, True)):
+        jax.clear_caches()
+        assert_matches_scan(case_of(step, TABLE[:6], X, CUBE, **EVERY_RULE), "simd")
