@@ -13,20 +13,20 @@ from jaxops._simd.program import Program, Space
 
 class Programs(NamedTuple):
     forward: Program
-    backward: Program | None
-    saved_width: int
+    backward: Program | None = None
+    saved_width: int = 0
+    lags: tuple[int, ...] = ()  # The leaves of the first carry that the backward pass reads.
 
 
 @functools.lru_cache(maxsize=256)
 def assemble(step: Step, wanted: Wanted | None) -> Programs:
     """Both take the literals, matrices, vectors and inputs, and then the arrays named below."""
     if wanted is None:
-        return Programs(_forward(step, ()), None, 0)
-    # The kernel sums a matrix's gradient a chunk at a time, so it has no next step to lag for.
-    backward = passes.backward(step, wanted, lag=False)
-    return Programs(
-        _forward(step, backward.saved), _backward(step, backward), width(backward.saved)
-    )
+        return Programs(_forward(step, ()))
+    backward = passes.backward(step, wanted)
+    lags = tuple(leaf for leaf in backward.lags if leaf is not None)
+    programs = _forward(step, backward.saved), _backward(step, backward)
+    return Programs(*programs, width(backward.saved), lags)
 
 
 def _forward(step: Step, saved: Value) -> Program:
@@ -43,8 +43,8 @@ def _forward(step: Step, saved: Value) -> Program:
 
 
 def _backward(step: Step, backward: passes.Backward) -> Program:
-    """The gradients of the carry and outputs, what was saved, and the wanted gradients."""
-    _, nodes, d_carry, d_inputs, d_vectors, d_products, operands, _ = backward
+    """The gradients of the carry and outputs, what was saved, `lags`, and the gradients."""
+    _, nodes, d_carry, d_inputs, d_vectors, d_products, operands, lags = backward
     results = [v for v in (*d_carry, *d_inputs, *d_vectors, *d_products, *operands) if v]
     layout = _start(step, nodes, results)
     new_carry = _declare_carry(layout, "d_carry", step)
@@ -55,7 +55,9 @@ def _backward(step: Step, backward: passes.Backward) -> Program:
     for value in filter(None, d_inputs):
         layout.store(value)
     for k, (operand, d_product) in enumerate(zip(operands, d_products, strict=True)):
-        if operand and d_product:
+        if operand and d_product and lags[k] is not None:
+            layout.sum_outer(operand, d_product, is_lagged=True)
+        elif operand and d_product:
             layout.sum_outer(layout.graph.rounded(operand, fusion.roundings(step, k)), d_product)
     for value in filter(None, d_vectors):
         layout.sum_outer(layout.one, value)

@@ -54,11 +54,14 @@ class Layout:
         for part, column in _with_columns(value):
             self._homes[self._add("store", part, Phase.ROUND).node] = Operand(buffer, column)
 
-    def sum_outer(self, left: Value, right: Value) -> None:
-        """Declare a sum."""
-        args = self._join(left, Phase.AFTER), self._join(right, Phase.AFTER)
-        part = self.graph.add(Operation("sum_outer", width(right), args, phase=Phase.AFTER))
-        self._homes[part.node] = Operand(self.declare(Space.SUM, width(right)))
+    def sum_outer(self, left: Value, right: Value, *, is_lagged: bool = False) -> None:
+        """Declare a sum, and for a lagged one the carry that it starts from."""
+        args = self._join(left, Phase.AFTER), self._join(right, Phase.AFTER, writable=is_lagged)
+        operation = Operation("sum_outer", width(right), args, phase=Phase.AFTER)
+        if is_lagged:
+            start = Operand(self.declare(Space.START, width(left)))
+            operation = operation._replace(op="sum_lagged", param=start)
+        self._homes[self.graph.add(operation).node] = Operand(self.declare(Space.SUM, width(right)))
 
     def write(self, value: Value, buffer: int) -> None:
         """Fill what is saved, or a new carry. Call this last, when all the readers are known."""
@@ -91,11 +94,12 @@ class Layout:
         is_computed = self.graph[part.node].op not in _PASSIVE
         return is_computed and self.graph.is_whole(part) and not is_placed
 
-    def _join(self, value: Value, phase: Phase) -> Value:
+    def _join(self, value: Value, phase: Phase, *, writable: bool = False) -> Value:
         """`value` as a single part, which an instruction in this phase can read."""
         graph = self.graph
-        is_gone = phase == Phase.AFTER and graph[value[0].node].op in _CARRY
-        if len(value) == 1 and not is_gone:
+        op = graph[value[0].node].op
+        must_copy = op in _PASSIVE and (writable or (phase == Phase.AFTER and op in _CARRY))
+        if len(value) == 1 and not must_copy:
             return value
         if value not in self._joins:
             join = graph.add(Operation("join", width(value)))
@@ -131,7 +135,11 @@ class Layout:
         readers = collections.Counter(arg for n in order for arg in _nodes(graph[n].args))
         for n in order:
             op, columns, args, _, _ = graph[n]
-            if op in PRODUCTS and len(args) == 2 and self._is_homeless(Part(n, 0, columns)):
+            if (
+                op in ("product", "transposed_product")
+                and len(args) == 2
+                and self._is_homeless(Part(n, 0, columns))
+            ):
                 [addend] = args[1]
                 if self._is_homeless(addend) and readers[addend.node] == 1:
                     self._members[n] = addend.node, 0
@@ -169,7 +177,9 @@ class Layout:
         sources = [self._operand(part) for [part] in args]
         if op in _LOADED:
             op, sources = "load", [self._leaves[op, param]]
-        elif op in PRODUCTS and op != "sum_outer":
+        elif op == "sum_lagged":
+            sources.append(param)
+        elif op in ("product", "transposed_product"):
             sources.insert(1, self._leaves["matrix", param])
         elif op.startswith("reduce_"):
             columns = width(args[0])

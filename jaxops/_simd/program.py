@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 Space = enum.IntEnum(
-    "Space", "MATRIX VECTOR INPUT OUTPUT SUM SAVED CARRY NEW_CARRY CHUNK ROUND BLOCK", start=0
+    "Space", "MATRIX VECTOR INPUT OUTPUT SUM START SAVED CARRY NEW_CARRY CHUNK ROUND BLOCK", start=0
 )
 Phase = enum.IntEnum("Phase", "BEFORE ROUND AFTER", start=0)
 
-PRODUCTS = "product", "transposed_product", "sum_outer"
+PRODUCTS = "product", "transposed_product", "sum_outer", "sum_lagged"
 # In the order of `Op`, and from `copy` on of the table in src/recurrent/operations.cc.
 OPS = (
     *PRODUCTS,

@@ -1,6 +1,7 @@
 """The time loop for CPUs: when it applies, how it shares out work, and its two calls."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax import Array
 
 from jaxops._cell.graph import Operands, Step, Wanted, width
 from jaxops._simd import library
-from jaxops._simd.assembler import assemble
+from jaxops._simd.assembler import Programs, assemble
 from jaxops._simd.call import call_in_float32
 from jaxops._simd.program import Program
 
@@ -63,13 +64,14 @@ def plan(
     smallest_group = 1 if is_cached else int(recurrent_size**0.5) // _SIDE_PER_SEQUENCE
     groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUP)
     copies = max(1, _MAX_COPIES_SIZE // max(weights_size, 1))
+    # Short chunks fit the L2 cache beside small weights. Long chunks reread large weights less.
+    chunk = 96 if weights_size <= 2**17 else 512
     return SimdRecurrentConfig(
         width=best.width,
         time_major=time_major,
         max_groups=min(max(groups, 1), 1 + copies, threads),
         max_team=min(max(team, 1), threads),
-        # Short chunks fit the L2 cache beside small weights. Long chunks reread large weights less.
-        chunk_steps=96 if weights_size <= 2**17 else 512,
+        chunk_steps=chunk if steps * batch > 2 * chunk else 2 * chunk,
         block_rows=max(1, _BLOCK_SIZE // max(map(width, step.carry))),
     )
 
@@ -93,20 +95,20 @@ def recurrent(
     saved = jax.ShapeDtypeStruct((steps * batch, programs.saved_width), jnp.float32)
     groups = jax.ShapeDtypeStruct((1,), jnp.int32)
     like = groups, list(operands.carry), outputs, [saved] if programs.saved_width else []
-    carry = list(zip(operands.carry, _or_nones(operands), strict=True))
+    carry = _with_resets(operands)
     run = functools.partial(_run_pass, reverse=reverse, config=config)
     groups, last, outputs, saved = run("forward", programs.forward, operands, like, (), carry)
     if wanted is None:
         return (last, outputs), None
     if not step.d_inputs:
         wanted = wanted._replace(inputs=(False,))
-    backward = functools.partial(_backward, run, programs.backward, wanted)
+    backward = functools.partial(_backward, run, programs, wanted)
     return (last, outputs), jax.tree_util.Partial(backward, groups, saved)
 
 
 def _backward(
     run: Any,
-    program: Program,
+    programs: Programs,
     wanted: Wanted,
     groups: Array,
     saved: list[Array],
@@ -117,9 +119,10 @@ def _backward(
     flags = wanted.inputs, wanted.matrices, wanted.vectors
     arrays = operands.inputs, operands.matrices, operands.vectors
     like = [{k: x for k, x in enumerate(xs) if on[k]} for xs, on in zip(arrays, flags, strict=True)]
-    carry = list(zip(_or_nones(operands), operands.carry, strict=True))
-    cotangents = d_last, d_outputs, saved
-    carry, found = run("backward", program, operands, (carry, like), groups, cotangents)
+    carry = _with_resets(operands)
+    more = d_last, d_outputs, saved, [carry[leaf] for leaf in programs.lags]
+    like = [pair[::-1] for pair in carry], like
+    carry, found = run("backward", programs.backward, operands, like, groups, more)
     inputs, matrices, vectors = (
         [*map(gradients.get, range(len(xs)))] for xs, gradients in zip(arrays, found, strict=True)
     )
@@ -127,8 +130,8 @@ def _backward(
     return Operands(matrices, vectors, [d for _, d in carry], d_reset, inputs, None, None)
 
 
-def _or_nones(operands: Operands) -> Sequence[Array | None]:
-    return operands.reset_carry or [None] * len(operands.carry)
+def _with_resets(operands: Operands) -> list[tuple[Array, Array | None]]:
+    return list(itertools.zip_longest(operands.carry, operands.reset_carry or ()))
 
 
 def _run_pass(

@@ -23,11 +23,14 @@ inline constexpr Type kTypeOf<std::int32_t> = XLA_FFI_DataType_S32;
 template <>
 inline constexpr Type kTypeOf<float> = XLA_FFI_DataType_F32;
 
-// Kernels check no bounds, so each handler first requires that what it was given fits together.
-inline void require(bool fits, const char* name) {
-  if (fits) return;
+[[noreturn, gnu::cold, gnu::noinline]] inline void refuse(const char* name) {
   throw std::invalid_argument(
       std::string("A jaxops kernel got the wrong shape, type or value for ") + name + ".");
+}
+
+// Kernels check no bounds, so each handler first requires that what it was given fits together.
+inline void require(bool fits, const char* name) {
+  if (!fits) refuse(name);
 }
 
 // For an `Array` or a `View`.

@@ -5,18 +5,26 @@
 namespace jaxops {
 namespace {
 
-// These two copy `depth` rows of b, starting at `from`, into one whole panel.
-void pack_rows(const float* from, Index row_stride, Index depth, float* panel) {
+// These two copy `depth` rows of b, starting at `from`, into a panel. Zeros follow the `width`.
+void pack_rows(const float* from, Index row_stride, Index depth, int width, float* panel) {
+  const Lanes left = {0, std::min(width, kLanes)}, right = {left.count, width - left.count};
   for (Index k = 0; k < depth; ++k, from += row_stride, panel += kPanel) {
-    store(panel, load(from));
-    store(panel + kLanes, load(from + kLanes));
+    store(panel, left.load(from));
+    store(panel + kLanes, right.load(from));
   }
 }
 
-void pack_columns(const float* from, Index col_stride, Index depth, float* panel) {
-  for (Index j = 0; j < kPanel; j += 4) {
-    for (Index k = 0; k < depth; k += 4) {
+void pack_columns(const float* from, Index col_stride, Index depth, int width, float* panel) {
+  if (width < kPanel) std::fill_n(panel, depth * kPanel, 0.0f);
+  const Index whole_cols = width / 4 * 4, whole_rows = depth / 4 * 4;
+  for (Index j = 0; j < whole_cols; j += 4) {
+    for (Index k = 0; k < whole_rows; k += 4) {
       transpose_4x4(from + j * col_stride + k, col_stride, panel + k * kPanel + j, kPanel);
+    }
+  }
+  for (Index j = 0; j < width; ++j) {
+    for (Index k = j < whole_cols ? whole_rows : 0; k < depth; ++k) {
+      panel[k * kPanel + j] = from[j * col_stride + k];
     }
   }
 }
@@ -38,20 +46,13 @@ Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
   const Index band = by_rows ? 8 : depth.size();
   for (Index first = depth.first; first < depth.last; first += band) {
     const Index rows = std::min(band, depth.last - first);
-    const Index vector_rows = by_rows ? rows : rows / 4 * 4;  // A transpose goes four at a time.
     for (Index col = cols.first; col < cols.last; col += kPanel) {
       float* panel = to + (col - cols.first) * depth.size() + (first - depth.first) * kPanel;
-      const Index width = std::min<Index>(kPanel, cols.last - col);
-      const Index whole = width == kPanel ? vector_rows : 0;
+      const int width = std::min<Index>(kPanel, cols.last - col);
       if (by_rows) {
-        pack_rows(b.at(first, col), b.row_stride, whole, panel);
+        pack_rows(b.at(first, col), b.row_stride, rows, width, panel);
       } else {
-        pack_columns(b.at(first, col), b.col_stride, whole, panel);
-      }
-      // The rest is a narrow last panel, or up to three rows of a transpose.
-      std::fill(panel + whole * kPanel, panel + rows * kPanel, 0.0f);
-      for (Index k = whole; k < rows; ++k) {
-        for (Index j = 0; j < width; ++j) panel[k * kPanel + j] = *b.at(first + k, col + j);
+        pack_columns(b.at(first, col), b.col_stride, rows, width, panel);
       }
     }
   }

@@ -52,8 +52,10 @@ struct Panels {
 // whole panel. If there are enough panels, the parts divide evenly among the team.
 struct ColumnParts {
   ColumnParts(const Factor& b, const Team& team, Index widest)
-      : cols(b.cols),
-        count(std::min(round_up(ceil_div(cols, widest), team.size()), ceil_div(cols, kPanel))) {}
+      : cols(b.cols), count(ceil_div(cols, widest)) {
+    if (const Index members = team.size(); members > 1) count = round_up(count, members);
+    count = std::min(count, ceil_div(cols, kPanel));
+  }
 
   Range operator[](Index part) const {
     const Range panels = even_part(ceil_div(cols, kPanel), count, part);

@@ -19,6 +19,7 @@ struct Range {
 
 // One of `parts` consecutive ranges that cover [0, count) and differ in size by at most one.
 inline Range even_part(Index count, Index parts, Index part) {
+  if (parts == 1) return {0, count};  // Divisions are slow beside a small step of the time loop.
   return {count * part / parts, count * (part + 1) / parts};
 }
 

@@ -2,24 +2,9 @@
 
 #include <algorithm>
 
-#include "halves.h"
 #include "matmul.h"
 
 namespace jaxops::recurrent {
-namespace {
-
-// `multiply` adds to its result as often as once in 16 slots, so a longer sum would drift.
-constexpr Index kSlotsPerSum = 1 << 15;
-
-void zero(Matrix matrix) {
-  for (Index row = 0; row < matrix.rows; ++row) zero_row(matrix, row);
-}
-
-}  // namespace
-
-void add_matrix(Team& team, Matrix sum, ConstMatrix term) {
-  team.for_each(sum.rows, [&](Index row) { add_row(sum[row], 1, term[row], sum.cols); });
-}
 
 Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule, bool is_first)
     : pass_(pass),
@@ -31,7 +16,8 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
   buffers_.reserve(program_.buffers.size());
   scratch_.reserve(program_.buffers.size());
   linked_.reserve(program_.instructions.size());
-  for (const Buffer& buffer : program_.buffers) buffers_.push_back(allocate(buffer, is_first));
+  for (Index n = 0; n < std::ssize(program_.buffers); ++n)
+    buffers_.push_back(allocate(n, is_first));
   const auto place = [&](Operand operand) {
     if (!operand) return Place{};
     const Matrix matrix = buffers_[operand.buffer].matrix;
@@ -51,64 +37,54 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
   }
 }
 
-Group::Storage Group::allocate(const Buffer& buffer, bool is_first) {
+Group::Storage Group::allocate(Index number, bool is_first) {
+  const Buffer& buffer = program_.buffers[number];
+  // A group with no steps still gets a row, for its instructions to point into.
   const auto scratch = [&](Index rows) -> Matrix {
-    return scratch_.emplace_back(rows, buffer.width);
+    return scratch_.emplace_back(std::max<Index>(rows, 1), buffer.width);
   };
-  Storage storage = {buffer.array, {}, {}};
+  const auto holds_a_round = [=](const Instruction& in) {
+    return in.op == kSumLagged && in.sources[1].buffer == number;
+  };
+  const Index size = schedule_.size(), slots = schedule_.largest_chunk;
   switch (buffer.space) {
     case Space::kVector:
-      storage.matrix.stride = 0;
-      break;
+      return {{buffer.array.data, 1, buffer.width, 0}};
     case Space::kSum:
-      if (!is_first) storage.matrix = allocate_dense(buffer.array);
-      if (std::ssize(schedule_.positions) > kSlotsPerSum) {
-        storage.earlier = allocate_dense(buffer.array);
-      }
-      break;
+      return {buffer.array, Sum(buffer.array, !is_first, schedule_.positions.size())};
+    case Space::kStart:
+      return {scratch(slots + size)};
     case Space::kSaved:
-      storage.matrix.data = buffer.array[schedule_.first_row];
-      saved_ = storage.matrix;
-      break;
+      saved_ = buffer.array.slice({schedule_.first_row, buffer.array.rows});
+      return {saved_};
     case Space::kCarry:
-      storage.matrix = scratch(2 * schedule_.size());
-      if (program_.is_backward && buffer.reset) storage.d_reset.resize(buffer.width);
-      break;
+      return {scratch(2 * size), {}, std::vector<double>(program_.is_backward * buffer.reset.cols)};
     case Space::kNewCarry:
-      storage.matrix = buffers_.back().matrix;
-      break;
-    // A group with no steps still gets a row, for its instructions to point into.
+      return {buffers_.back().matrix};
     case Space::kChunk:
-      storage.matrix = scratch(std::max<Index>(schedule_.largest_chunk, 1));
-      break;
+      return {scratch(slots + size * std::ranges::any_of(program_.instructions, holds_a_round))};
     case Space::kRound:
-      storage.matrix = scratch(schedule_.size());
-      break;
+      return {scratch(size)};
     case Space::kBlock:
-      storage.matrix = scratch(std::max<Index>(max_parts_ * block_rows_, 1));
-      break;
+      return {scratch(max_parts_ * block_rows_)};
     default:
-      break;
+      return {buffer.array};
   }
-  return storage;
-}
-
-Matrix Group::allocate_dense(Matrix like) {
-  return {dense_.emplace_back(allocate_floats(like.rows * like.cols)).get(), like.rows, like.cols};
 }
 
 void Group::run() {
   copy_carry(/*is_initial=*/true);
-  for (const Storage& storage : buffers_) zero(storage.earlier);
   const Index chunks = schedule_.chunks.size();
   for (Index n = 0; n < chunks; ++n) {
-    run_chunk(schedule_.chunks[program_.is_backward ? chunks - 1 - n : n]);
+    chunk_ = program_.is_backward ? chunks - 1 - n : n;
+    run_chunk();
   }
   copy_carry(/*is_initial=*/false);
   finish();
 }
 
-void Group::run_chunk(Range chunk) {
+void Group::run_chunk() {
+  const Range chunk = schedule_.chunks[chunk_];
   const Range slots = schedule_.slots(chunk);
   const auto rows_of = [&](Range some) {
     Rows rows = {some.size(), {}, &schedule_.positions[some.first]};
@@ -116,30 +92,32 @@ void Group::run_chunk(Range chunk) {
     rows[Space::kChunk] = some.first - slots.first;
     return rows;
   };
-  Rows all = rows_of(slots);
+  const Rows all = rows_of(slots);
   run_phase(Phase::kBefore, all);
-  const bool is_backward = program_.is_backward;
+  const bool is_backward = program_.is_backward, is_streamed = schedule_.chunks.size() > 2;
   for (Index n = 0; n < chunk.size(); ++n) {
     const Index round = is_backward ? chunk.last - 1 - n : chunk.first + n;
     Rows rows = rows_of(schedule_.slots(round));
     rows[Space::kCarry] = carry_before(round + is_backward);
     rows[Space::kNewCarry] = carry_before(round + !is_backward);
     if (!is_backward) reset(round);
-    prefetch_ahead(schedule_.slots(round));
+    if (is_streamed) prefetch_ahead(schedule_.slots(round));
     run_phase(Phase::kRound, rows);
     if (is_backward) reset(round);
   }
   run_phase(Phase::kAfter, all);
-  slots_done_ += slots.size();
+  if (is_backward && chunk_ > 0) hold_first_round();
 }
 
-void Group::run_phase(Phase phase, Rows& rows) {
+void Group::run_phase(Phase phase, const Rows& rows) {
   for (const Range stretch : stretches_[int(phase)]) {
     const Instruction& first = program_.instructions[stretch.first];
     if (!first.is_product()) {
       run_rowwise(stretch, rows);
     } else if (first.op == kSumOuter) {
       run_sum(stretch.first, rows);
+    } else if (first.op == kSumLagged) {
+      run_lagged_sum(stretch.first, rows);
     } else {
       run_product(stretch.first, rows);
     }
@@ -150,7 +128,7 @@ void Group::run_phase(Phase phase, Rows& rows) {
 void Group::run_rowwise(Range instructions, const Rows& rows) {
   const Index parts = std::min(team_.size(), rows.count);
   team_.run(parts, [&](Index part) {
-    const Range own = parts == 1 ? Range{0, rows.count} : even_part(rows.count, parts, part);
+    const Range own = even_part(rows.count, parts, part);
     for (Index row = own.first; row < own.last; row += block_rows_) {
       Rows block = {std::min(block_rows_, own.last - row), rows.first, rows.positions + row};
       for (int space = int(Space::kSaved); space < int(Space::kBlock); ++space) {
@@ -172,16 +150,48 @@ void Group::run_product(Index instruction, const Rows& rows) {
 }
 
 void Group::run_sum(Index instruction, const Rows& rows) {
-  const Linked& in = linked_[instruction];
-  const Storage& storage = buffers_[program_.instructions[instruction].result.buffer];
-  const Matrix sum = storage.matrix;
-  const Matrix left = in.sources[0].at(rows, sum.rows), right = in.sources[1].at(rows, sum.cols);
-  for (Index row = 0; row < rows.count;) {
-    const Index done = slots_done_ + row, summed = done % kSlotsPerSum;
-    if (done > 0 && summed == 0) add_matrix(team_, storage.earlier, sum);
-    const Range some = {row, std::min(rows.count, row + kSlotsPerSum - summed)};
-    multiply(team_, sum, transposed(left.slice(some)), right.slice(some), summed ? sum : Matrix{});
-    row = some.last;
+  const auto& sources = linked_[instruction].sources;
+  Sum& sum = *buffers_[program_.instructions[instruction].result.buffer].sum;
+  sum.add(team_, sources[0].at(rows, sum.total().rows), sources[1].at(rows, sum.total().cols));
+}
+
+// A round's b goes with the a of the round before. So the b of a chunk's first round waits for the
+// chunk before, which runs next.
+void Group::run_lagged_sum(Index instruction, const Rows& rows) {
+  const Instruction& in = program_.instructions[instruction];
+  const Buffer& start = program_.buffers[in.sources[2].buffer];
+  const Matrix lagged = buffers_[in.sources[2].buffer].matrix;
+  const Matrix a = linked_[instruction].sources[0].at(rows, start.width);
+  const Matrix b = linked_[instruction].sources[1].at(rows, in.width);
+  const Range chunk = schedule_.chunks[chunk_];
+  const Range rounds = {chunk.first + (chunk_ > 0), std::min(chunk.last + 1, schedule_.rounds())};
+  const Index base = schedule_.round_starts[chunk.first];
+  team_.for_each(rounds.size(), [&](Index n) {
+    const Index round = rounds.first + n;
+    const Range slots = schedule_.slots(round);
+    for (Index rank = 0, row = slots.first - base; rank < slots.size(); ++rank, ++row) {
+      if (is_cleared(round, rank)) {
+        start.reset ? copy_row(lagged, row, start.reset, 0) : zero_row(lagged, row);
+      } else if (round == 0) {
+        copy_row(lagged, row, start.array, schedule_.sequences[rank]);
+      } else {
+        copy_row(lagged, row, a, schedule_.round_starts[round - 1] - base + rank);
+      }
+    }
+  });
+  const Range terms = {schedule_.slots(rounds).first - base, schedule_.slots(rounds).last - base};
+  buffers_[in.result.buffer].sum->add(team_, lagged.slice(terms), b.slice(terms));
+}
+
+// Moves each b that waits to the rows after those of the chunk before.
+void Group::hold_first_round() {
+  const Index count = schedule_.slots(schedule_.chunks[chunk_].first).size();
+  const Index end = schedule_.slots(schedule_.chunks[chunk_ - 1]).size();
+  for (const Instruction& in : program_.instructions) {
+    if (in.op != kSumLagged) continue;
+    const auto [buffer, column] = in.sources[1];
+    const Matrix b = buffers_[buffer].matrix.columns({column, column + in.width});
+    team_.for_each(count, [&](Index row) { copy_row(b, end + row, b, row); });
   }
 }
 
@@ -208,14 +218,13 @@ void Group::prefetch_ahead(Range slots) const {
 
 // Where a step starts a segment, this replaces the carry before it, or diverts that one's gradient.
 void Group::reset(Index round) {
-  const bool* clear = pass_.sequences.clear;
-  for (Index rank = 0; clear && rank < schedule_.slots(round).size(); ++rank) {
-    if (!clear[schedule_.position(round, rank)]) continue;
+  for (Index rank = 0; pass_.sequences.clear && rank < schedule_.slots(round).size(); ++rank) {
+    if (!is_cleared(round, rank)) continue;
     const Index row = carry_before(round) + rank;
     for (Index n = 0; n < std::ssize(buffers_); ++n) {
       const Buffer& buffer = program_.buffers[n];
       if (buffer.space != Space::kCarry) continue;
-      auto& [carry, earlier, d_reset] = buffers_[n];
+      auto& [carry, sum, d_reset] = buffers_[n];
       for (Index j = 0; j < std::ssize(d_reset); ++j) d_reset[j] += carry[row][j];
       if (buffer.reset && !program_.is_backward) {
         copy_row(carry, row, buffer.reset, 0);
@@ -251,11 +260,10 @@ void Group::finish() {
     if (space == Space::kOutput) {
       team_.for_each(padding.size(), [&](Index i) { zero_row(matrix, padding[i]); });
     } else if (space == Space::kSaved && !program_.is_backward) {
-      team_.for_each(padding.size(), [&](Index i) { zero_row(matrix, slots_done_ + i); });
-    } else if (space == Space::kSum && slots_done_ == 0) {
-      zero(matrix);
-    } else if (buffers_[n].earlier) {
-      add_matrix(team_, matrix, buffers_[n].earlier);
+      const Index slots = schedule_.positions.size();
+      team_.for_each(padding.size(), [&](Index i) { zero_row(matrix, slots + i); });
+    } else if (space == Space::kSum) {
+      buffers_[n].sum->finish(team_);
     }
   }
 }

@@ -29,9 +29,10 @@ void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_
       return bind(call.output(), any, "a sum");
     case Space::kSaved:
       return bind(is_backward ? call.input() : call.output(), positions, "saved");
+    case Space::kStart:
     case Space::kCarry:
       bind(call.input(), sequences.batch, "the carry");
-      buffer.reset = is_backward ? call.output() : call.input();
+      buffer.reset = is_backward && buffer.space == Space::kCarry ? call.output() : call.input();
       return require(!buffer.reset || has_shape(buffer.reset, 1, buffer.width), "the reset carry");
     case Space::kNewCarry:
       return bind(call.output(), sequences.batch, "the last carry");

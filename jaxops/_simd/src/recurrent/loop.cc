@@ -14,6 +14,7 @@ std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
   const bool has_rounds = pass.sequences.steps > 1, has_chunks = schedules[0].chunks.size() > 1;
   Team team(pool, has_rounds ? std::min(pool.size, std::ssize(schedules) * pass.team_size) : 1);
   std::vector<Floats> memory;
+  pass.factors.reserve(pass.program.instructions.size());
   for (const Instruction& in : pass.program.instructions) {
     Factor& factor = pass.factors.emplace_back(Matrix{});
     if (in.op != kProduct && in.op != kTransposedProduct) continue;
@@ -30,7 +31,8 @@ void add_up(Team& team, const Program& program, const std::deque<Group>& groups)
     for (Index g = 1; buffer.space == Space::kSum && g < std::ssize(groups); ++g) {
       add_matrix(team, buffer.array, groups[g].sum(n));
     }
-    for (Index j = 0; program.is_backward && j < buffer.reset.cols; ++j) {
+    const bool has_d_reset = program.is_backward && buffer.space == Space::kCarry;
+    for (Index j = 0; has_d_reset && j < buffer.reset.cols; ++j) {
       double total = 0;
       for (const Group& group : groups) total += group.d_reset(n)[j];
       buffer.reset[0][j] = total;

@@ -184,6 +184,7 @@ Linked::Function* function_of(Op op) {
     case kProduct:
     case kTransposedProduct:
     case kSumOuter:
+    case kSumLagged:
       return nullptr;
     case kLoad:
       return load_rows;

@@ -10,7 +10,9 @@ namespace {
 // Follows a program, and records which columns of each buffer hold a value.
 class Checker {
  public:
-  explicit Checker(const Program& program) : program_(program), written_(program.buffers.size()) {}
+  explicit Checker(const Program& program) : program_(program) {
+    written_.reserve(program.instructions.size());
+  }
 
   void visit(const Instruction& in) {
     require(in.phase >= phase_, "the order of the phases");
@@ -22,29 +24,37 @@ class Checker {
   }
 
   void finish() const {
-    for (Index n = 0; n < std::ssize(written_); ++n) {
+    for (Index n = 0; n < std::ssize(program_.buffers); ++n) {
       const Buffer& buffer = program_.buffers[n];
       require(!is_result(buffer.space) || is_written(n, {0, buffer.width}), "an unwritten result");
     }
   }
 
  private:
+  struct Written {
+    Index buffer;
+    Range columns;
+  };
+
   // These two return the number of sources.
   int visit_product(const Instruction& in) {
-    const auto& [a, b, addend, unused] = in.sources;
-    if (in.op == kSumOuter) {
+    const auto& [a, b, c, unused] = in.sources;
+    if (in.is_sum()) {
       const Matrix sum = whole(in.result, Space::kSum);
-      require(in.phase == Phase::kAfter && in.width == sum.cols, "a sum");
+      require(program_.is_backward && in.phase == Phase::kAfter && in.width == sum.cols, "a sum");
       read(in, a, sum.rows);
       read(in, b, sum.cols);
       mark(in.result, sum.cols);
-      return 2;
+      if (in.op == kSumOuter) return 2;
+      require(space(b) == Space::kChunk, "the space of an operand");
+      require(whole(c, Space::kStart).cols == sum.rows, "a sum");
+      return 3;
     }
     const Matrix matrix = whole(b, Space::kMatrix);
     const bool is_plain = in.op == kProduct;
     require(in.width == (is_plain ? matrix.cols : matrix.rows), "the width of a product");
     read(in, a, is_plain ? matrix.rows : matrix.cols);
-    if (addend) read(in, addend, in.width, /*may_be_result=*/true);
+    if (c) read(in, c, in.width, /*may_be_result=*/true);
     require(space(in.result) != Space::kBlock, "the space of an operand");
     write(in, in.width);
     return 3;
@@ -93,15 +103,14 @@ class Checker {
 
   void mark(Operand result, Index width) {
     const Range range = columns(result, width);
-    std::vector<Range>& written = written_[result.buffer];
-    const auto overlaps = [=](Range r) { return r.first < range.last && range.first < r.last; };
-    require(!is_result(space(result)) || std::none_of(written.begin(), written.end(), overlaps),
+    require(!is_result(space(result)) || !find_written(result.buffer, range),
             "a result that is written twice");
-    written.push_back(range);
+    written_.push_back({result.buffer, range});
   }
 
   Space space(Operand operand) const {
-    require(0 <= operand.buffer && operand.buffer < std::ssize(written_), "a buffer's number");
+    require(0 <= operand.buffer && operand.buffer < std::ssize(program_.buffers),
+            "a buffer's number");
     return program_.buffers[operand.buffer].space;
   }
 
@@ -136,26 +145,30 @@ class Checker {
            (s == Space::kSaved && !program_.is_backward);
   }
 
+  // The latest write to any of these columns.
+  const Written* find_written(Index buffer, Range range) const {
+    const auto found = std::find_if(written_.rbegin(), written_.rend(), [=](const Written& w) {
+      return w.buffer == buffer && w.columns.first < range.last && range.first < w.columns.last;
+    });
+    return found == written_.rend() ? nullptr : &*found;
+  }
+
   bool is_written(Index buffer, Range range) const {
-    const std::vector<Range>& written = written_[buffer];
     for (Index column = range.first; column < range.last;) {
-      const auto found = std::find_if(written.begin(), written.end(), [=](Range r) {
-        return r.first <= column && column < r.last;
-      });
-      if (found == written.end()) return false;
-      column = found->last;
+      const Written* found = find_written(buffer, {column, column + 1});
+      if (!found) return false;
+      column = found->columns.last;
     }
     return true;
   }
 
   void forget(Space s) {
-    for (Index n = 0; n < std::ssize(written_); ++n) {
-      if (program_.buffers[n].space == s) written_[n].clear();
-    }
+    std::erase_if(written_,
+                  [&](const Written& w) { return program_.buffers[w.buffer].space == s; });
   }
 
   const Program& program_;
-  std::vector<std::vector<Range>> written_;
+  std::vector<Written> written_;
   Phase phase_ = Phase::kBefore;
 };
 

@@ -16,9 +16,10 @@ namespace jaxops::recurrent {
 enum class Space : std::int32_t {
   kMatrix,    // An argument, which only a product reads.
   kVector,    // An argument with one row, which serves every step.
-  kInput,     // An argument by position, which only `load` reads.
-  kOutput,    // A result by position, which only `store` writes.
-  kSum,       // A result, which only `sum_outer` writes.
+  kInput,     // An argument by position, which only kLoad reads.
+  kOutput,    // A result by position, which only kStore writes.
+  kSum,       // A result, which only a sum writes.
+  kStart,     // The forward pass's first carry, which only kSumLagged reads.
   kSaved,     // By slot. A result of the forward pass, and an argument of the backward pass.
   kCarry,     // What the last round left. In the backward pass, it is a gradient.
   kNewCarry,  // What this round leaves. It follows its kCarry in the list of buffers.
@@ -36,6 +37,7 @@ enum Op : std::int32_t {
   kProduct,            // result = a @ matrix b, plus c if there is one.
   kTransposedProduct,  // The same with the transpose of b.
   kSumOuter,           // result = the sum over all steps of the outer product of a and b.
+  kSumLagged,          // The same with the last step's a, or with c where a segment starts.
   kLoad,
   kStore,
   kBroadcast,
@@ -53,7 +55,7 @@ struct Buffer {
   Space space;
   Index width;
   Matrix array = {};  // Absent for scratch. For kCarry the first value, for kNewCarry the last.
-  Matrix reset = {};  // For kCarry, if present: where a segment starts, or the gradient of that.
+  Matrix reset = {};  // For kCarry and kStart, if present: the reset carry, or its gradient.
 };
 
 struct Operand {
@@ -70,7 +72,8 @@ struct Instruction {
   std::array<Operand, kMaxSources> sources;
 
   // The team shares a product by columns. It shares any other stretch of instructions by rows.
-  bool is_product() const { return op <= kSumOuter; }
+  bool is_product() const { return op <= kSumLagged; }
+  bool is_sum() const { return op == kSumOuter || op == kSumLagged; }
 };
 
 struct Program {

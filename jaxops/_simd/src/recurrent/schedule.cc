@@ -39,9 +39,10 @@ Schedule make_schedule(const Sequences& in, const std::vector<Index>& lengths, R
   std::iota(s.sequences.begin(), s.sequences.end(), group.first);
   std::stable_sort(s.sequences.begin(), s.sequences.end(),
                    [&](Index a, Index b) { return lengths[a] > lengths[b]; });
+  s.lengths.reserve(s.size());
   for (Index sequence : s.sequences) s.lengths.push_back(lengths[sequence]);
 
-  const Index rounds = s.lengths.front();
+  const Index rounds = s.rounds();
   s.round_starts.resize(rounds + 1);
   for (Index round = 0, running = s.size(); round < rounds; ++round) {
     while (s.lengths[running - 1] <= round) --running;

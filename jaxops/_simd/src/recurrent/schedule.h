@@ -42,9 +42,8 @@ struct Schedule {
   Index first_row = 0;              // Where its slots start among those of all groups.
 
   Index size() const { return sequences.size(); }
-  Range slots(Range rounds) const {
-    return {round_starts[rounds.first], round_starts[rounds.last]};
-  }
+  Index rounds() const { return lengths.front(); }
+  Range slots(Range some) const { return {round_starts[some.first], round_starts[some.last]}; }
   Range slots(Index round) const { return slots({round, round + 1}); }
   Index position(Index round, Index rank) const { return positions[round_starts[round] + rank]; }
 };
