@@ -8,10 +8,12 @@
 namespace jaxops::recurrent {
 namespace {
 
-// Fills `pass.factors`, and packs those that a group will read more than once.
+// Fills `pass.factors`, and packs those that a group will read often enough.
 std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
                                     const std::vector<Schedule>& schedules) {
-  const bool has_rounds = pass.sequences.steps > 1, has_chunks = schedules[0].chunks.size() > 1;
+  // A transpose is the more costly to read unpacked.
+  const bool has_rounds = pass.sequences.steps > (pass.program.is_backward ? 1 : 4);
+  const bool has_chunks = schedules[0].chunks.size() > 1;
   Team team(pool, has_rounds ? std::min(pool.size, std::ssize(schedules) * pass.team_size) : 1);
   std::vector<Floats> memory;
   pass.factors.reserve(pass.program.instructions.size());
