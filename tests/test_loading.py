@@ -120,7 +120,7 @@ def test_only_the_first_call_that_wants_a_kernel_warns(look_in, no_traces):
         assert not warned(call, implementation="xla")
     with jax.enable_x64():
         assert not warned(jaxops.top_k, TABLE.astype(np.float64), 2)
-    assert not warned(jaxops.lstm, WEIGHTS, X, activation_fn=jnp.sin)
+    assert not warned(jaxops.lstm, WEIGHTS, X, activation_fn=jnp.sort)
     assert not warned(jaxops.lstm, WEIGHTS, X[:, :1])
     assert not warned(jaxops.embedding_lookup, TABLE.astype(jnp.bfloat16), IDS)
 
@@ -220,7 +220,7 @@ def test_the_hash_changes_with_the_cpp_and_nothing_else(tmp_path):
     seen = [digest()]
     assert seen == [sources.digest()]
 
-    for name in "lstm/forward.cc", "vector.h":
+    for name in "recurrent/loop.cc", "vector.h":
         (folder / name).write_bytes((folder / name).read_bytes() + b";")
         seen.append(digest())
     assert len(set(seen)) == 3

@@ -58,7 +58,7 @@ def test_a_sharded_batch(kind, simd):
         check_calls(GATHERING, BY_BATCH)
         results, text = check_calls(set(CALLS) - GATHERING, BY_BATCH)
     assert set(exchanged(text)) == {"all-reduce"}
-    for kernel in "lstm_forward", "lstm_backward", "sparse_", "top_k":
+    for kernel in "recurrent_forward", "recurrent_backward", "sparse_", "top_k":
         assert f'custom_call_target="jaxops_{kernel}' in text
     if kind == AxisType.Explicit:  # On an automatic mesh, XLA need not shard a constant.
         assert {y.sharding.spec[0] for y in jax.tree.leaves(results)} == {"a"}

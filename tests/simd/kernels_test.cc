@@ -7,6 +7,7 @@
 
 #include "fake_pool.h"
 #include "handler.h"
+#include "recurrent/program.h"
 
 using namespace jaxops;
 
@@ -96,35 +97,73 @@ std::vector<Buffer> check(Case c) {
   return expected;
 }
 
+using Table = std::vector<std::vector<std::int32_t>>;
+
+// Absent operands fill up the shorter rows.
+Buffer encode(const Table& table, Index cols) {
+  return filled<std::int32_t>(table.size(), cols, [&](Index i) {
+    const auto& row = table[i / cols];
+    return i % cols < std::ssize(row) ? row[i % cols] : -1;
+  });
+}
+
+// Two passes that between them use each kind of scratch, product and sum.
+//
 // Sequence 0 is far longer than the others. So with several groups, the threads of the other groups
 // finish early and join its group.
-void check_lstm(const char* name, Index max_groups, Index max_team) {
-  constexpr Index kSteps = 24, kBatch = 6, kFeatures = 5, kHidden = 11, kRows = kSteps * kBatch;
+void check_recurrent(const char* name, Index max_groups, Index max_team) {
+  using namespace recurrent;
+  constexpr int kSteps = 24, kBatch = 6, kWidth = 19, kRows = kSteps * kBatch;
   const Attributes attributes = {
-      {"gate_fn", 0},    {"activation_fn", 2}, {"cell_clip", 0},           {"h_type", 0},
-      {"reverse", 0},    {"time_major", 1},    {"max_groups", max_groups}, {"max_team", max_team},
-      {"chunk_steps", 8}};
-  const Buffer kernel = floats(kFeatures, 4 * kHidden), recurrent = floats(kHidden, 4 * kHidden);
-  const Buffer bias = floats(1, 4 * kHidden), peephole = floats(3, kHidden);
-  const Buffer carry = floats(kBatch, kHidden), x = floats(kRows, kFeatures);
-  const Buffer ys = floats(kRows, kHidden);
+      {"steps", kSteps},          {"batch", kBatch},      {"reverse", 0},     {"time_major", 1},
+      {"max_groups", max_groups}, {"max_team", max_team}, {"chunk_steps", 8}, {"block_rows", 2}};
+  const Buffer matrix = floats(kWidth, kWidth), vector = floats(1, kWidth);
+  const Buffer carry = floats(kBatch, kWidth), x = floats(kRows, kWidth);
   const Buffer live =
       filled<bool>(kSteps, kBatch, [](Index i) { return i % kBatch == 0 || i < 4 * kBatch; });
   const Buffer clear = filled<bool>(kSteps, kBatch, [](Index i) { return i % 17 == 0; });
 
-  std::vector<Buffer> inputs = {kernel, recurrent, bias, peephole, carry, carry, x, live, clear};
-  const Buffer saved = check({name,
-                              handle_lstm_forward,
-                              attributes,
-                              inputs,
-                              {carry, carry, ys, ys, floats(kRows, 5 * kHidden)}})
-                           .back();
-  inputs.insert(inputs.end(), {saved, carry, carry, ys, ys});
+  enum { kW, kX, kY, kSaved, kOld, kNew, kChunk, kRound, kBlock, kStart, kSum, kLagged };
+  Table buffers;
+  for (Space space : {Space::kMatrix, Space::kInput, Space::kOutput, Space::kSaved, Space::kCarry,
+                      Space::kNewCarry, Space::kChunk, Space::kRound, Space::kBlock, Space::kStart,
+                      Space::kSum, Space::kSum}) {
+    buffers.push_back({int(space), kWidth});
+  }
+  Table program;
+  const auto add = [&](Phase phase, int op, std::initializer_list<int> operands) {
+    auto& row = program.emplace_back(std::vector{int(phase), op, kWidth});
+    for (int buffer : operands) row.insert(row.end(), {buffer, 0});
+  };
+  const int copy = kFirstElementwise;
+
+  add(Phase::kBefore, kLoad, {kChunk, kX});
+  add(Phase::kRound, kProduct, {kRound, kOld, kW, kChunk});
+  add(Phase::kRound, copy, {kBlock, kRound});
+  add(Phase::kRound, copy, {kNew, kBlock});
+  add(Phase::kRound, copy, {kSaved, kOld});
+  add(Phase::kRound, kStore, {kY, kNew});
+  const Table forward_buffers(buffers.begin(), buffers.begin() + kStart);
+  const std::vector<Buffer> results = check(
+      {name,
+       handle_recurrent_forward,
+       attributes,
+       {encode(forward_buffers, 2), encode(program, 13), live, clear, matrix, x, carry, vector},
+       {ints(1, [](Index) { return 0; }), x, x, carry}});
+
+  program.clear();
+  add(Phase::kRound, kLoad, {kBlock, kX});
+  add(Phase::kRound, copy, {kChunk, kBlock});
+  add(Phase::kRound, kTransposedProduct, {kNew, kOld, kW, kChunk});
+  add(Phase::kAfter, kSumOuter, {kSum, kSaved, kChunk});
+  add(Phase::kAfter, kSumLagged, {kLagged, kSaved, kChunk, kStart});
+  add(Phase::kAfter, kStore, {kY, kChunk});
   check({"  and its backward pass",
-         handle_lstm_backward,
+         handle_recurrent_backward,
          attributes,
-         inputs,
-         {kernel, recurrent, bias, peephole, carry, carry, x}});
+         {encode(buffers, 2), encode(program, 13), live, clear, results[0], matrix, x, results[2],
+          carry, carry, vector},
+         {x, vector, carry, matrix, matrix}});
 }
 
 void check_reductions() {
@@ -204,10 +243,10 @@ void check_sparse() {
 }  // namespace
 
 int main() {
-  check_lstm("LSTM, one group with a team", 1, kThreads);
-  check_lstm("LSTM, a thread for each group", kThreads, 1);
-  check_lstm("LSTM, groups that threads join late", kThreads, 3);
-  check_lstm("LSTM, groups with teams that threads join late", 2, kThreads);
+  check_recurrent("time loop, one group with a team", 1, kThreads);
+  check_recurrent("time loop, a thread for each group", kThreads, 1);
+  check_recurrent("time loop, groups that threads join late", kThreads, 3);
+  check_recurrent("time loop, groups with teams that threads join late", 2, kThreads);
   check_reductions();
   check_sparse();
   std::puts("The kernels passed.");

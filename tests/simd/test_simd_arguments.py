@@ -1,6 +1,6 @@
 """Each handler refuses arrays and attributes that do not fit together.
 
-test_simd_top_k.py has the cases of top-k.
+test_simd_top_k.py has the cases of top-k, and test_simd_programs.py those of the time loop.
 """
 
 import jax
@@ -42,25 +42,6 @@ def rows(operation, arrays, results):
     return "rows", {"ids": ints(0, 1, 3), **arrays}, results, options
 
 
-def lstm(name, arrays, results):
-    options = {
-        **dict.fromkeys(("gate_fn", "activation_fn", "h_type"), np.int32(0)),
-        **dict.fromkeys(("max_groups", "max_team", "chunk_steps"), np.int64(1)),
-        **{"cell_clip": np.float32(0), "reverse": False, "time_major": True},
-    }
-    flags = dict.fromkeys(("live", "clear"), np.ones((3, 2), bool))
-    return name, {**LSTM_INPUTS, **flags, **arrays}, results, options
-
-
-def renamed(prefix, arrays):
-    return {prefix + name: array for name, array in arrays.items()}
-
-
-CARRY = {"c": floats(2, 4), "h": floats(2, 4)}
-WEIGHTS = {"kernel": floats(5, 16), "recurrent": floats(4, 16), "bias": floats(16)}
-LSTM_INPUTS = {**WEIGHTS, "peephole": floats(3, 4), **CARRY, "x": floats(3, 2, 5)}
-LSTM_OUTPUTS = {**renamed("last_", CARRY), "ys": floats(3, 2, 4), "cs": floats(3, 2, 4)}
-SAVED = {"saved": floats(3, 2, 20)}
 TABLE, ROWS = {"table": floats(4, 5)}, {"rows": floats(3, 5)}
 
 # A valid call of each: its kernel, arguments, results and attributes.
@@ -89,8 +70,6 @@ CALLS = {
             "largest": True,
         },
     ),
-    "forward": lstm("lstm_forward", {}, LSTM_OUTPUTS | SAVED),
-    "backward": lstm("lstm_backward", SAVED | LSTM_OUTPUTS, renamed("d_", LSTM_INPUTS)),
 }
 
 # The call, what replaces one of its parts, and what the error names.
@@ -126,26 +105,6 @@ FAULTS = [
     ("extremum", {"mantissa_bits": np.int32(7)}, "mantissa_bits"),
     ("extremum", {"result": floats(3, 4)}, "the result"),
     ("extremum", {"result": halves(2, 4)}, "the result"),
-    ("forward", {"kernel": floats(4, 16)}, "kernel"),
-    ("forward", {"recurrent": floats(4, 12)}, "recurrent_kernel"),
-    ("forward", {"bias": None}, "bias"),
-    ("forward", {"peephole": floats(2, 4)}, "peephole"),
-    ("forward", {"c": None}, "the carry"),
-    ("forward", {"last_h": floats(1, 4)}, "the carry"),
-    ("forward", {"x": floats(3, 5), "live": None, "clear": None}, "x"),
-    ("forward", {"live": np.ones(3, bool)}, "live"),
-    ("forward", {"ys": None}, "ys"),
-    ("forward", {"cs": floats(2, 2, 4)}, "cs"),
-    ("forward", {"saved": floats(3, 2, 16)}, "saved"),
-    ("forward", {"gate_fn": np.int32(4)}, "an activation"),
-    ("forward", {"h_type": np.int32(32)}, "h_type"),
-    ("forward", {"max_team": np.int64(0)}, "the number of threads"),
-    ("backward", {"saved": None}, "saved"),
-    ("backward", {"ys": floats(2, 2, 4)}, "ys"),
-    ("backward", {"last_c": floats(1, 4)}, "the carry"),
-    ("backward", {"d_peephole": None}, "peephole"),
-    ("backward", {"d_h": floats(2, 3)}, "the carry"),
-    ("backward", {"d_x": floats(3, 2, 4)}, "x"),
 ]
 
 

@@ -31,7 +31,7 @@ def quick_compiles():
 
 
 def simd_passes(text):
-    """The passes of the SIMD time loop that are called in the text of a lowered or compiled program."""
+    """The passes of the SIMD time loop that are called in a lowered or compiled program."""
     return set(re.findall(r'(?:@|custom_call_target=")jaxops_recurrent_(forward|backward)', text))
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxops._cell.graph import Step
+from jaxops._cell.graph import Step, width
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
@@ -14,6 +14,9 @@ from jaxops._ops.recurrent.gpu import offers as gpu
 
 # A single step on a CPU must repay packing the weights.
 _FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
+# XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
+# That tells only over this many steps, counting all sequences.
+_FEWEST_TINY_STEPS = 512
 
 
 class Sizes(NamedTuple):
@@ -54,7 +57,14 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
 
 
 def _against_cpu(step: Step, sizes: Sizes) -> str | None:
-    work = sizes.batch * sum(rows * columns for rows, columns in step.matrix_shapes)
+    weights = sum(rows * columns for rows, columns in step.matrix_shapes)
+    work, widest = sizes.batch * weights, max(map(width, step.carry))
     if sizes.steps == 1 and (sizes.batch < _FEWEST_CPU_ROWS or work < _FEWEST_CPU_MULTIPLY_ADDS):
         return "one small step is faster on XLA"
+    if weights:
+        is_tiny = weights < 512 and (sizes.batch == 1 or widest <= 2)
+    else:
+        is_tiny = widest < 32 or sizes.batch * widest <= 128
+    if is_tiny and sizes.steps * sizes.batch >= _FEWEST_TINY_STEPS:
+        return "a long loop of so small a cell is faster on XLA"
     return None
