@@ -132,7 +132,7 @@ def test_every_cell_with_groups_and_teams(name):
 @hypothesis.settings(max_examples=15, suppress_health_check=list(hypothesis.HealthCheck))
 @hypothesis.given(case=cell_cases())
 def test_a_random_cell_at_every_width(case):
-    hypothesis.assume(case.explain().implementation == "simd")  # A slice may be empty.
+    hypothesis.assume("empty" not in case.explain().reason)  # As a slice may be.
     problem = make_problem(step_of(case), 6, 7)
     expected = run_xla(problem)
     for n, vector_width in enumerate(library.widths()):
