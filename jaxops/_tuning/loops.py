@@ -1,7 +1,8 @@
 """What the trials of all cells share: the time loop, with the gradients of all its inputs.
 
 Besides its sizes, a case may have `"sequence_options"`, for padding, resets, a reset carry and
-`reverse`, and `"inference"`, to run the loop that saves nothing too.
+`reverse`; `"inference"`, to run the loop that saves nothing too; and `"exact_logistic"`, as a
+caller's own cell has it.
 """
 
 import functools
@@ -64,13 +65,14 @@ class Cell(NamedTuple):
         if options:
             flags = Flags(mask=uniform(*shape) < 0.6, resets=uniform(*shape) < -0.7)
             reset_carry = jax.tree.map(lambda leaf: leaf[0], carry)
+        rough = not case.get("exact_logistic")
         floats = weights, carry, reset_carry, uniform(*shape, case["hidden"])
 
         def loop(implementation: Implementation, flags: Flags, *floats: Any) -> Any:
             static = LoopOptions(self.name, find_target(floats), implementation, reverse=options)
             config = tuple((case.get("config") or {}).items())
             return run(
-                cell, *floats, flags, static._replace(rough_logistic=True, gpu_config=config)
+                cell, *floats, flags, static._replace(rough_logistic=rough, gpu_config=config)
             )
 
         def function(
@@ -100,7 +102,7 @@ def cluster_checks(case: Case, *options: str) -> list[dict[str, Any]]:
     """Each cluster size that the entry applies to, with all options and none."""
     below = max((hidden for hidden in _HIDDEN if hidden < case["hidden"]), default=0)
     sizes = range(below + _SIZE_STEP - 3, case["hidden"], _SIZE_STEP)
-    every = dict.fromkeys(("sequence_options", *options), True)
+    every = dict.fromkeys(("sequence_options", "exact_logistic", *options), True)
     return [
         {**odd_case(case), "hidden": hidden, "config": case["config"], **chosen}
         for hidden, chosen in itertools.product(sizes, (every, {}))
@@ -117,7 +119,7 @@ def _offer(cell: Cell, options: tuple[tuple[str, Any], ...]) -> Offer:
         function, weights, carry = cell.build(case, uniform)
         x = uniform(case["steps"], case["batch"], case["hidden"])
         traced = tracing.trace_cell(function, weights, carry, x, 1, others=())
-        fused = take_apart(traced.cell, len(traced.carry), rough_logistic=True).fused
+        fused = take_apart(traced.cell, len(traced.carry)).fused
         assert isinstance(fused, Fused), fused
         found.append(offers.offer(fused.step, case["steps"], case["batch"]))
 

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import jaxops
+import jaxops.linen
 import jaxops.nnx
 from jaxops._dispatch import lookup, table
 from jaxops._tuning import trial, tune
@@ -57,8 +59,9 @@ def test_dispatch_follows_the_table(tuned_card, hidden, options, implementation,
     assert reason in choice.reason
 
 
-def test_the_flax_module_follows_the_table(tuned_card):
-    rnn = nnx.eval_shape(lambda: jaxops.nnx.RNN(nnx.LSTMCell(3, 100, rngs=nnx.Rngs(0))))
+@pytest.mark.parametrize("cell", [nnx.LSTMCell, nnx.OptimizedLSTMCell])
+def test_the_flax_module_follows_the_table(tuned_card, cell):
+    rnn = nnx.eval_shape(lambda: jaxops.nnx.RNN(cell(3, 100, rngs=nnx.Rngs(0))))
     _, x = lstm_shapes()
     with tuned_card():
         (choice,) = jaxops.explain(lambda rnn, x: rnn(x), rnn, x)
@@ -97,6 +100,17 @@ def test_tuning_turns_on_the_lstms_options_that_it_checks(tuned_card):
     with tuned_card(kind):
         chosen = [choice.implementation for choice in jaxops.explain(calls)]
     assert chosen == ["pallas"] * 4 + ["xla"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("cell", "name"), [(nn.LSTMCell, "lstm"), (nn.OptimizedLSTMCell, "lstm"), (nn.GRUCell, "gru")]
+)
+def test_linens_cells_are_those_that_tune_times(cell, name, dtype):
+    rnn, x = jaxops.linen.RNN(cell(5, dtype=dtype)), jnp.ones((2, 8, 3), dtype)
+    params = jax.eval_shape(rnn.init, jax.random.key(0), x)
+    timed = trial.module(name).fingerprint({"dtype": dtype})
+    assert tables.looked_up(rnn.apply, params, x)["cell"] == timed
 
 
 def test_a_short_sequence_stays_on_xla(tuned_card):

@@ -137,6 +137,20 @@ def test_a_fingerprint_tells_cells_apart_but_not_sizes_or_sequence_options():
     assert found == [fingerprint(name, hidden=96, batch=1, mask=True) for name in names]
 
 
+def test_another_derivative_rule_makes_another_cell():
+    def with_rule(activate):
+        def cell(w, h, x):
+            return (activate(x @ w["W"] + h @ w["U"] + w["b"]),) * 2
+
+        w, h, _, x = gpu_case("Elman", steps=8).floats
+        case = case_of(cell, w, h, x)
+        return tables.looked_up(functools.partial(case.run, None), *case.floats)["cell"]
+
+    straight_through = jax.custom_jvp(jnp.tanh)
+    straight_through.defjvp(lambda s, ds: (jnp.tanh(*s), *ds))
+    assert with_rule(straight_through) != with_rule(jnp.tanh) == fingerprint("Elman")
+
+
 def test_the_lstms_fingerprint_is_the_same_even_where_sizes_coincide():
     def at(features, hidden):
         weights = jaxops.lstm_init(jax.random.key(0), features, hidden)

@@ -6,7 +6,6 @@ into one slope.
 """
 
 import functools
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -63,25 +62,6 @@ def split(step: Step) -> Blocked:
         nodes=tuple(rewriter.b.nodes),  # Last, since the values add them.
     )
     return Blocked(blocked, hidden, recurrent[0], rewriter.scalars)
-
-
-def fingerprint(blocked: Blocked) -> str:
-    """A hash of the step's structure, which no size and no literal's value changes."""
-    step, hashes = blocked.step, []
-
-    def name(value: Value) -> list[tuple[str, int]]:
-        return [(hashes[part.node], part.start // blocked.hidden) for part in value]
-
-    def digest(*parts: object) -> str:
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
-
-    for op, _, args, param in step.nodes:
-        reads_inputs = op == "product" and param != blocked.matrix
-        hashes.append(digest(op, None if op == "literal" else param, reads_inputs or name(args)))
-    groups = step.carry, step.outputs, step.d_carry, step.d_products, step.d_vectors
-    d_inputs = [sorted({hashes[part.node] for part in value}) for value in step.d_inputs]
-    dtypes = list(map(str, (*step.matrix_dtypes, *step.output_dtypes)))
-    return digest([list(map(name, g)) for g in groups], d_inputs, dtypes, step.rough_logistic)
 
 
 class _Rewriter:

@@ -15,6 +15,7 @@ from jaxops._ops.dense.activations import IN_KERNELS
 from jaxops._ops.recurrent import around
 from jaxops._ops.recurrent.gpu import blocks, schedule
 from jaxops._ops.recurrent.gpu.blocks import Blocked
+from jaxops._ops.recurrent.gpu.fingerprint import fingerprint
 from jaxops._ops.recurrent.gpu.functions import FUNCTIONS
 
 Config = tuple[tuple[str, int], ...]  # The fields of the kernel's `LoopConfig`.
@@ -52,7 +53,7 @@ def _examine(step: Step) -> tuple[dict[str, Any], dict[str, Any]] | str:
         _check(blocked)
     except UnsupportedError as error:
         return f"the GPU kernel takes no cell with {error}"
-    dtype, cell = step.matrix_dtypes[blocked.matrix], blocks.fingerprint(blocked)
+    dtype, cell = step.matrix_dtypes[blocked.matrix], fingerprint(blocked)
     products = tuple(zip(step.matrix_dtypes, step.precisions, strict=True))
     options = {"demands": _demands(blocked), "products": products}
     return {"dtype": dtype, "hidden": blocked.hidden, "cell": cell}, options
