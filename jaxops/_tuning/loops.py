@@ -71,9 +71,8 @@ class Cell(NamedTuple):
         def loop(implementation: Implementation, flags: Flags, *floats: Any) -> Any:
             static = LoopOptions(self.name, find_target(floats), implementation, reverse=options)
             config = tuple((case.get("config") or {}).items())
-            return run(
-                cell, *floats, flags, static._replace(rough_logistic=rough, gpu_config=config)
-            )
+            static = static._replace(rough_logistic=rough, gpu_config=config)
+            return run(cell, *floats, flags=flags, options=static)
 
         def function(
             implementation: Implementation, floats: Any, flags: Any, d_results: Any

@@ -98,8 +98,10 @@ def _kernel(
         sums = tiles.load([received.at[n, exchange.warpgroup].T for n in range(blocks)])
         product = matmul.pairwise_sum(sums)
         d_old, closed, terms = step.close(tiles.full, vectors, state.pending, product)
-        last = flags.StepFlags(done > 0) if state.code is None else flags.decode(state.code)
-        d_reset = [jnp.where(last.cleared, d, 0.0) for d in d_old] if state.d_reset_carry else []
+        last = flags.decode(state.code)
+        if state.code is None:
+            last = flags.StepFlags(live=jnp.asarray(done > 0))
+        d_reset = [last.unless_cleared(zero, d) for d in d_old if state.d_reset_carry]
         state = state._replace(
             d_carry=list(map(last.if_live, map(last.unless_cleared, d_old), state.d_carry)),
             d_reset_carry=_add(state.d_reset_carry, d_reset),

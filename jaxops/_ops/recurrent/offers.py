@@ -49,11 +49,11 @@ def for_step(
 
 def passes_of(plan: Plan) -> Callable[..., Any] | None:
     """The chosen kernel, with the signature of `xla.recurrent`. None for XLA."""
-    if not plan.is_pallas:
-        return plan.kernel
+    if (kernel := plan.kernel) is None or not plan.is_pallas:
+        return kernel
     from jaxops._ops.recurrent.gpu import loop
 
-    return functools.partial(loop.recurrent, plan.kernel)
+    return functools.partial(loop.recurrent, kernel)
 
 
 def _against_cpu(step: Step, sizes: Sizes) -> str | None:

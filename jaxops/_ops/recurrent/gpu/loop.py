@@ -89,7 +89,7 @@ def _backward(
     )
     gradients = given._replace(
         matrices=d_matrices,
-        vectors=[totals.get(value) for value in graph.d_vectors],
+        vectors=[value and totals[value] for value in graph.d_vectors],
         carry=d_carry,
         reset_carry=given.reset_carry and d_reset_carry,
         inputs=d_inputs,
@@ -100,9 +100,11 @@ def _backward(
 
 def _loop_operands(blocked: Blocked, operands: Operands, vectors: Leaves) -> LoopOperands:
     """All but the inputs."""
-    per_unit = pad((vectors, operands.carry, operands.reset_carry), blocked.hidden)
+    vectors, carry, reset_carry = pad(
+        (vectors, operands.carry, operands.reset_carry), blocked.hidden
+    )
     matrix = operands.matrices[blocked.matrix]
-    return LoopOperands(matrix, *per_unit, [], [], operands.live, operands.clear)
+    return LoopOperands(matrix, vectors, carry, reset_carry, [], [], operands.live, operands.clear)
 
 
 def _prepare(blocked: Blocked, operands: Operands) -> Operands:

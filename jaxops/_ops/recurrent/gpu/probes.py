@@ -46,6 +46,5 @@ def _probe(cell: Callable[..., Any], weights: Any, row: Any, *, options: bool) -
     flags = loop.Flags(mask=mask, resets=mask)
     carry = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, [11]), row)
     x = jnp.zeros((19, 11, 3), weights[0].dtype)
-    return with_gradients(
-        lambda *args: loop.run(cell, *args, flags, static), weights, carry, row, x
-    )
+    function = functools.partial(loop.run, cell, flags=flags, options=static)
+    return with_gradients(function, weights, carry, row, x)
