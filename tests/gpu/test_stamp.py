@@ -13,6 +13,9 @@ import pytest
 import pallas_kernels
 from jaxops._dispatch import stamp
 from jaxops._ops.dense.activations import IN_KERNELS
+from jaxops._ops.recurrent.gpu import functions
+from jaxops._ops.recurrent.gpu import probes as loop_probes
+from jaxops._ops.recurrent.gpu.offers import GPU_RULE
 from jaxops._tuning import trial
 from pallas_kernels.reduce import probes
 
@@ -66,3 +69,16 @@ def test_a_change_in_an_activation_that_the_kernel_traces_makes_its_list_stale()
     checked = trial.current_stamp("batch_fc")
     assert stamp.change_since(checked, "batch_fc", IN_KERNELS) is None
     assert stamp.change_since(checked, "batch_fc", changed) == "the kernel has changed"
+
+
+@pytest.mark.oldest_jax
+def test_a_change_in_how_jaxops_builds_a_step_reaches_the_time_loops_stamp(monkeypatch):
+    def program():
+        jax.clear_caches()
+        return stamp.fingerprint(lambda: loop_probes._gru("float16", 33))
+
+    assert stamp._source(IN_KERNELS, GPU_RULE.builders) != stamp._source(IN_KERNELS, ())
+    before = program()
+    monkeypatch.setitem(functions.FUNCTIONS, "tanh", jnp.sin)
+    assert program() != before
+    jax.clear_caches()
