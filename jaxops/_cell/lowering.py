@@ -1,18 +1,24 @@
 """From the equations that stay in the loop to a `Step`: forward, and then in reverse."""
 
 import dataclasses
+import functools
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._cell import primitives, trace
+from jaxops._cell import evaluate, primitives, trace
 from jaxops._cell.builder import MAX_STRETCHES, Builder, Refs, UnsupportedError
 from jaxops._cell.graph import Step
 from jaxops._cell.primitives import as_matrices
 from jaxops._cell.trace import Equation, Trace
+
+# Safe here only because a cell's operations are equal only if their custom rules are.
+_pullback = functools.lru_cache(maxsize=1024)(trace.pullback)
+_CURVED = {*evaluate.AS_IN_LAX, "integer_pow", "square"} - {"add", "sub", "neg", "max", "min"}
 
 
 class Block(NamedTuple):
@@ -94,6 +100,7 @@ def lower(
     for op, variables in ("d_carry", new_carry), ("d_output", outputs):
         for k, v in enumerate(variables):
             state.add_cotangent(v, b.leaf(op, k, types[v].shape))
+    state.only_for_outputs = set(equations).difference(cell.needed(new_carry, ()))
     visit(state.backward, equations[::-1])
 
     def gradients(variables: Sequence[int]) -> tuple:
@@ -130,6 +137,7 @@ class _Lowering:
         self.cotangents: dict[int, Refs] = {}
         self.products: dict[Hashable, _Product] = {}
         self.uses: dict[Equation, list[_Use]] = {}
+        self.only_for_outputs: set[Equation] = set()
 
     def forward(self, equation: Equation) -> None:
         if equation in self.matrix_sides:
@@ -155,10 +163,12 @@ class _Lowering:
             active = tuple(n for n in active if inputs[n] not in self.uniform)
             operands = [self.refs[v] for v in inputs]
             try:
-                rule = trace.pullback(operation, active)
+                rule = _pullback(operation, active)
                 gradients = primitives.lower_trace(self.b, *rule, *operands, *cotangents)
             except UnsupportedError as error:
                 raise UnsupportedError(f"derivative of {operation.name}: {error}") from None
+        if equation in self.only_for_outputs and operation.name in _CURVED:
+            gradients = [self._unless_unused(*cotangents, gradient) for gradient in gradients]
         for n, gradient in zip(active, gradients, strict=True):
             self.add_cotangent(inputs[n], gradient)
         return None
@@ -176,6 +186,14 @@ class _Lowering:
         is_rounded = dtype.itemsize != 2 or self.b.is_from(f"to_{dtype}", refs).all()
         return refs if is_rounded else self.b.map(f"to_{dtype}", refs)
 
+    def _unless_unused(self, cotangent: Refs, gradient: Refs) -> Refs:
+        """A scan never differentiates an unused output. Here its zeros may meet infinite slopes."""
+        is_used = cotangent
+        if cotangent.shape != gradient.shape:  # The operand was broadcast.
+            axes = [n for n in range(cotangent.ndim) if not gradient.ndim or gradient.shape[n] == 1]
+            is_used = self.b.reduce("add", self.b.map("abs", cotangent), axes)
+        return self.b.map("select", is_used.reshape(gradient.shape), self.b.literal(0), gradient)
+
     def _multiply(self, equation: Equation) -> Refs:
         """Join the products that share an operand, and split one of `concatenate([x, h])`."""
         b, params = self.b, equation.operation.source.params
@@ -183,9 +201,8 @@ class _Lowering:
         constant, result = equation.inputs[side], self.types[equation.outputs[0]]
         dtype = jnp.promote_types(*(self.types[v].dtype for v in equation.inputs))
         precision = params["precision"]
-        if precision is not None and not (
-            isinstance(precision, tuple) and len(set(precision)) == 1
-        ):
+        is_plain = precision is None or (isinstance(precision, tuple) and len(set(precision)) == 1)
+        if not is_plain:
             raise UnsupportedError(f"dot_general with the precision {precision}")
         rows = as_matrices(self.refs[operand], *axes[1 - side]).mT
         if len(rows) * rows.shape[1] > MAX_STRETCHES:
@@ -215,14 +232,10 @@ class _Lowering:
         b = self.b
         side, operand, axes = self._sides(equation)
         shape = self.types[operand].shape
-        places = as_matrices(
-            np.arange(np.prod(shape, dtype=int)).reshape(shape), *axes[1 - side]
-        ).mT
-        d_result = self.cotangent(equation.outputs[0])
+        places = as_matrices(np.arange(math.prod(shape)).reshape(shape), *axes[1 - side]).mT
         batches, rows = places.shape[:2]
-        d_rows = (
-            d_result.reshape(batches, rows, -1) if side else d_result.reshape(batches, -1, rows).mT
-        )
+        d_y = self.cotangent(equation.outputs[0])
+        d_rows = d_y.reshape(batches, rows, -1) if side else d_y.reshape(batches, -1, rows).mT
         gradient = b.literal(0, [places.size]).copy()
         for product, n, row in self.uses[equation]:
             _, _, batch, start, stop = product.blocks[n]

@@ -14,14 +14,21 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array, lax
 
-from jaxops._cell import lowering, primitives
+from jaxops._cell import lowering, primitives, trace
 from jaxops._cell.builder import UnsupportedError
 from jaxops._cell.graph import Step
 from jaxops._cell.lowering import Block, Matrix
-from jaxops._cell.trace import Equation, Trace
+from jaxops._cell.trace import Equation, Operation, Trace
 
 _CONSTANT, _INPUT, _CARRY = range(3)
 _KEEP_UNIFORM = *primitives.IDENTITIES, "broadcast_in_dim", "convert_element_type", "reshape"
+_LINEAR = *primitives.MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"
+_LINEAR_IN = {  # These operands, while the others stay fixed.
+    "mul": [(0,), (1,)],
+    "dot_general": [(0,), (1,)],
+    "div": [(0,)],
+    "select_n": [(1,), (2,), (1, 2)],
+}
 
 
 class Fused(NamedTuple):
@@ -30,9 +37,8 @@ class Fused(NamedTuple):
     step: Step
     matrices: tuple[Matrix, ...]
     vectors: tuple[int, ...]
-    own_vectors: tuple[
-        int, ...
-    ]  # Those that no matrix is made of, so each sequence may have its own.
+    # Those that no matrix is made of, so each sequence may have its own.
+    own_vectors: tuple[int, ...]
     inputs: tuple[int, ...]
 
 
@@ -53,24 +59,26 @@ class Parts(NamedTuple):
     @property
     def computes_inputs(self) -> bool:
         """Whether the inputs are more than x rearranged."""
-        names = {e.operation.name for e in self.cell.needed(self.inputs, self.x)}
-        return not names <= {*primitives.MOVES, "convert_element_type"} or any(
-            v in self.cell.constants
-            for e in self.cell.needed(self.inputs, self.x)
-            for v in e.inputs
-        )
+        equations = self.cell.needed(self.inputs, self.x)
+        moves = *primitives.MOVES, "convert_element_type"
+        reads_constant = any(v in self.cell.constants for e in equations for v in e.inputs)
+        return reads_constant or any(e.operation.name not in moves for e in equations)
 
 
 def take_apart(cell: Trace, carry_leaves: int, *, rough_logistic: bool = False) -> Parts:
     carry, x = cell.arguments[:carry_leaves], cell.arguments[carry_leaves:]
     levels = dict.fromkeys(carry, _CARRY) | dict.fromkeys(x, _INPUT)
+    obstacle = "custom derivative rule, which closes over a traced value" if cell.hides_rule else ""
     for operation, inputs, outputs in cell.equations:
         level = max((levels.get(v, _CONSTANT) for v in inputs), default=_CONSTANT)
-        if level := _CARRY if operation.source.effects else level:
+        if operation.source.effects:
+            level = _CARRY
+        elif level == _CONSTANT and not _can_hoist(cell, operation):
+            level, obstacle = _CARRY, obstacle or "custom_vjp of a constant, which is not linear"
+        if level != _CONSTANT:
             levels |= dict.fromkeys(outputs, level)
 
-    fused = "custom derivative rule, which closes over a traced value"
-    fused = fused if cell.hides_rule else _fuse(cell, carry, levels)
+    fused = obstacle or _fuse(cell, carry, levels)
     if isinstance(fused, Fused):
         fused = fused._replace(step=fused.step._replace(rough_logistic=rough_logistic))
     inputs = fused.inputs if isinstance(fused, Fused) else x
@@ -92,6 +100,24 @@ def join(matrix: Matrix, constants: Mapping[int, Array]) -> Array:
         return (array if is_whole else array[block.start : block.stop]).astype(matrix.dtype)
 
     return lax.concatenate(list(map(cut, matrix.blocks)), 1)
+
+
+def _can_hoist(cell: Trace, operation: Operation) -> bool:
+    """Before the loop, a rule sees the sum of all steps' cotangents. So it must not clip them."""
+    active = trace.differentiable(operation)
+    if not active or not trace.has_backward_rule(operation.source):
+        return True
+    if cell.hides_rule:
+        return False
+    rule, _ = trace.pullback(operation, active)
+    moving = set(rule.arguments[len(operation.source.invars) :])
+    for inner, inputs, outputs in rule.equations:
+        positions = tuple(n for n, v in enumerate(inputs) if v in moving)
+        if positions:
+            if inner.name not in _LINEAR and positions not in _LINEAR_IN.get(inner.name, ()):
+                return False
+            moving.update(outputs)
+    return True
 
 
 def _fuse(cell: Trace, carry: tuple[int, ...], levels: Mapping[int, int]) -> Fused | str:
@@ -155,10 +181,9 @@ def _side(cell: Trace, equation: Equation, levels: Mapping[int, int]) -> int | N
         return None
     constants = [n for n, v in enumerate(equation.inputs) if v not in levels]
     types = [cell.types[v] for v in (*equation.inputs, *equation.outputs)]
-    is_plain = all(str(t.dtype) in primitives.FLOATS for t in types) and all(
-        t.ndim for t in types[:2]
-    )
-    return constants[0] if len(constants) == 1 and is_plain else None
+    are_floats = all(str(t.dtype) in primitives.FLOATS for t in types)
+    has_scalar = any(t.ndim == 0 for t in types[:2])
+    return constants[0] if len(constants) == 1 and are_floats and not has_scalar else None
 
 
 def _uniform(cell: Trace) -> dict[int, float]:

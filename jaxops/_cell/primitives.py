@@ -82,8 +82,12 @@ def lower(b: Builder, operation: Operation, operands: Sequence[Refs]) -> list[Re
 def lower_trace(b: Builder, flat: Trace, constants: Sequence[Any], *arguments: Refs) -> list[Refs]:
     """Add the body of a custom rule, whose constants must be uniform."""
     refs = dict(zip(flat.arguments, arguments, strict=True))
-    refs |= {var: b.literal(number) for var, number in flat.literals.items()}
-    for var, array in zip(flat.constants, map(np.asarray, constants), strict=True):
+    known = {**flat.literals, **dict(zip(flat.constants, constants, strict=True))}
+    # The others are left over from unused equations, as the `float0` tangent of a boolean is.
+    used = {*flat.results, *(var for equation in flat.equations for var in equation.inputs)}
+    for var in sorted(used.intersection(known)):
+        check_type(flat.types[var], or_integer=True)
+        array = np.asarray(known[var])
         if len(np.unique(array)) != 1:
             raise UnsupportedError("that closes over an array, instead of taking it as an argument")
         refs[var] = b.literal(array.flat[0], array.shape)
@@ -116,7 +120,8 @@ def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
     if name in MOVES:
         return MOVES[name](*xs, **params)
     if name in trace.WITH_RULE:
-        return lower_trace(b, *trace.flatten(trace.body(operation.source), with_rules=False), *xs)
+        body = trace.flatten(trace.body(operation.source), with_rules=False)
+        return [_computed(b, y) for y in lower_trace(b, *body, *xs)]
     if name in _REDUCTIONS:
         return b.reduce(_REDUCTIONS[name], *xs, params["axes"])
     if name in evaluate.AS_IN_LAX or name in evaluate.COMPARISONS or name in _RENAMED:
@@ -150,6 +155,12 @@ def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
         case "dot_general", (x, y):
             return _dot(b, x, y, params["dimension_numbers"], operation.source.outvars[0].aval)
     raise UnsupportedError
+
+
+def _computed(b: Builder, y: Refs) -> Refs:
+    """A custom rule's result must not pass for an input, since its gradient may reach the carry."""
+    is_plain = any(b.is_from(op, y).any() for op in ("input", "vector", "literal"))
+    return b.map("max", y, y) if is_plain else y
 
 
 def convert(b: Builder, x: Refs, old: np.dtype, new: np.dtype) -> Refs:

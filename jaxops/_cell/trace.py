@@ -5,7 +5,6 @@ caller's function can be traced at each call, and still share one compilation.
 """
 
 import dataclasses
-import functools
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -60,7 +59,7 @@ class Equation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trace:
-    """No call is left that can be inlined, and no equation is repeated or unused."""
+    """No call is left that can be inlined, and no equation is unused or needlessly repeated."""
 
     types: tuple[Any, ...]  # Of each variable.
     constants: tuple[int, ...]
@@ -140,7 +139,9 @@ def flatten(jaxpr: Any, *, with_rules: bool) -> tuple[Trace, list[Any]]:
                 outputs = inline(eqn.params[_TRANSPARENT[eqn.primitive.name]], inputs)
             else:
                 operation = _operation(eqn, with_rules)
-                is_unique = eqn.effects or (not with_rules and eqn.primitive.name in WITH_RULE)
+                ignores_rule = not with_rules and eqn.primitive.name in WITH_RULE
+                # Merged, two calls would clip the sum of their cotangents.
+                is_unique = eqn.effects or ignores_rule or has_backward_rule(eqn)
                 key = len(equations) if is_unique else (operation, inputs)
                 if key not in equations:
                     outputs = tuple(new(var.aval) for var in eqn.outvars)
@@ -175,10 +176,12 @@ def is_float(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.floating)
 
 
-@functools.lru_cache(maxsize=1024)
-def pullback(operation: Operation, active: tuple[int, ...]) -> tuple[Trace, list[Any]]:
-    """From the operands and the float results' cotangents, to those of the `active` operands."""
-    return _pullback(operation, active)
+def has_backward_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether it is or holds a `custom_vjp`, whose rule need not be linear in the cotangents."""
+    if eqn.primitive.name in WITH_RULE:
+        return eqn.primitive.name != "custom_jvp_call"
+    inner = (other for jaxpr in core.jaxprs_in_params(eqn.params) for other in jaxpr.eqns)
+    return any(map(has_backward_rule, inner))
 
 
 def differentiable(operation: Operation) -> tuple[int, ...]:
@@ -188,7 +191,9 @@ def differentiable(operation: Operation) -> tuple[int, ...]:
     return tuple(n for n, atom in enumerate(eqn.invars) if n >= first and is_float(atom.aval))
 
 
-def _pullback(operation: Operation, active: tuple[int, ...]) -> tuple[Trace, list[Any]]:
+def pullback(operation: Operation, active: tuple[int, ...]) -> tuple[Trace, list[Any]]:
+    """From the operands and the float results' cotangents, to those of the `active` operands."""
+
     def gradients(operands: list[Any], cotangents: list[Any]) -> Any:
         def floats(*moved: Any) -> list[Any]:
             replaced = dict(zip(active, moved, strict=True))
@@ -212,7 +217,7 @@ def _operation(eqn: core.JaxprEqn, with_rules: bool) -> Operation:
     if not with_rules:
         return operation
     try:
-        rule, constants = _pullback(operation, differentiable(operation))
+        rule, constants = pullback(operation, differentiable(operation))
     except Exception as error:  # A rule that fails is no error until a derivative needs it.
         raise _TracedRuleError from error
     if any(isinstance(value, Tracer) for value in constants):

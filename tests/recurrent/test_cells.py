@@ -9,9 +9,10 @@ import pytest
 from jax import lax
 
 import jaxops
+from tests.support.cases import assert_close
 from tests.support.cells import CELLS, EVERY_RULE, assert_matches_scan, case_of, named_case
 from tests.support.matrix_cases import normal
-from tests.support.programs import saved_numbers
+from tests.support.programs import quick_jit, saved_numbers
 
 B, T, I, H = 5, 6, 3, 4  # noqa: E741
 X, STATE = normal(B, T, I), normal(B, H)
@@ -85,6 +86,30 @@ def _rotation(w, z, x):
     return z, jnp.abs(z)
 
 
+@jax.custom_vjp
+def _clip(a):
+    return a
+
+
+_clip.defvjp(lambda a: (a, None), lambda _, g: (g / (1 + jnp.abs(g).sum()),))
+
+
+@jax.custom_vjp
+def _quantize(a):
+    return jnp.round(4 * a) / 4
+
+
+_quantize.defvjp(lambda a: (_quantize(a), a), lambda a, g: (jnp.where(abs(a) < 0.6, g, 0),))
+
+
+def _clipped_operand(w, h, x):
+    return _same(jnp.tanh(_clip(jnp.concatenate([x, h])) @ jnp.vstack([w["W"], w["U"]])))
+
+
+def _masked_softmax(w, h, x):
+    return _same(jax.nn.softmax(_sums(w, h, x), where=np.arange(H) != 1))
+
+
 # Name -> the step, and the carry and x where they are not the usual ones.
 FUSED = {
     "no product": (lambda w, h, x: _same(jnp.tanh(h * w["b"] + x.sum())),),
@@ -109,6 +134,10 @@ FUSED = {
         ),
     ),
     "heads": (_heads,),
+    "two clipped uses": (lambda w, h, x: _same(jnp.tanh(_sums(w, _clip(h), x) + _clip(h))),),
+    "a clipped, joined operand": (_clipped_operand,),
+    "quantized weights": (lambda w, h, x: _same(jnp.tanh(x @ w["W"] + h @ _quantize(w["U"]))),),
+    "a rule with a boolean operand": (_masked_softmax,),
     "a lookup of ids": (lambda w, h, x: _same(jnp.tanh(w["table"][x[0]] + h @ w["U"])), STATE, IDS),
     "noise keyed by the input": (_noisy, STATE, (X, IDS)),
     "pytrees": (_pytrees, {"h": STATE, "total": STATE[:, 0]}, {"a": X, "b": X[..., 0]}),
@@ -151,6 +180,34 @@ def test_any_other_cell_runs_under_the_same_rules(name, options, cpu):
     assert obstacle in choice.reason
     with pytest.raises(ValueError, match=obstacle):
         case.run("simd", *case.floats)
+
+
+def _gradients(loop, step):
+    def total(w):
+        return loop(functools.partial(step, w), STATE, X)[1][0].sum()
+
+    return quick_jit(jax.grad(total))(WEIGHTS)
+
+
+def _scan(cell, carry, x):
+    return jax.vmap(functools.partial(lax.scan, cell))(carry, x)
+
+
+def test_a_weights_gradient_is_clipped_at_each_step(cpu):
+    def step(w, h, x):
+        return (h := jnp.tanh(_sums(jax.tree.map(_clip, w), h, x))), [h]
+
+    assert_close(_gradients(jaxops.recurrent, step), _gradients(_scan, step))
+
+
+def test_an_unused_output_needs_no_derivative(implementation):
+    def step(w, h, x):
+        h = jnp.tanh(_sums(w, h, x))
+        silent = h * jnp.floor(h * h / 2)
+        return h, (h, silent / jnp.linalg.norm(silent) * w["b"])
+
+    ours = functools.partial(jaxops.recurrent, implementation=implementation)
+    assert_close(_gradients(ours, step), _gradients(_scan, step))
 
 
 @pytest.mark.parametrize("carry_dtype", [jnp.bfloat16, jnp.float32])
