@@ -58,6 +58,9 @@ class Builder:
         """For each reference, whether its node has this operation."""
         return np.isin(refs >> _SHIFT, [n for n, node in enumerate(self.nodes) if node.op == op])
 
+    def numbers(self, literals: Refs) -> list[float]:
+        return [self.nodes[node].param for node in literals.ravel() >> _SHIFT]
+
     def is_zero(self, refs: Refs) -> bool:
         return bool(np.all(refs == self.literal(0)))
 

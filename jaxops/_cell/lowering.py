@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._cell import evaluate, primitives, trace
+from jaxops._cell import evaluate, moves, primitives, trace
 from jaxops._cell.builder import MAX_STRETCHES, Builder, Refs, UnsupportedError
 from jaxops._cell.graph import Step
 from jaxops._cell.primitives import as_matrices
@@ -155,10 +155,12 @@ class _Lowering:
             return None
         active = trace.differentiable(operation)
         cotangents = [self.cotangent(v) for v in outputs if trace.is_float(self.types[v])]
-        if operation.name in (*primitives.IDENTITIES, "convert_element_type"):
+        if operation.name in (*moves.IDENTITIES, "convert_element_type"):
             gradients = cotangents[: len(active)]
         elif operation.name in ("tanh", "logistic"):
             gradients = [self.b.map(f"{operation.name}_grad", *cotangents, self.refs[outputs[0]])]
+        elif operation.name == "erfc":  # JAX's own rule may take the bits of a float apart.
+            gradients = [_erfc_gradient(self.b, cotangents[0], self.refs[inputs[0]])]
         else:
             active = tuple(n for n in active if inputs[n] not in self.uniform)
             operands = [self.refs[v] for v in inputs]
@@ -251,6 +253,11 @@ class _Lowering:
         side = self.matrix_sides[equation]
         numbers = equation.operation.source.params["dimension_numbers"]
         return side, equation.inputs[1 - side], list(zip(*numbers, strict=True))
+
+
+def _erfc_gradient(b: Builder, cotangent: Refs, x: Refs) -> Refs:
+    bell = b.map("exp", b.map("neg", b.map("mul", x, x)))
+    return b.map("mul", cotangent, b.map("mul", b.literal(-2 / math.sqrt(math.pi)), bell))
 
 
 def _d_result(product: _Product) -> Refs:

@@ -18,11 +18,12 @@ from jaxops._cell import lowering, primitives, trace
 from jaxops._cell.builder import UnsupportedError
 from jaxops._cell.graph import Step
 from jaxops._cell.lowering import Block, Matrix
+from jaxops._cell.moves import IDENTITIES, MOVES
 from jaxops._cell.trace import Equation, Operation, Trace
 
 _CONSTANT, _INPUT, _CARRY = range(3)
-_KEEP_UNIFORM = *primitives.IDENTITIES, "broadcast_in_dim", "convert_element_type", "reshape"
-_LINEAR = *primitives.MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"
+_KEEP_UNIFORM = *IDENTITIES, "broadcast_in_dim", "convert_element_type", "reshape"
+_LINEAR = *MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"
 _LINEAR_IN = {  # These operands, while the others stay fixed.
     "mul": [(0,), (1,)],
     "dot_general": [(0,), (1,)],
@@ -57,10 +58,16 @@ class Parts(NamedTuple):
         return [size for v in self.carry for size in self.cell.types[v].shape]
 
     @property
+    def is_in_pieces(self) -> bool:
+        """Whether a typical equation became many nodes, as one on a matrix or `h[::-1]` does."""
+        nodes = self.fused.step.nodes if isinstance(self.fused, Fused) else ()
+        return len(nodes) > max(100, 10 * len(self.cell.equations))
+
+    @property
     def computes_inputs(self) -> bool:
         """Whether the inputs are more than x rearranged."""
         equations = self.cell.needed(self.inputs, self.x)
-        moves = *primitives.MOVES, "convert_element_type"
+        moves = *MOVES, "convert_element_type"
         reads_constant = any(v in self.cell.constants for e in equations for v in e.inputs)
         return reads_constant or any(e.operation.name not in moves for e in equations)
 
@@ -162,7 +169,11 @@ def _inside(
     cell: Trace, levels: Mapping[int, int], sides: Mapping[Equation, int], outside: set[int]
 ) -> list[Equation]:
     """The equations that run in the step."""
-    computed: set[int] = set()
+    # A `cond` takes its flag as an integer, which cannot enter the step as the boolean can.
+    conds = (e for e in cell.equations if e.operation.name == "cond")
+    flags = {e.inputs[0] for e in conds if _level(e, levels) == _CARRY}
+    casts = (e for e in cell.equations if e.operation.name == "convert_element_type")
+    computed = flags & {e.outputs[0] for e in casts if cell.types[e.inputs[0]].dtype == bool}
     for equation in cell.equations:
         level = _level(equation, levels)
         follows_product = equation in sides or not computed.isdisjoint(equation.inputs)

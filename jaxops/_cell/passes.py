@@ -55,9 +55,9 @@ def backward(step: Step, wanted: Wanted, *, lag: bool = True, early: bool = Fals
         nodes, results = _read_saved(step.nodes, results, saved)
         return Backward(saved, nodes, *results, lags=lags)
 
-    choices = [(None,) * len(operands)]
+    choices: list[tuple[int | None, ...]] = [(None,) * len(operands)]
     if lag:
-        choices.append(tuple(v and _carry_leaf(step.nodes, v) for v in operands))
+        choices.append(tuple(_carry_leaf(step.nodes, v) if v else None for v in operands))
     return min(map(cut, dict.fromkeys(choices)), key=lambda result: width(result.saved))
 
 

@@ -1,62 +1,19 @@
 """Each of JAX's primitives that a fused step may hold, in terms of the graph."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops._cell import evaluate, trace
+from jaxops._cell import evaluate, moves, trace
 from jaxops._cell.builder import MAX_STRETCHES, Builder, Refs, UnsupportedError
+from jaxops._cell.moves import MOVES
 from jaxops._cell.trace import Operation, Trace
 
 FLOATS = "float32", "bfloat16", "float16", "float64"
-# These leave the numbers, and their gradients, as they are.
-IDENTITIES = (
-    *("copy", "name", "optimization_barrier", "jaxops_choice"),
-    *("pvary", "reshard", "sharding_constraint"),
-)
-
-
-def _broadcast_in_dim(x: Refs, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Refs:
-    added = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
-    return np.broadcast_to(np.expand_dims(x, added), shape)
-
-
-def _slice(x: Refs, *, start_indices: Any, limit_indices: Any, strides: Any) -> Refs:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
-
-
-def _pad(x: Refs, filler: Refs, *, padding_config: Any) -> Refs:
-    if any(low < 0 or high < 0 or interior for low, high, interior in padding_config):
-        raise UnsupportedError("with negative or interior padding")
-    return (
-        np.pad(x, [edges[:2] for edges in padding_config], constant_values=filler) if x.ndim else x
-    )
-
-
-# These only move elements. They take the primitive's operands and parameters.
-MOVES: Mapping[str, Callable[..., Any]] = {
-    **dict.fromkeys(IDENTITIES, lambda *xs, **_: list(xs)),
-    "stop_gradient": lambda x: x,
-    "broadcast_in_dim": _broadcast_in_dim,
-    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "pad": _pad,
-    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
-        dimensions or range(x.ndim)
-    ).reshape(new_sizes),
-    "rev": lambda x, dimensions: np.flip(x, dimensions),
-    "slice": _slice,
-    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
-    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
-    "stack": lambda *xs, axis: np.stack(xs, axis),
-    "tile": lambda x, reps: np.tile(x, reps),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "unstack": lambda x, axis: list(np.moveaxis(x, axis, 0)),
-}
 _REDUCTIONS = {
     "reduce_sum": "add",
     "reduce_max": "max",
@@ -67,6 +24,8 @@ _REDUCTIONS = {
 _RENAMED = {"add_any": "add", "and": "mul", "or": "max", "xor": "ne"}
 # A float holds an integer exactly if it came from a boolean or a literal, through only these.
 _FOR_INTEGERS = *MOVES, "convert_element_type", "select_n", "reduce_sum"
+_FOR_SIGNED_INTEGERS = "add", "sub", "mul", "neg", "max", "min"  # As in `1 - (h > 0)`.
+_SCATTERS = {"scatter": None, "scatter-add": "add", "scatter-mul": "mul"}
 
 
 def lower(b: Builder, operation: Operation, operands: Sequence[Refs]) -> list[Refs]:
@@ -109,23 +68,29 @@ def _check_types(operation: Operation) -> None:
     name, eqn = operation.name, operation.source
     if eqn.effects:
         raise UnsupportedError("with its side effect")
-    known = name in _FOR_INTEGERS or name in evaluate.AS_IN_LAX or name in _RENAMED
-    for var in eqn.outvars if known or name == "not" else ():
-        check_type(var.aval, or_integer=name in _FOR_INTEGERS)
+    if name in (*_FOR_INTEGERS, *evaluate.AS_IN_LAX, *_RENAMED, "not"):
+        for var in eqn.outvars:
+            aval: Any = var.aval
+            cannot_wrap = name in _FOR_SIGNED_INTEGERS and str(aval.dtype) in ("int32", "int64")
+            check_type(aval, or_integer=name in _FOR_INTEGERS or cannot_wrap)
 
 
 def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
-    name, params = operation.name, operation.source.params
+    eqn: Any = operation.source
+    name, params = operation.name, eqn.params
     f, number = b.map, b.literal
     if name in MOVES:
         return MOVES[name](*xs, **params)
     if name in trace.WITH_RULE:
-        body = trace.flatten(trace.body(operation.source), with_rules=False)
+        body = trace.flatten(trace.body(eqn), with_rules=False)
         return [_computed(b, y) for y in lower_trace(b, *body, *xs)]
     if name in _REDUCTIONS:
-        return b.reduce(_REDUCTIONS[name], *xs, params["axes"])
+        return b.reduce(_REDUCTIONS[name], xs[0], params["axes"])
+    is_apply = name == "scatter" and params["update_jaxpr"] is not None  # `x.at[0].apply(f)`.
+    if name in _SCATTERS and trace.is_float(eqn.outvars[0].aval) and not is_apply:
+        return moves.scatter(b, _SCATTERS[name], xs[0], xs[1], xs[2], params["dimension_numbers"])
     if name in evaluate.AS_IN_LAX or name in evaluate.COMPARISONS or name in _RENAMED:
-        is_boolean = operation.source.invars[0].aval.dtype == bool
+        is_boolean = eqn.invars[0].aval.dtype == bool
         return f("max" if is_boolean and name == "add" else _RENAMED.get(name, name), *xs)
     match name, xs:
         case "gt" | "ge", (x, y):
@@ -142,8 +107,18 @@ def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
             return _power(b, x, params["y"])
         case "clamp", (low, x, high):
             return f("min", f("max", x, low), high)
-        case "select_n", (_, _, _):
-            return f("select", *xs)
+        case "select_n", (which, *cases):
+            return _select(b, which, cases)
+        case "cond", (which, *operands):  # As under `vmap`, every branch runs.
+            branches = (trace.flatten(jaxpr, with_rules=False) for jaxpr in params["branches"])
+            results = [lower_trace(b, *branch, *operands) for branch in branches]
+            return [_select(b, which, cases) for cases in zip(*results, strict=True)]
+        case "empty" | "empty2", ():  # What a branch saves in place of another's residuals.
+            return number(0, eqn.outvars[0].aval.shape)
+        case "argmax", (x,) if eqn.invars[0].aval.dtype == bool:  # As in `jnp.select`.
+            return _first_true(b, np.moveaxis(x, params["axes"][0], 0))
+        case "gather", (x, index):
+            return moves.gather(b, x, index, **params)
         case "round", (x,) if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
             return f("round", x)
         case "round", (x,):
@@ -151,10 +126,27 @@ def _lower(b: Builder, operation: Operation, *xs: Refs) -> Any:
             is_up = f("le", number(0.5), f("sub", size, whole))
             return f("mul", f("sign", x), f("add", whole, is_up))
         case "convert_element_type", (x,):
-            return convert(b, x, operation.source.invars[0].aval.dtype, params["new_dtype"])
+            return convert(b, x, eqn.invars[0].aval.dtype, params["new_dtype"])
         case "dot_general", (x, y):
-            return _dot(b, x, y, params["dimension_numbers"], operation.source.outvars[0].aval)
+            return _dot(b, x, y, params["dimension_numbers"], eqn.outvars[0].aval)
     raise UnsupportedError
+
+
+def _select(b: Builder, which: Refs, cases: Sequence[Refs]) -> Refs:
+    chosen = cases[0]
+    for n, case in enumerate(cases[1:]):
+        is_later = which if len(cases) == 2 else b.map("lt", b.literal(n), which)
+        chosen = b.map("select", is_later, chosen, case)
+    return chosen
+
+
+def _first_true(b: Builder, rows: Refs) -> Refs:
+    if len(rows) > MAX_STRETCHES:
+        raise UnsupportedError(f"over more than {MAX_STRETCHES} rows")
+    first = b.literal(0)
+    for n in reversed(range(len(rows))):
+        first = b.map("select", rows[n], first, b.literal(n))
+    return first
 
 
 def _computed(b: Builder, y: Refs) -> Refs:
@@ -199,4 +191,5 @@ def _power(b: Builder, x: Refs, exponent: int) -> Refs:
     if exponent == 0:
         return b.literal(1, x.shape)
     half = _power(b, x, exponent // 2)
-    return functools.reduce(functools.partial(b.map, "mul"), [half, half] + [x] * (exponent % 2))
+    square = b.map("mul", half, half)
+    return b.map("mul", square, x) if exponent % 2 else square

@@ -228,6 +228,19 @@ def test_functions_of_one_row_match_flax(name):
     assert_same(*(with_gradients(rnn.apply, variables, x) for rnn in (ours, theirs)), 1e-4)
 
 
+def test_rules_inside_a_scan_are_told_apart():
+    def clipped(bound):
+        clip = jax.custom_vjp(lambda a: a)
+        clip.defvjp(lambda a: (a, None), lambda _, g: (jnp.clip(g, -bound, bound),))
+        return lambda a: lax.fori_loop(0, 2, lambda _, a: clip(a), a)
+
+    cell = Elman(lambda a: clipped(0.01)(a) + clipped(0.3)(a))
+    theirs, ours = nn.RNN(cell), jaxops.linen.RNN(cell)
+    variables = random_variables(theirs)
+    assert len(chosen(ours.apply, variables, X)) == 1
+    assert_same(*(with_gradients(rnn.apply, variables, X) for rnn in (ours, theirs)), 1e-4)
+
+
 @pytest.mark.version_independent
 def test_higher_derivatives_follow_a_custom_rule():
     def curvature(rnn_type):

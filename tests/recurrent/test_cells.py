@@ -110,6 +110,23 @@ def _masked_softmax(w, h, x):
     return _same(jax.nn.softmax(_sums(w, h, x), where=np.arange(H) != 1))
 
 
+def _updates(w, h, x):
+    sums = jnp.tanh(_sums(w, h, x))
+    h = jnp.roll(h, 1).at[-1].set(sums[0]).at[:2].add(sums[1::2])
+    return h.reshape(2, 2).at[:, 1].multiply(0.5).ravel(), jnp.pad(h, (2, 1))
+
+
+def _branches(w, h, x):
+    a = _sums(w, h, x)
+    a = jnp.select([a > 0.5, a > 0, a < -1], [a / 2, a * a, -a], 0.3) * (1 - 2 * (h > 0.2))
+    a = lax.cond(a[0] > 0, lambda: jnp.sqrt(a[0] + 0.1) * a, lambda: a * w["b"])
+    return _same(lax.cond(x[0] > 0, jnp.tanh, jnp.sin, a))
+
+
+def _exact_gelu(w, h, x):
+    return _same(jax.nn.gelu(_sums(w, h, x), approximate=False))
+
+
 # Name -> the step, and the carry and x where they are not the usual ones.
 FUSED = {
     "no product": (lambda w, h, x: _same(jnp.tanh(h * w["b"] + x.sum())),),
@@ -134,6 +151,9 @@ FUSED = {
         ),
     ),
     "heads": (_heads,),
+    "updates and strides": (_updates,),
+    "branches": (_branches,),
+    "an exact GELU": (_exact_gelu,),
     "two clipped uses": (lambda w, h, x: _same(jnp.tanh(_sums(w, _clip(h), x) + _clip(h))),),
     "a clipped, joined operand": (_clipped_operand,),
     "quantized weights": (lambda w, h, x: _same(jnp.tanh(x @ w["W"] + h @ _quantize(w["U"]))),),
@@ -153,6 +173,7 @@ UNFUSED = {
         "scan",
         lambda w, h, x: _same(lax.fori_loop(0, 2, lambda _, h: jnp.tanh(_sums(w, h, x)), h)),
     ),
+    "an array of indices": ("gather", lambda w, h, x: _same(jnp.tanh(h + x[0])[IDS[0, :H, 0] % H])),
     "a counter": ("int32", _counts, (STATE, np.arange(B, dtype=np.int32))),
     "complex numbers": ("complex64", _rotation, STATE.astype(np.complex64)),
 }
@@ -191,6 +212,22 @@ def _gradients(loop, step):
 
 def _scan(cell, carry, x):
     return jax.vmap(functools.partial(lax.scan, cell))(carry, x)
+
+
+def test_an_update_by_a_function_is_not_taken_for_a_plain_one(cpu):
+    def cell(h, x):
+        return _same(jnp.tanh(_sums(WEIGHTS, h, x)).at[1].apply(jnp.cos))
+
+    assert_close(jaxops.recurrent(cell, STATE, X), _scan(cell, STATE, X))
+
+
+def test_a_cell_in_narrow_pieces_runs_as_a_scan(cpu):
+    def step(w, h, x):
+        return _same(jnp.tanh(h[::-1] * w + x[0]))
+
+    case = case_of(step, normal(40), normal(B, 40), X, **EVERY_RULE)
+    assert "narrow pieces" in case.explain().reason
+    assert_matches_scan(case, None)
 
 
 def test_a_weights_gradient_is_clipped_at_each_step(cpu):

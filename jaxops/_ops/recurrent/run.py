@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxops._cell import parts as cell_parts
+from jaxops._cell.graph import Step
 from jaxops._cell.parts import Fused, Parts
 from jaxops._cell.trace import Trace
 from jaxops._checks import check
@@ -24,6 +25,8 @@ from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.recurrent import fused, offers, padding, reference, tracing, xla
 from jaxops._ops.recurrent.chunks import in_chunks
 from jaxops._ops.recurrent.reference import Leaves, Results, Shared
+
+_NARROWEST_PIECES = 8  # On average. With 2 to 5 columns, the CPU kernel was slower than a scan.
 
 
 class LoopOptions(NamedTuple):
@@ -155,7 +158,7 @@ def _choose_and_run(
     chunk = None if symbolic or chunk is None or chunk >= steps else chunk
     sizes = offers.Sizes(chunk or steps, math.prod(batch_shape))
 
-    step = fused.step_for(parts.fused, shared) if isinstance(parts.fused, Fused) else parts.fused
+    step = _step_or_obstacle(parts, shared, options)
     # Chunks are copies in time-major order, whatever the caller's layout.
     time_major = options.time_major or chunk is not None
     kernels = offers.for_step(
@@ -173,11 +176,12 @@ def _choose_and_run(
 
     static = {"parts": parts, "reverse": reverse}
     chunked = functools.partial(in_chunks, batch_rank=batch_rank, reverse=reverse)
-    recompute = isinstance(step, str) and not parts.cell.has_effects
+    recompute = (isinstance(step, str) or parts.is_in_pieces) and not parts.cell.has_effects
     plain = functools.partial(reference.loop, **static, batch_rank=batch_rank, recompute=recompute)
     kernel = offers.passes_of(plan)
-    # On XLA, a loop of one step has nothing to hoist.
-    if isinstance(step, str) or (kernel is None and (steps in (0, 1) or sizes.batch == 0)):
+    # On XLA, a loop of one step has nothing to hoist, and a step in pieces is slow to compile.
+    prefers_plain = steps in (0, 1) or sizes.batch == 0 or parts.is_in_pieces
+    if isinstance(step, str) or (kernel is None and prefers_plain):
         return chunked(plain, chunk)(*args)
     on_xla = functools.partial(xla.recurrent, step=step, reverse=reverse, platform=target.platform)
     passes = functools.partial(kernel, step=step, reverse=reverse) if kernel else on_xla
@@ -192,6 +196,16 @@ def _choose_and_run(
         return chunked(with_reference(fast, plain), outer)(*args)
     loop = chunked(with_reference(fast, sharding.as_typed(plain, *args)), outer)
     return sharding.auto_sharded(loop, (PartitionSpec(*spec[1:]), PartitionSpec(*spec)))(*args)
+
+
+def _step_or_obstacle(parts: Parts, shared: Shared, options: LoopOptions) -> Step | str:
+    if isinstance(parts.fused, str):
+        return parts.fused
+    step = fused.step_for(parts.fused, shared)
+    is_narrow = sum(node.width for node in step.nodes) < _NARROWEST_PIECES * len(step.nodes)
+    if options.implementation is None and parts.is_in_pieces and is_narrow:
+        return "features, which lie in many narrow pieces"
+    return step
 
 
 def _share(
