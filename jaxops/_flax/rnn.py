@@ -189,9 +189,8 @@ def _check(flat: Trace, carry: PyTree, new: PyTree, batch_shape: tuple[int, ...]
         raise UnsafeCellError("has a custom derivative that fails or closes over a traced value")
     if jax.tree.structure(carry) != jax.tree.structure(new):
         raise UnsafeCellError("changes the structure of its carry")
-    for (path, old), leaf in zip(
-        jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True
-    ):
+    pairs = zip(jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True)
+    for (path, old), leaf in pairs:
         name = f"carry{jax.tree_util.keystr(path)}"
         if old.shape[: len(batch_shape)] != batch_shape:
             raise UnsafeCellError(f"has a {name} that does not start with the axes {batch_shape}")

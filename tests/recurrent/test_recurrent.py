@@ -143,9 +143,8 @@ def test_a_rule_that_closes_over_a_traced_value(cpu):
     def gradient(loop, slope):
         step = jax.custom_jvp(jnp.sign)
         step.defjvp(lambda a, da: (step(*a), slope * da[0]))
-        return jax.grad(lambda x: loop(functools.partial(elman, activate=step), STATE, x)[1].sum())(
-            X
-        )
+        cell = functools.partial(elman, activate=step)
+        return jax.grad(lambda x: loop(cell, STATE, x)[1].sum())(X)
 
     actual = jax.jit(functools.partial(gradient, jaxops.recurrent))(0.3)
     assert_close(actual, gradient(scan, 0.3))
@@ -174,6 +173,11 @@ def test_a_rule_that_closes_over_a_traced_value(cpu):
         ({"x": ()}, ValueError, "x must hold at least one array"),
         ({"reset_carry": STATE}, ValueError, "reset_carry must have shape (5,)"),
         ({"reset_carry": (STATE[0],)}, TypeError, "reset_carry must have the structure of carry"),
+        (
+            {"cell": lambda h, x: elman(h, x["seen"]), "x": {"seen": X, "done": X[..., 0] > 0}},
+            TypeError,
+            "It read x['done'], of shape (4, 6), as [*batch, T, I]",
+        ),
         ({"mask": X > 0}, ValueError, "mask must have shape"),
     ],
 )
@@ -227,9 +231,8 @@ def test_a_changed_derivative_rule_is_followed_at_once(implementation):
     weights, x, *_ = make_case()
 
     def total(x):
-        return jaxops.lstm(weights, x, activation_fn=activate, implementation=implementation)[
-            1
-        ].sum()
+        _, outputs = jaxops.lstm(weights, x, activation_fn=activate, implementation=implementation)
+        return outputs.sum()
 
     before = jax.grad(total)(x)
     slopes.append(0.25)

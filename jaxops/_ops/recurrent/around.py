@@ -28,9 +28,8 @@ def multiply(
     matrix, precision = matrices[node.param], step.precisions[node.param]
     wide = matrix.dtype if narrow else dtypes.accumulator(matrix.dtype)
     rows = rows.astype(matrix.dtype)
-    return jnp.dot(rows, matrix, precision=precision, preferred_element_type=wide).astype(
-        step.dtype
-    )
+    result = jnp.dot(rows, matrix, precision=precision, preferred_element_type=wide)
+    return result.astype(step.dtype)
 
 
 def forward_streams(
@@ -44,9 +43,8 @@ def forward_streams(
         for n in ancestors(nodes, values)
         if nodes[n].op == "product" and not step.is_recurrent(nodes[n].param)
     }
-    return products | {
-        n: inputs[n] for n in ancestors(nodes, values, known=products) if n in inputs
-    }
+    still_read = ancestors(nodes, values, known=products)
+    return products | {n: inputs[n] for n in still_read if n in inputs}
 
 
 def to_stack(step: Step, backward: Backward) -> dict[Value, Any]:
@@ -90,9 +88,8 @@ def gradients(
             rows = _previous(operands, leaf, rows, reverse)
         return _outer_products(step, k, rows, stacks[d_product])
 
-    known = {
-        v[0].node: stacks[v].astype(step.dtype) for v in stacks if v == whole(nodes, v[0].node)
-    }
+    whole_nodes = [value for value in stacks if value == whole(nodes, value[0].node)]
+    known = {value[0].node: stacks[value].astype(step.dtype) for value in whole_nodes}
     transposes = [matrix.T for matrix in operands.matrices]
     for n in _after_the_loop(step, backward):
         if nodes[n].op == "transposed_product":

@@ -198,10 +198,9 @@ def _time_loop(
     def swap_layout(tree: Any) -> Any:
         return tree if options.time_major else jax.tree.map(lambda a: a.swapaxes(0, 1), tree)
 
-    sequences = swap_layout((x, Flags(mask=live)))
-    _, outputs = run(
-        with_cells, weights, carry, None, *sequences, options._replace(rough_logistic=True)
-    )
+    inputs, flags = swap_layout((x, Flags(mask=live)))
+    rough = options._replace(rough_logistic=True)
+    _, outputs = run(with_cells, weights, carry, None, inputs, flags, rough)
     cs, ys = swap_layout(outputs)
 
     # Given every c and y, the steps are independent. Under jit, XLA drops the outputs not used.

@@ -17,6 +17,8 @@ Loop = Callable[..., tuple[Any, Any]]
 
 def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> Loop:
     """`loop` in chunks of so many steps, or as it is for None."""
+    if chunk is None:
+        return loop
 
     def chunked(shared: Any, carry: Any, inputs: Any, live: Array | None, clear: Any) -> tuple:
         # The scan adds up the chunks' gradients in the type that the weights have outside it.
@@ -24,10 +26,7 @@ def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> 
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def run_chunk(carry: Any, sequences: tuple) -> tuple:
-            narrow = jax.tree.map(
-                lambda w, old: w if w is old else w.astype(old.dtype), wide, shared
-            )
-            return loop(narrow, carry, *sequences)
+            return loop(jax.tree.map(_narrow, wide, shared), carry, *sequences)
 
         def cut(a: Array) -> Array:
             return a.reshape(a.shape[0] // chunk, chunk, *a.shape[1:])
@@ -37,7 +36,11 @@ def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> 
         carry, outputs = lax.scan(run_chunk, list(carry), chunks, reverse=reverse)
         return carry, [lax.collapse(y, 0, 2)[:steps] for y in outputs]
 
-    return loop if chunk is None else chunked
+    return chunked
+
+
+def _narrow(wide: Array, old: Array) -> Array:
+    return wide if wide is old else wide.astype(old.dtype)
 
 
 def _widen(x: Array) -> Array:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -71,8 +71,9 @@ def loop(
         def split(a: Array) -> Array:
             return a.reshape(*a.shape[:-2], *batch_shape, a.shape[-1])
 
-        def run(weights: tuple, carry: Leaves, *sequences: Any) -> Results:
-            operands = Operands(*weights[:2], list(carry), weights[2], *sequences)
+        def run(weights: tuple, carry: Leaves, inputs: Leaves, live: Any, clear: Any) -> Results:
+            matrices, vectors, reset_carry = weights
+            operands = Operands(matrices, vectors, list(carry), reset_carry, inputs, live, clear)
             return _with_gradients(passes, guard)(sharding.vary_alike(operands))
 
         chunked = in_chunks(run, chunk, 1, reverse)
@@ -80,9 +81,8 @@ def loop(
 
     rows, sequences = PartitionSpec(*spec[1:]), PartitionSpec(*spec)
     in_specs = sharding.REPLICATED, rows, rows, sequences, sequences, sequences
-    run = (
-        sharding.per_device(on_one_device, in_specs, (rows, sequences)) if guard else on_one_device
-    )
+    out_specs = rows, sequences
+    run = sharding.per_device(on_one_device, in_specs, out_specs) if guard else on_one_device
     constants, per_sequence, reset_carry = shared
     weights = (
         [join(matrix, constants) for matrix in fused.matrices],
@@ -132,4 +132,4 @@ def _with_gradients(passes: Passes, guard: Guard | None) -> Callable[[Operands],
 
 
 def _instantiate(x: Any) -> Array:
-    return jnp.zeros(x.shape, x.dtype) if isinstance(x, SymbolicZero) else x
+    return jnp.zeros(x.shape, cast(Any, x).dtype) if isinstance(x, SymbolicZero) else x

@@ -44,9 +44,8 @@ def where(flags: Array | None, rows: Array, otherwise: Array | None = None) -> A
 def after_reset(clear: Array | None, carry: Any, reset_carry: Any) -> list[Array]:
     """The leaves that a step starts from."""
     keep = None if clear is None else ~clear
-    return [
-        where(keep, *pair) for pair in zip(carry, reset_carry or [None] * len(carry), strict=True)
-    ]
+    starts = reset_carry or [None] * len(carry)
+    return [where(keep, leaf, start) for leaf, start in zip(carry, starts, strict=True)]
 
 
 def pad_steps(

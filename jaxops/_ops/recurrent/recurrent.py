@@ -77,7 +77,19 @@ def recurrent(
     flags = check_flags(first, time_major, seq_lengths, mask, resets)
     target = find_target((x, carry))
     options = check_loop("recurrent", target, implementation, time_major, reverse, checkpoint_every)
-    return run(lambda _, carry, x: cell(carry, x), (), carry, reset_carry, x, flags, options)
+
+    def step(_: Any, carry: Carry, x: Any) -> tuple[Carry, Any]:
+        try:
+            return cell(carry, x)
+        except Exception as error:
+            error.add_note(
+                f"recurrent gave the cell one step of one sequence: a carry of shape "
+                f"{jax.tree.map(jnp.shape, carry)} and an x of shape {jax.tree.map(jnp.shape, x)}. "
+                f"It read {_name('x', path)}, of shape {first.shape}, as [{axes}]."
+            )
+            raise
+
+    return run(step, (), carry, reset_carry, x, flags, options)
 
 
 def _name(name: str, path: Any) -> str:

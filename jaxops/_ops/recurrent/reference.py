@@ -91,6 +91,5 @@ def _first_step(
     row = step.any(0)
     is_cleared = None if clear is None else (step & clear).any(0)
     by_row = shared.per_sequence, after_reset(is_cleared, carry, shared.reset_carry)
-    return *jax.tree.map(lambda a: padding.pick(row, a), by_row), [
-        padding.pick(step, x) for x in inputs
-    ]
+    own, start = jax.tree.map(lambda a: padding.pick(row, a), by_row)
+    return own, start, [padding.pick(step, x) for x in inputs]

@@ -54,9 +54,8 @@ def trace_cell(
     leaves = jax.tree.leaves(weights)
     given, arguments = flat.arguments[: len(leaves)], flat.arguments[len(leaves) :]
     flat = dataclasses.replace(flat, constants=(*given, *flat.constants), arguments=arguments)
-    return TracedCell(
-        flat, [*leaves, *constants], jax.tree.leaves(carry), jax.tree.structure(output)
-    )
+    constants = [*leaves, *constants]
+    return TracedCell(flat, constants, jax.tree.leaves(carry), jax.tree.structure(output))
 
 
 def _strengthen(leaf: Array, new: Any) -> Array:
@@ -77,9 +76,8 @@ def _check_structure(carry: PyTree, result: Any) -> None:
 
 
 def _check_types(carry: PyTree, new: PyTree, batch_rank: int) -> None:
-    for (path, old), leaf in zip(
-        jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True
-    ):
+    pairs = zip(jax.tree.leaves_with_path(carry), jax.tree.leaves(new), strict=True)
+    for (path, old), leaf in pairs:
         shape = old.shape[batch_rank:]
         if (shape, old.dtype) != (leaf.shape, leaf.dtype):
             raise TypeError(

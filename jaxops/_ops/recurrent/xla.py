@@ -120,9 +120,8 @@ def _backward(
     def zeros(vector: Array) -> Array:
         return jnp.zeros_like(d_last[0], wide, shape=(d_last[0].shape[0], len(vector)))
 
-    totals = jax.tree.map(
-        zeros, ({k: operands.vectors[k] for k in summed}, list(operands.reset_carry or ()))
-    )
+    vectors = {k: operands.vectors[k] for k in summed}
+    totals = jax.tree.map(zeros, (vectors, list(operands.reset_carry or ())))
     state = [d.astype(wide) for d in d_last], totals, totals if may_drift(steps, wide) else None
     streams = leaves(nodes, "saved", saved) | leaves(nodes, "input", operands.inputs)
     streams = {n: streams[n] for n in ancestors(nodes, results) if n in streams}

@@ -45,9 +45,8 @@ def evaluate_step(
         if all(key in grad_of for key in keys):
             cotangent = compute(tuple(nodes[grad_of[key]].args[0] for key in keys))
             joined = {source: cotangent * (scale**2 * (1 - tanh) * (1 + tanh))}
-            known |= {
-                grad_of[k]: read(nodes[n].args, joined) for k, n in zip(keys, cuts, strict=True)
-            }
+            for key, n in zip(keys, cuts, strict=True):
+                known[grad_of[key]] = read(nodes[n].args, joined)
     evaluate(nodes, values, known, multiply=multiply, like=like.astype(step.dtype))
     return known
 
