@@ -59,9 +59,12 @@ class Parts(NamedTuple):
 
     @property
     def is_in_pieces(self) -> bool:
-        """Whether a typical equation became many nodes, as one on a matrix or `h[::-1]` does."""
-        nodes = self.fused.step.nodes if isinstance(self.fused, Fused) else ()
-        return len(nodes) > max(100, 10 * len(self.cell.equations))
+        """Whether equations became many nodes each, as `h[::-1]` or a product for each head do."""
+        if not isinstance(self.fused, Fused):
+            return False
+        names = [equation.operation.name for equation in self.cell.equations]
+        has_many_nodes = len(self.fused.step.nodes) > max(100, 10 * len(names))
+        return has_many_nodes or len(self.fused.matrices) > names.count("dot_general") + 2
 
     @property
     def computes_inputs(self) -> bool:

@@ -107,7 +107,7 @@ def _apply(operation: Operation, operands: Sequence[_Value]) -> list[_Value]:
 
     params = dict(eqn.params)
     if cut:
-        params |= {k: _cut(params[k], cut) for k in params.keys() & {"shape", "new_sizes"}}
+        params |= {k: _cut(params[k], cut) for k in params.keys() & {"shape", "new_sizes", "reps"}}
         sizes = params.keys() & {"limit_indices", "slice_sizes"}
         params |= {k: _cut(params[k], cuts[0]) for k in sizes}
     if rows is not None and operation.name not in axes.ANY_WIDTH:
@@ -142,6 +142,8 @@ def _uniform_axes(
     candidates = {axis for to in parallel for axis in to.values()}
     if operation.name in ("broadcast_in_dim", "iota"):
         candidates = set(range(result.ndim)) - {operation.source.params.get("dimension")}
+    if operation.name == "tile":
+        candidates |= {axis for axis, size in enumerate(operands[0].shape) if size == 1}
     for x, to in zip(operands, parallel, strict=True):
         candidates -= {to[axis] for axis in to if jnp.shape(x.array)[axis] != 1}
     return {a for a in candidates if result.shape[a] != 1 and not result.sharding.spec[a]}

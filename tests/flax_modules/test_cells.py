@@ -201,6 +201,7 @@ def in_substeps(a):
 TABLE = normal(5, HIDDEN, HIDDEN)
 ROW_WISE = {
     "where": lambda a: jnp.where(a > 0, a, jnp.zeros(a.shape)) + jnp.ones(len(a))[:, None],
+    "a tiled row": lambda a: a * jnp.tile(TABLE[0], (len(a), 1)),
     "transposes": lambda a: (TABLE @ a.T).T + jnp.einsum("bi,bj->jbi", a, a).sum(0),
     "heads": lambda a: jnp.tile(a, 2).reshape(len(a), 2, -1).swapaxes(0, 1).prod(0),
     "batched product": lambda a: (a[:, None] @ jnp.sin(a[:, :, None] * TABLE))[:, 0],
