@@ -170,7 +170,7 @@ class _Lowering:
             except UnsupportedError as error:
                 raise UnsupportedError(f"derivative of {operation.name}: {error}") from None
         if equation in self.only_for_outputs and operation.name in _CURVED:
-            gradients = [self._unless_unused(*cotangents, gradient) for gradient in gradients]
+            gradients = [self._unless_unused(cotangents[0], gradient) for gradient in gradients]
         for n, gradient in zip(active, gradients, strict=True):
             self.add_cotangent(inputs[n], gradient)
         return None
