@@ -50,7 +50,7 @@ UNARY = {
     "minimum": lambda a: a.min(keepdims=True),
     "front": lambda a: a[: (len(a) + 1) // 2],
     "back": lambda a: a[len(a) // 3 :],
-    "rotate": lambda a: jnp.concatenate([a[2:], a[:2]]),
+    "rotate": lambda a: jnp.roll(a, 2),
 }
 # The second operand is first fitted to the width of the first.
 BINARY = {
