@@ -131,6 +131,7 @@ void Group::run_rowwise(Range instructions, const Rows& rows) {
     const Range own = even_part(rows.count, parts, part);
     for (Index row = own.first; row < own.last; row += block_rows_) {
       Rows block = {std::min(block_rows_, own.last - row), rows.first, rows.positions + row};
+      // The spaces from kSaved to kRound have a row for each step.
       for (int space = int(Space::kSaved); space < int(Space::kBlock); ++space) {
         block.first[space] += row;
       }
@@ -145,8 +146,9 @@ void Group::run_rowwise(Range instructions, const Rows& rows) {
 void Group::run_product(Index instruction, const Rows& rows) {
   const Linked& in = linked_[instruction];
   const Factor& matrix = pass_.factors[instruction];
+  const bool is_odd_round = rows.first[int(Space::kCarry)] > 0;
   multiply(team_, in.result.at(rows, in.width), in.sources[0].at(rows, matrix.rows), matrix,
-           in.sources[2].at(rows, in.width), /*from_the_right=*/rows.first[int(Space::kCarry)] > 0);
+           in.sources[2].at(rows, in.width), /*from_the_right=*/is_odd_round);
 }
 
 void Group::run_sum(Index instruction, const Rows& rows) {
