@@ -19,6 +19,7 @@ from jaxops._cell.trace import Equation, Trace
 # Safe here only because a cell's operations are equal only if their custom rules are.
 _pullback = functools.lru_cache(maxsize=1024)(trace.pullback)
 _CURVED = {*evaluate.AS_IN_LAX, "integer_pow", "square"} - {"add", "sub", "neg", "max", "min"}
+_BELL_HEIGHTS = {"erf": 2 / math.sqrt(math.pi), "erfc": -2 / math.sqrt(math.pi)}
 
 
 class Block(NamedTuple):
@@ -159,8 +160,9 @@ class _Lowering:
             gradients = cotangents[: len(active)]
         elif operation.name in ("tanh", "logistic"):
             gradients = [self.b.map(f"{operation.name}_grad", *cotangents, self.refs[outputs[0]])]
-        elif operation.name == "erfc":  # JAX's own rule may take the bits of a float apart.
-            gradients = [_erfc_gradient(self.b, cotangents[0], self.refs[inputs[0]])]
+        elif operation.name in _BELL_HEIGHTS:  # JAX's own rule may take a float's bits apart.
+            slope = _bell(self.b, _BELL_HEIGHTS[operation.name], self.refs[inputs[0]])
+            gradients = [self.b.map("mul", cotangents[0], slope)]
         else:
             active = tuple(n for n in active if inputs[n] not in self.uniform)
             operands = [self.refs[v] for v in inputs]
@@ -255,9 +257,8 @@ class _Lowering:
         return side, equation.inputs[1 - side], list(zip(*numbers, strict=True))
 
 
-def _erfc_gradient(b: Builder, cotangent: Refs, x: Refs) -> Refs:
-    bell = b.map("exp", b.map("neg", b.map("mul", x, x)))
-    return b.map("mul", cotangent, b.map("mul", b.literal(-2 / math.sqrt(math.pi)), bell))
+def _bell(b: Builder, height: float, x: Refs) -> Refs:
+    return b.map("mul", b.literal(height), b.map("exp", b.map("neg", b.map("mul", x, x))))
 
 
 def _d_result(product: _Product) -> Refs:

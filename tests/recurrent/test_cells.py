@@ -9,6 +9,9 @@ import pytest
 from jax import lax
 
 import jaxops
+from jaxops._cell.evaluate import AS_IN_LAX
+from jaxops._cell.parts import take_apart
+from jaxops._cell.trace import trace
 from tests.support.cases import assert_close
 from tests.support.cells import CELLS, EVERY_RULE, assert_matches_scan, case_of, named_case
 from tests.support.matrix_cases import normal
@@ -124,7 +127,7 @@ def _branches(w, h, x):
 
 
 def _exact_gelu(w, h, x):
-    return _same(jax.nn.gelu(_sums(w, h, x), approximate=False))
+    return _same(jax.nn.gelu(_sums(w, h, x), approximate=False) + lax.erf(h))
 
 
 # Name -> the step, and the carry and x where they are not the usual ones.
@@ -212,6 +215,20 @@ def _gradients(loop, step):
 
 def _scan(cell, carry, x):
     return jax.vmap(functools.partial(lax.scan, cell))(carry, x)
+
+
+def test_every_elementwise_function_has_a_derivative_that_is_fused():
+    binary = AS_IN_LAX[AS_IN_LAX.index("add") :]
+
+    def obstacle(name):
+        function = getattr(lax, name)
+        cell, _, _ = trace(
+            lambda h, x: function(h, x) if name in binary else function(h), *X[0, :2]
+        )
+        fused = take_apart(cell, 1).fused
+        return fused if isinstance(fused, str) else None
+
+    assert list(filter(None, map(obstacle, AS_IN_LAX))) == []
 
 
 def test_an_update_by_a_function_is_not_taken_for_a_plain_one(cpu):
