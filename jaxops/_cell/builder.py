@@ -100,8 +100,19 @@ class Builder:
                     return other
         if all(arg[0] == arg[-1] for arg in args):  # Broadcast the result instead.
             args = [arg[:1] for arg in args]
-        node = self.add(op, len(args[0]), tuple(map(self._part, args)))
-        return np.broadcast_to(self.refs(node), width)
+        parts = tuple(map(self._part, args))
+        if op == "eq" and (order := self._as_order(*parts) or self._as_order(*parts[::-1])):
+            op, parts = "le", order
+        return np.broadcast_to(self.refs(self.add(op, len(args[0]), parts)), width)
+
+    def _as_order(self, x: Part, extreme: Part) -> Value | None:
+        """`x == max(x, y)` as `y <= x`, which still holds if a recomputed x rounds differently."""
+        node = self.nodes[extreme.node]
+        pair = [Part(arg.node, arg.start + extreme.start, x.width) for arg in node.args]
+        if node.op not in ("max", "min") or x not in pair:
+            return None
+        y = pair[1 - pair.index(x)]
+        return (y, x) if node.op == "max" else (x, y)
 
     def _part(self, stretch: Refs) -> Part:
         node, start = divmod(int(stretch[0]), 1 << _SHIFT)

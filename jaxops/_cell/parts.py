@@ -54,8 +54,8 @@ class Parts(NamedTuple):
     fused: Fused | str  # Or what stands in the way.
 
     @property
-    def carry_sizes(self) -> list[int]:
-        return [size for v in self.carry for size in self.cell.types[v].shape]
+    def sizes(self) -> list[int]:
+        return [size for v in (*self.carry, *self.x) for size in self.cell.types[v].shape]
 
     @property
     def is_in_pieces(self) -> bool:

@@ -77,6 +77,8 @@ def _choose_saved(nodes: Sequence[Node], results: list[Value], early: bool) -> V
     lost = descendants(nodes, ("carry", "product")) - after_cotangents
     reads = [part for n in needed if n in after_cotangents for part in nodes[n].args]
     reads += [part for value in results for part in value]
+    searched = _searched(nodes, needed)
+    reads += searched
 
     # The cut may pass through a node, wherever a reader starts or stops.
     edges_of = {n: {0, nodes[n].width} for n in needed if n in lost}
@@ -91,6 +93,7 @@ def _choose_saved(nodes: Sequence[Node], results: list[Value], early: bool) -> V
         return [p for a in parts for p in pieces.get(a.node, ()) if a.start <= p.start < a.stop]
 
     sources = [p for n in pieces if nodes[n].op in ("carry", "product") for p in pieces[n]]
+    sources += within(searched)
     edges = [(a, b) for n in pieces for a in within(nodes[n].args) for b in pieces[n]]
     edges = [(a, b) for a, b in edges if b not in sources]
     costs = {piece: piece.width for n in pieces for piece in pieces[n]}
@@ -100,6 +103,20 @@ def _choose_saved(nodes: Sequence[Node], results: list[Value], early: bool) -> V
             part = Part(part.node, saved[-1].start, saved.pop().width + part.width)
         saved.append(part)
     return tuple(saved)
+
+
+def _searched(nodes: Sequence[Node], needed: list[int]) -> list[Part]:
+    """What an `eq` searches for its own extreme. Recomputed twice, it might round in two ways."""
+    compared = [nodes[part.node] for n in needed if nodes[n].op == "eq" for part in nodes[n].args]
+    compared = [nodes[node.args[0].node] if node.op == "broadcast" else node for node in compared]
+    found = []
+    while compared:  # The extreme of several parts is the `max` or `min` of each one's.
+        node = compared.pop()
+        if node.op in ("reduce_max", "reduce_min"):
+            found += node.args
+        elif node.op in ("max", "min") and node.width == 1:
+            compared += [nodes[part.node] for part in node.args]
+    return found
 
 
 def _read_saved(

@@ -281,3 +281,18 @@ def test_a_cell_built_from_lstm_cell(implementation):
         return tuple(new), h
 
     assert_matches_scan(case._replace(step=step), implementation)
+
+
+@pytest.mark.parametrize(
+    "activate",
+    [
+        lambda a: a / (1 + jnp.abs(a - 0.13).max()),
+        lambda a: jnp.maximum(0.3 * a + 0.1, 0.9 * a - 0.2),
+    ],
+    ids=["along the features", "elementwise"],
+)
+def test_a_maximum_is_found_again_however_the_compiler_rounds(activate, implementation):
+    case = case_of(
+        lambda _, h, x: _same(activate(0.7 * (h + x))), (), normal(7, 19), normal(7, 50, 19)
+    )
+    assert_matches_scan(case, implementation, jit=jax.jit)

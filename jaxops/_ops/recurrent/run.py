@@ -169,9 +169,7 @@ def _choose_and_run(
         time_major=time_major,
         gpu_config=options.gpu_config,
     )
-    plan = choose(
-        options.op, options.implementation, target, (*sizes, *parts.carry_sizes), **kernels
-    )
+    plan = choose(options.op, options.implementation, target, (*sizes, *parts.sizes), **kernels)
     args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
 
     static = {"parts": parts, "reverse": reverse}
