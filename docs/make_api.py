@@ -44,7 +44,8 @@ def _public_names(module: str) -> str:
 
 
 FAMILIES = {
-    "Sequences": "lstm stacked_lstm lstm_cell lstm_init lstm_zero_carry LSTMWeights LSTMCarry",
+    "The GRU": "gru stacked_gru gru_cell gru_init GRUWeights",
+    "The LSTM": "lstm stacked_lstm lstm_cell lstm_init lstm_zero_carry LSTMWeights LSTMCarry",
     "Any cell": "recurrent",
     "The block form": "lstm_block_cell lstm_block_time_loop LSTMBlock",
     "Dense layers": "batch_fc add_shared_bias prelu",
@@ -143,9 +144,8 @@ def _fields(record: type, members: list[ast.stmt]) -> list[str]:
         if isinstance(node, ast.AnnAssign)
     ]
     fields = [field.replace("'", '"') for field in fields]
-    if record.__bases__[0].__name__ in ("tuple", "Module"):
-        return fields
-    return ["...", *fields]
+    inherited = next(base for base in record.__mro__ if not base.__module__.startswith("jaxops"))
+    return fields if inherited.__name__ in ("tuple", "Module") else ["...", *fields]
 
 
 def _is_documented(method: ast.FunctionDef) -> bool:

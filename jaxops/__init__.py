@@ -16,10 +16,10 @@ from jaxops._ops.losses.multi_label import multi_label_cross_entropy
 from jaxops._ops.losses.sequence_softmax import sequence_softmax
 from jaxops._ops.losses.softmax import softmax
 from jaxops._ops.recurrent.block import LSTMBlock, lstm_block_cell, lstm_block_time_loop
-from jaxops._ops.recurrent.lstm import lstm, lstm_cell
+from jaxops._ops.recurrent.gru import gru, gru_cell, gru_init, stacked_gru
+from jaxops._ops.recurrent.lstm import lstm, lstm_cell, lstm_init, lstm_zero_carry, stacked_lstm
 from jaxops._ops.recurrent.recurrent import recurrent
-from jaxops._ops.recurrent.stack import stacked_lstm
-from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, lstm_init, lstm_zero_carry
+from jaxops._ops.recurrent.weights import GRUWeights, LSTMCarry, LSTMWeights
 from jaxops._ops.reduce.mapping import aggregate, apply
 from jaxops._ops.reduce.reductions import reduce_max, reduce_min, reduce_sum
 from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
@@ -49,6 +49,7 @@ __all__ = [
     "CSR",
     "Activation",
     "Choice",
+    "GRUWeights",
     "LSTMBlock",
     "LSTMCarry",
     "LSTMWeights",
@@ -70,6 +71,9 @@ __all__ = [
     "explain",
     "fill_any_like",
     "fill_zeros_like",
+    "gru",
+    "gru_cell",
+    "gru_init",
     "hash_ids",
     "linear",
     "lstm",
@@ -92,6 +96,7 @@ __all__ = [
     "sparse_add_stored",
     "sparse_matmul",
     "sparse_top_k",
+    "stacked_gru",
     "stacked_lstm",
     "tanh",
     "top_k",

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxops._checks import check
-from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
+from jaxops._ops.recurrent.kinds import hidden_size
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
 from jaxops._ops.recurrent.weights import LSTMWeights, reorder_gates
 from jaxops.convert._reading import lstm_weights, weight
 from jaxops.convert._writing import only_layer

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxops._checks import check
-from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers, hidden_size
+from jaxops._ops.recurrent.kinds import hidden_size
+from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
 from jaxops._ops.recurrent.weights import LSTMWeights
 from jaxops.convert._reading import OTHER_CELLS, listing, lstm_weights
 from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes

@@ -1,7 +1,7 @@
 """Flax Linen modules."""
 
 from jaxops.linen._layers import BatchFC, Embed, PReLU
-from jaxops.linen._lstm import LSTM
+from jaxops.linen._recurrent import GRU, LSTM
 from jaxops.linen._rnn import RNN
 
-__all__ = ["LSTM", "RNN", "BatchFC", "Embed", "PReLU"]
+__all__ = ["GRU", "LSTM", "RNN", "BatchFC", "Embed", "PReLU"]

@@ -217,7 +217,7 @@ WITH_UNUSED_DROPOUT = {
 @pytest.mark.parametrize("name", WITH_UNUSED_DROPOUT)
 def test_dropout_in_one_layer_warns_once_at_the_callers_line(name):
     run = WITH_UNUSED_DROPOUT[name]
-    with pytest.warns(UserWarning, match="dropout=0.5 does nothing in an LSTM of one") as caught:
+    with pytest.warns(UserWarning, match="dropout=0.5 does nothing in a stack of one") as caught:
         jax.eval_shape(run)
     assert [(w.filename, w.lineno) for w in caught] == [(__file__, run.__code__.co_firstlineno)]
 

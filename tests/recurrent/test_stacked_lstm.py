@@ -222,7 +222,7 @@ def through_mirrors(count, x, key, dropout):
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-@pytest.mark.filterwarnings("ignore:dropout=0.25 does nothing in an LSTM of one layer")
+@pytest.mark.filterwarnings("ignore:dropout=0.25 does nothing in a stack of one layer")
 @pytest.mark.version_independent
 def test_dropout_comes_between_layers_with_a_new_mask_for_each(count):
     carries, ys = jax.device_get(through_mirrors(count, np.ones((40, 50, 8), "f4"), KEY, 0.25))

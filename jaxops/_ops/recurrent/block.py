@@ -14,12 +14,13 @@ from jaxops._dispatch.choice import Implementation, record_no_kernel
 from jaxops._dispatch.target import find_target
 from jaxops._display import brief_repr
 from jaxops._ops.recurrent.cells import lstm as equations
-from jaxops._ops.recurrent.cells.lstm import Carry, CellOptions, Weights
-from jaxops._ops.recurrent.lstm import promote
+from jaxops._ops.recurrent.cells.lstm import Carry, Weights
+from jaxops._ops.recurrent.cells.options import CellOptions
+from jaxops._ops.recurrent.layer import promote
 from jaxops._ops.recurrent.options import check_cell, check_loop
 from jaxops._ops.recurrent.padding import where
 from jaxops._ops.recurrent.run import Flags, LoopOptions, run
-from jaxops._ops.recurrent.weights import LSTMWeights, reorder_gates
+from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, reorder_gates
 
 BLOCK_GATES = "igfo"  # The block form calls g "z".
 _DATA_FORMATS = ("TNS", "NST", "NTS")  # Time, batch (N) and features (S), by Deeplearning4j's code.
@@ -193,7 +194,7 @@ def _time_loop(
 
     def with_cells(weights: Weights, carry: Carry, x: Array) -> tuple[Carry, Carry]:
         new, _ = equations.cell(cell, weights, carry, x)
-        return new, new
+        return LSTMCarry(*new), new
 
     def swap_layout(tree: Any) -> Any:
         return tree if options.time_major else jax.tree.map(lambda a: a.swapaxes(0, 1), tree)

@@ -1,34 +1,60 @@
-"""The public LSTM: one step, and a whole sequence."""
+"""The public LSTM: its initial weights and carry, one step, a whole sequence, and a stack."""
 
-import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import ArrayLike
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxops._checks import check, dtypes
+from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
-from jaxops._dispatch.target import find_target
 from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.cells import lstm as equations
-from jaxops._ops.recurrent.cells.lstm import Carry, CellOptions, Weights
-from jaxops._ops.recurrent.options import (
-    check_cell,
-    check_flags,
-    check_loop,
-    check_sequences,
-    split_axes,
-)
-from jaxops._ops.recurrent.run import Flags, LoopOptions, run
-from jaxops._ops.recurrent.weights import (
-    LSTMCarry,
-    LSTMWeights,
-    check_carry,
-    check_reset_carry,
-    check_weights,
-)
+from jaxops._ops.recurrent import kinds, layer, stack
+from jaxops._ops.recurrent.kinds import LSTM
+from jaxops._ops.recurrent.options import check_cell
+from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights
+
+CarriesLike = Sequence[Sequence[tuple[ArrayLike, ArrayLike] | None]]
+
+
+def lstm_init(
+    key: Array,
+    in_features: int,
+    hidden_features: int,
+    *,
+    peephole: bool = False,
+    dtype: DTypeLike = jnp.float32,
+) -> LSTMWeights:
+    """New weights, drawn as Flax draws them.
+
+    The kernel is LeCun normal, each gate's recurrent kernel is orthogonal, and the rest is zero.
+
+    >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 5, peephole=True)
+    >>> [w.shape for w in weights]
+    [(3, 20), (5, 20), (20,), (3, 5)]
+    """
+    return kinds.init(LSTM, key, in_features, hidden_features, peephole, dtype)
+
+
+def lstm_zero_carry(
+    weights: LSTMWeights, batch_shape: int | Sequence[int] = (), dtype: DTypeLike | None = None
+) -> LSTMCarry:
+    """A carry of zeros, with the types that `lstm_cell` returns, so that `lax.scan` accepts it.
+
+    Args:
+        weights: The LSTM's weights.
+        batch_shape: The axes before H.
+        dtype: The type of the inputs to come, if it is wider than that of the weights.
+
+    >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 5, dtype=jnp.bfloat16)
+    >>> jaxops.lstm_zero_carry(weights, (2,))
+    LSTMCarry(c=float32[2,5], h=bfloat16[2,5])
+    """
+    weights = kinds.check_weights(LSTM, weights)
+    inputs = None if dtype is None else check.float_dtype("dtype", dtype)
+    dtype = jnp.result_type(*jax.tree.leaves((weights, inputs)))
+    return kinds.zero_carry(LSTM, batch_shape, kinds.hidden_size(weights), dtype)
 
 
 def lstm_cell(
@@ -76,17 +102,9 @@ def lstm_cell(
     >>> h.shape
     (2, 5)
     """
-    weights = check_weights(weights)
-    x = _check_features(check.ranked("x", x, ("*batch", "I")), weights)
-    hidden = weights.recurrent_kernel.shape[0]
-    if carry is not None:
-        carry = check_carry("carry", carry, (*x.shape[:-1], hidden))
-    reset = check.flags("reset", reset, x.shape[:-1], "x without its last axis")
     cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    reset_carry = check_reset_carry("reset_carry", reset_carry, hidden)
-    options = check_loop("lstm_cell", find_target((x, carry, weights)), implementation)
-    function = _one_step if cell.is_custom else _one_step_jit
-    return function(weights, carry, reset_carry, x, reset, cell=cell, options=options)
+    options = {"reset": reset, "reset_carry": reset_carry, "implementation": implementation}
+    return layer.one_step(LSTM, cell, weights, carry, x, **options)
 
 
 def lstm(
@@ -138,80 +156,93 @@ def lstm(
     >>> outputs.any(axis=-1).tolist()
     [[True, True, True, True], [True, False, False, False]]
     """
-    weights = check_weights(weights)
-    x = _check_features(check_sequences("x", x, time_major), weights)
-    hidden = weights.recurrent_kernel.shape[0]
-    if initial_carry is not None:
-        shape = (*split_axes(x, time_major)[1], hidden)
-        initial_carry = check_carry("initial_carry", initial_carry, shape)
-    reset_carry = check_reset_carry("reset_carry", reset_carry, hidden)
-    flags = check_flags(x, time_major, seq_lengths, mask, resets)
-    cell = check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision)
-    target = find_target((x, initial_carry, weights))
-    options = check_loop("lstm", target, implementation, time_major, reverse, checkpoint_every)
-    function = _sequence if cell.is_custom else _sequence_jit
-    return function(weights, initial_carry, reset_carry, x, flags, cell=cell, options=options)
-
-
-def promote(
-    weights: Weights,
-    carry: Carry | None,
-    reset_carry: Carry | None,
-    x: Array,
-    batch_shape: Sequence[int],
-) -> tuple[Weights, Carry, Carry | None, Array]:
-    """Promote the weights, h and x to one type. c gets that type too, but at least float32."""
-    dtype = jnp.result_type(
-        *jax.tree.leaves((weights, carry and carry[1], reset_carry and reset_carry[1], x))
+    return layer.sequence(
+        LSTM,
+        check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision),
+        weights,
+        x,
+        initial_carry=initial_carry,
+        seq_lengths=seq_lengths,
+        mask=mask,
+        resets=resets,
+        reset_carry=reset_carry,
+        reverse=reverse,
+        time_major=time_major,
+        checkpoint_every=checkpoint_every,
+        implementation=implementation,
     )
-    if carry is None:
-        zeros = jnp.zeros(weights[1].shape[0], dtype)
-        c, h = (lax.broadcast(leaf, batch_shape) for leaf in reset_carry or (zeros, zeros))
-        carry = c, h
-
-    def cast(carry: Carry) -> Carry:
-        return carry[0].astype(dtypes.accumulator(dtype)), carry[1].astype(dtype)
-
-    weights, x = jax.tree.map(lambda a: a.astype(dtype), (tuple(weights), x))
-    return weights, cast(carry), reset_carry and cast(reset_carry), x
 
 
-def _check_features(x: Array, weights: LSTMWeights) -> Array:
-    shape = (*x.shape[:-1], weights.kernel.shape[0])
-    return check.shaped("x", x, shape, "a feature for each row of weights.kernel")
-
-
-def _one_step(
-    weights: Weights,
-    carry: Carry | None,
-    reset_carry: Carry | None,
-    x: Array,
-    reset: Array | None,
+def stacked_lstm(
+    layers: Sequence[Sequence[LSTMWeights]],
+    x: ArrayLike,
     *,
-    cell: CellOptions,
-    options: LoopOptions,
-) -> tuple[LSTMCarry, Array]:
-    flags = Flags(resets=None if reset is None else reset[None])
-    new, _ = _sequence(weights, carry, reset_carry, x[None], flags, cell=cell, options=options)
-    return new, new.h
+    dropout: float = 0.0,
+    recurrent_dropout: float = 0.0,
+    key: Array | None = None,
+    initial_carry: CarriesLike | None = None,
+    seq_lengths: ArrayLike | Sequence[int] | None = None,
+    mask: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reset_carry: CarriesLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    checkpoint_every: int | None = None,
+    forget_bias: float = 0.0,
+    cell_clip: float | None = None,
+    gate_fn: ActivationLike = "sigmoid",
+    activation_fn: ActivationLike = "tanh",
+    precision: check.PrecisionLike = None,
+    implementation: Implementation | None = None,
+) -> tuple[Sequence[Sequence[LSTMCarry]], Array]:
+    """Layers of `lstm`, each in one direction or both. The other options go to every one of them.
 
+    A layer reads the outputs of the one before, whose directions are joined along the last axis,
+    forward first. Layers may differ in size, in their number of directions and in having peepholes.
 
-def _sequence(
-    weights: Weights,
-    carry: Carry | None,
-    reset_carry: Carry | None,
-    x: Array,
-    flags: Flags,
-    *,
-    cell: CellOptions,
-    options: LoopOptions,
-) -> tuple[LSTMCarry, Array]:
-    args = promote(weights, carry, reset_carry, x, split_axes(x, options.time_major)[1])
-    options = options._replace(rough_logistic=not cell.is_custom)
-    last, ys = run(functools.partial(equations.cell, cell), *args, flags, options)
-    return LSTMCarry(*last), ys
+    Args:
+        layers: For each layer, `(forward,)` or `(forward, backward)`, each an `LSTMWeights`.
+        x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
+        dropout: The chance of zeroing each output of every layer but the last. The rest are scaled
+            up to keep their mean. Static, so pass 0 to evaluate. With one layer it warns.
+        recurrent_dropout: The chance of zeroing each unit of the `h` that enters the recurrent
+            product. Each sequence, layer and direction keeps one mask for all its steps, across
+            resets too. The rest are scaled up. Static.
+        key: From `jax.random.key`. Needed unless both rates are 0.
+        initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
+            one or for all, is its `reset_carry`.
+        reset_carry: Nested in that way too, each a `(c, h)` with no batch axes, from which every
+            segment starts. None, for one or for all, is zeros. It has a gradient.
+        reverse: Turn every direction round, so that the forward weights start at each row's end.
+            Outputs stay in input order.
 
+    Returns:
+        The last carries, and the outputs of the last layer. The carries come in lists or tuples
+        as `initial_carry` does, or else as `layers` does. A direction that runs backwards ends
+        at its row's first real step.
 
-# A caller's own activation is traced at each call, since what it closes over may have changed.
-_one_step_jit = jax.jit(_one_step, static_argnames=("cell", "options"))
-_sequence_jit = jax.jit(_sequence, static_argnames=("cell", "options"))
+    >>> keys = iter(jax.random.split(jax.random.key(0), 4))
+    >>> layers = [[jaxops.lstm_init(next(keys), i, 5) for _ in range(2)] for i in (3, 10)]
+    >>> carries, outputs = jaxops.stacked_lstm(layers, jnp.ones((2, 4, 3)), seq_lengths=[4, 1])
+    >>> forward, backward = carries[-1]
+    >>> outputs.shape, backward.h.shape
+    ((2, 4, 10), (2, 5))
+    """
+    return stack.run(
+        LSTM,
+        check_cell(forget_bias, cell_clip, gate_fn, activation_fn, precision),
+        layers,
+        x,
+        dropout=dropout,
+        recurrent_dropout=recurrent_dropout,
+        key=key,
+        initial_carry=initial_carry,
+        seq_lengths=seq_lengths,
+        mask=mask,
+        resets=resets,
+        reset_carry=reset_carry,
+        reverse=reverse,
+        time_major=time_major,
+        checkpoint_every=checkpoint_every,
+        implementation=implementation,
+    )

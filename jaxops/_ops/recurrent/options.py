@@ -9,7 +9,7 @@ from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target
 from jaxops._ops.dense import activations
-from jaxops._ops.recurrent.cells.lstm import CellOptions
+from jaxops._ops.recurrent.cells.options import CellOptions
 from jaxops._ops.recurrent.run import Flags, LoopOptions
 
 
@@ -20,7 +20,7 @@ def check_cell(
     activation_fn: Any = "tanh",
     precision: Any = None,
 ) -> CellOptions:
-    """The options of an LSTM's step, normalised so that equal options share a compilation."""
+    """The options of a step, normalised so that equal options share a compilation."""
     clip = 0.0 if cell_clip is None else check.number("cell_clip", cell_clip)
     return CellOptions(
         forget_bias=check.number("forget_bias", forget_bias),

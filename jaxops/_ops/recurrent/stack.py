@@ -1,7 +1,8 @@
-"""Layers of LSTMs, each in one direction or both, with dropout between them."""
+"""Layers of LSTMs or of GRUs, each in one direction or both, with dropout."""
 
 import functools
 import inspect
+import itertools
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,126 +10,94 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes
-from jaxops._dispatch.choice import Implementation
-from jaxops._ops.dense.activations import ActivationLike
-from jaxops._ops.recurrent.lstm import lstm
-from jaxops._ops.recurrent.options import check_sequences
-from jaxops._ops.recurrent.weights import (
-    LSTMCarry,
-    LSTMWeights,
+from jaxops._ops.recurrent import layer as one_layer
+from jaxops._ops.recurrent.cells.options import CellOptions
+from jaxops._ops.recurrent.kinds import (
+    Carry,
+    Kind,
+    Weights,
     check_carry,
-    check_reset_carry,
     check_weights,
+    hidden_size,
+    kind_of,
     split_key,
 )
+from jaxops._ops.recurrent.options import check_sequences, split_axes
+from jaxops._ops.recurrent.weights import LSTMCarry
 
-Layers = tuple[tuple[LSTMWeights, ...], ...]
-LayersLike = Sequence[Sequence[LSTMWeights]]
-Carries = Sequence[Sequence[LSTMCarry]]
-CarriesLike = Sequence[Sequence[tuple[ArrayLike, ArrayLike] | None]]
+Layers = tuple[tuple[Any, ...], ...]  # Of `LSTMWeights`, or of `GRUWeights`.
+LayersLike = Sequence[Sequence[Weights]]
+Carries = Sequence[Sequence[Carry]]
 
 
-def stacked_lstm(
-    layers: LayersLike,
-    x: ArrayLike,
+def run(
+    kind: Kind,
+    cell: CellOptions,
+    layers: Any,
+    x: Any,
     *,
-    dropout: float = 0.0,
-    key: Array | None = None,
-    initial_carry: CarriesLike | None = None,
-    seq_lengths: ArrayLike | Sequence[int] | None = None,
-    mask: ArrayLike | None = None,
-    resets: ArrayLike | None = None,
-    reset_carry: CarriesLike | None = None,
-    reverse: bool = False,
-    time_major: bool = False,
-    checkpoint_every: int | None = None,
-    forget_bias: float = 0.0,
-    cell_clip: float | None = None,
-    gate_fn: ActivationLike = "sigmoid",
-    activation_fn: ActivationLike = "tanh",
-    precision: check.PrecisionLike = None,
-    implementation: Implementation | None = None,
+    dropout: Any,
+    recurrent_dropout: Any,
+    key: Any,
+    initial_carry: Any,
+    reset_carry: Any,
+    reverse: Any,
+    time_major: Any,
+    **options: Any,
 ) -> tuple[Carries, Array]:
-    """Layers of `lstm`, each in one direction or both. The other options go to every one of them.
-
-    A layer reads the outputs of the one before, whose directions are joined along the last axis,
-    forward first. Layers may differ in size, in their number of directions and in having peepholes.
-
-    Args:
-        layers: For each layer, `(forward,)` or `(forward, backward)`, each an `LSTMWeights`.
-        x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
-        dropout: The chance of zeroing each output of every layer but the last. The rest are scaled
-            up to keep their mean. Static, so pass 0 to evaluate. With one layer it warns.
-        key: From `jax.random.key`. Needed unless `dropout` is 0.
-        initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
-            one or for all, is its `reset_carry`.
-        reset_carry: Nested in that way too, each a `(c, h)` with no batch axes, from which every
-            segment starts. None, for one or for all, is zeros. It has a gradient.
-        reverse: Turn every direction round, so that the forward weights start at each row's end.
-            Outputs stay in input order.
-
-    Returns:
-        The last carries, and the outputs of the last layer. The carries come in lists or tuples
-        as `initial_carry` does, or else as `layers` does. A direction that runs backwards ends
-        at its row's first real step.
-
-    >>> keys = iter(jax.random.split(jax.random.key(0), 4))
-    >>> layers = [[jaxops.lstm_init(next(keys), i, 5) for _ in range(2)] for i in (3, 10)]
-    >>> carries, outputs = jaxops.stacked_lstm(layers, jnp.ones((2, 4, 3)), seq_lengths=[4, 1])
-    >>> forward, backward = carries[-1]
-    >>> outputs.shape, backward.h.shape
-    ((2, 4, 10), (2, 5))
-    """
+    """The other `options` go to each layer."""
     nesting = layers if initial_carry is None else initial_carry
-    layers = check_layers(layers)
+    layers = check_layers(layers, kind)
     x, carries = check_inputs("x", x, initial_carry, layers, time_major)
     fresh = check_carries("reset_carry", reset_carry, layers, None)
     reverse = check.boolean("reverse", reverse)
-    dropout = check_dropout(dropout)
-    if dropout and key is None:
-        raise ValueError(f"dropout={dropout} needs a key; to evaluate, pass dropout=0")
+    dropout = _check_active("dropout", dropout, key)
+    recurrent_dropout = _check_active("recurrent_dropout", recurrent_dropout, key)
     warn_of_unused_dropout(dropout, len(layers))
-    keys = split_key(key, len(layers) - 1) if dropout else None
-    run = functools.partial(
-        lstm,
-        seq_lengths=seq_lengths,
-        mask=mask,
-        resets=resets,
-        time_major=time_major,
-        checkpoint_every=checkpoint_every,
-        forget_bias=forget_bias,
-        cell_clip=cell_clip,
-        gate_fn=gate_fn,
-        activation_fn=activation_fn,
-        precision=precision,
-        implementation=implementation,
-    )
+    between, within = len(layers) - 1, sum(map(len, layers)) if recurrent_dropout else 0
+    keys: Any = split_key(key, between + within) if dropout or recurrent_dropout else None
+    numbers = itertools.count(between)
+
+    def direction(n: int, d: int, x: Array) -> tuple[Carry, Array]:
+        keep, weights = None, layers[n][d]
+        if recurrent_dropout:
+            sizes = hidden_size(weights), bool(time_major)
+            keep = _recurrent_mask(x, keys[next(numbers)], recurrent_dropout, *sizes)
+        own = {"initial_carry": carries[n][d], "reset_carry": fresh[n][d], "reverse": reverse != d}
+        return one_layer.sequence(
+            kind, cell, weights, x, keep=keep, time_major=time_major, **own, **options
+        )
 
     last = []
     for n, layer in enumerate(layers):
-        if n > 0 and keys is not None:
+        if n > 0 and dropout:
             x = _drop(x, keys[n - 1], dropout)
-        results = [
-            run(w, x, initial_carry=carries[n][d], reset_carry=fresh[n][d], reverse=reverse != d)
-            for d, w in enumerate(layer)
-        ]
+        results = [direction(n, d, x) for d in range(len(layer))]
         last.append([carry for carry, _ in results])
         x = jnp.concatenate([outputs for _, outputs in results], axis=-1)
     return nest_like(nesting, last), x
 
 
-def check_layers(layers: Any) -> Layers:
-    """`layers` as tuples of weights, each of which reads what the layer before it writes."""
+def check_layers(layers: Any, kind: Kind | None = None) -> Layers:
+    """`layers` as tuples of weights, each of which reads what the layer before it writes.
+
+    They must all be of the `kind`, which by default is that of the first.
+    """
     if not _is_sequence(layers):
         raise TypeError(
             f"layers must be a list such as [(forward, backward)], got {type(layers).__name__}"
         )
     if not layers:
         raise ValueError("layers must hold at least one layer, got none")
-    checked = tuple(_check_layer(f"layers[{n}]", layer) for n, layer in enumerate(layers))
+    for n, layer in enumerate(layers):
+        _check_directions(f"layers[{n}]", layer)
+    kind = kind or kind_of(layers[0][0])
+    checked = tuple(
+        tuple(check_weights(kind, weights, f"layers[{n}][{d}]") for d, weights in enumerate(layer))
+        for n, layer in enumerate(layers)
+    )
 
     features, source = checked[0][0].kernel.shape[0], "the inputs of layers[0][0]"
     for n, layer in enumerate(checked):
@@ -141,37 +110,41 @@ def check_layers(layers: Any) -> Layers:
 
 def check_inputs(
     name: str, x: Any, carries: Any, layers: Layers, time_major: Any
-) -> tuple[Array, list[list[LSTMCarry | None]]]:
+) -> tuple[Array, list[list[Carry]]]:
     """The inputs, and a carry or None for each direction of each layer."""
     x = check_sequences(name, x, time_major)
     shape = (*x.shape[:-1], layers[0][0].kernel.shape[0])
     x = check.shaped(name, x, shape, "a feature for each row of the first layer's kernel")
-    batch_shape = x.shape[1:-1] if time_major else x.shape[:-2]
+    _, batch_shape = split_axes(x, time_major)
     return x, check_carries("initial_carry", carries, layers, batch_shape)
 
 
 def check_carries(
     name: str, carries: Any, layers: Layers, batch_shape: check.Shape | None
-) -> list[list[LSTMCarry | None]]:
+) -> list[list[Carry]]:
     """A carry or None for each direction of each layer. Reset carries have no `batch_shape`."""
     rows = _one_for_each("layer", name, carries, len(layers))
     for n, layer in enumerate(layers):
         rows[n] = _one_for_each("direction", f"{name}[{n}]", rows[n], len(layer))
-        for d, carry in enumerate(rows[n]):
-            leaf, hidden = f"{name}[{n}][{d}]", hidden_size(layer[d])
-            if batch_shape is None:
-                rows[n][d] = check_reset_carry(leaf, carry, hidden)
-            elif carry is not None:
-                rows[n][d] = check_carry(leaf, carry, (*batch_shape, hidden))
+        for d, weights in enumerate(layer):
+            sizes = batch_shape, hidden_size(weights)
+            rows[n][d] = check_carry(kind_of(weights), f"{name}[{n}][{d}]", rows[n][d], *sizes)
     return rows
 
 
-def check_dropout(dropout: Any) -> float:
+def check_dropout(rate: Any, name: str = "dropout") -> float:
     """A static probability."""
-    dropout = check.number("dropout", dropout)
-    if not 0 <= dropout <= 1:
-        raise ValueError(f"dropout must be between 0 and 1, got {dropout}")
-    return dropout
+    rate = check.number(name, rate)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {rate}")
+    return rate
+
+
+def _check_active(name: str, rate: Any, key: Any) -> float:
+    rate = check_dropout(rate, name)
+    if rate and key is None:
+        raise ValueError(f"{name}={rate} needs a key; to evaluate, pass {name}=0")
+    return rate
 
 
 def warn_of_unused_dropout(dropout: float, num_layers: int) -> bool:
@@ -182,15 +155,11 @@ def warn_of_unused_dropout(dropout: float, num_layers: int) -> bool:
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("flax", "jax", "jaxops"):
         frame, level = frame.f_back, level + 1
     warnings.warn(
-        f"dropout={dropout} does nothing in an LSTM of one layer, since it comes only between "
+        f"dropout={dropout} does nothing in a stack of one layer, since it comes only between "
         "layers. Pass dropout=0, and apply dropout to the outputs if you want it there.",
         stacklevel=level,
     )
     return True
-
-
-def hidden_size(weights: LSTMWeights) -> int:
-    return weights.recurrent_kernel.shape[0]
 
 
 def nest_like(model: Sequence[Any], rows: list[list[Any]]) -> Any:
@@ -202,13 +171,12 @@ def nest_like(model: Sequence[Any], rows: list[list[Any]]) -> Any:
     return like(model, list(map(like, model, rows)))
 
 
-def _check_layer(name: str, layer: Any) -> tuple[LSTMWeights, ...]:
+def _check_directions(name: str, layer: Any) -> None:
     expected = f"{name} must be (forward,) or (forward, backward)"
     if not _is_sequence(layer):
         raise TypeError(f"{expected}, got {type(layer).__name__}")
     if len(layer) not in (1, 2):
         raise ValueError(f"{expected}, got {len(layer)} items")
-    return tuple(check_weights(weights, f"{name}[{d}]") for d, weights in enumerate(layer))
 
 
 def _one_for_each(part: str, name: str, items: Any, count: int) -> list[Any]:
@@ -225,7 +193,7 @@ def _one_for_each(part: str, name: str, items: Any, count: int) -> list[Any]:
 
 def _is_sequence(value: Any) -> bool:
     """Our records are tuples too, but one where a list belongs means a level is missing."""
-    return isinstance(value, tuple | list) and not isinstance(value, LSTMWeights | LSTMCarry)
+    return isinstance(value, tuple | list) and not isinstance(value, Weights | LSTMCarry)
 
 
 @functools.partial(jax.jit, static_argnames="rate")
@@ -234,3 +202,10 @@ def _drop(x: Array, key: Array, rate: float) -> Array:
     scale = 1 / (1 - rate) if rate < 1 else 0
     # Rounded to 16 bits, the scale would shift every output's mean.
     return jnp.where(keep, x.astype(dtypes.accumulator(x.dtype)) * scale, 0).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("rate", "hidden", "time_major"))
+def _recurrent_mask(x: Array, key: Array, rate: float, hidden: int, time_major: bool) -> Array:
+    """[*batch, H], scaled, and sharded as the batch axes of x are."""
+    rows = jnp.ones_like(x, dtypes.accumulator(x.dtype))[..., :0].sum((0 if time_major else -2, -1))
+    return _drop(jnp.broadcast_to(rows[..., None] + 1, (*rows.shape, hidden)), key, rate)
