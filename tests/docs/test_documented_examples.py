@@ -58,7 +58,7 @@ def docstring_examples(name):
 
 # The functions' examples run in test_package.py and convert/test_layouts.py.
 FUNCTIONS = [name for name in make_api.NAMES if inspect.isfunction(make_api.find(name))]
-WITHOUT_EXAMPLES = ["ACTIVATIONS", "Choice", "LSTMBlock", "LSTMCarry", "LSTMWeights"]
+WITHOUT_EXAMPLES = ["ACTIVATIONS", "Choice", "GRUWeights", "LSTMBlock", "LSTMCarry", "LSTMWeights"]
 
 
 @pytest.mark.parametrize("name", sorted(set(make_api.NAMES) - {*FUNCTIONS, *WITHOUT_EXAMPLES}))

@@ -66,7 +66,13 @@ def configured(settings):
 
 def test_no_operation_is_left_out():
     functions = {name for name in jaxops.__all__ if inspect.isfunction(getattr(jaxops, name))}
-    assert functions - set(CALLS) == {"explain", "hash_ids", "lstm_init", "lstm_zero_carry"}
+    assert functions - set(CALLS) == {
+        "explain",
+        "hash_ids",
+        "gru_init",
+        "lstm_init",
+        "lstm_zero_carry",
+    }
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(on_one_device()[1]))
 
 

@@ -69,6 +69,27 @@ def _stacked_lstm(x, lengths, *weights):
     return jaxops.stacked_lstm([(jaxops.LSTMWeights(*weights),) * 2], x, seq_lengths=lengths)
 
 
+def _gru_weights(kernel, recurrent_kernel, bias):
+    return jaxops.GRUWeights(kernel[:, :6], recurrent_kernel[:, :6], bias[:6], bias[6:])
+
+
+def _gru(x, lengths, *weights):
+    return jaxops.gru(_gru_weights(*weights), x, seq_lengths=lengths)
+
+
+def _gru_cell(x, h, *weights):
+    return jaxops.gru_cell(
+        _gru_weights(*weights), h, x, reset=x.sum(1) > 0, reset_carry=weights[2][:2]
+    )
+
+
+def _stacked_gru(x, lengths, *weights):
+    before = _gru_weights(*weights)._replace(recurrent_bias=None)
+    # At this rate the masks, which differ under shard_map, keep every unit.
+    dropout = {"recurrent_dropout": 1e-9, "key": jax.random.key(0)}
+    return jaxops.stacked_gru([(before,)], x, seq_lengths=lengths, **dropout)
+
+
 def _recurrent(x, h, lengths, kernel, recurrent_kernel, bias):
     def cell(h, x):
         gate, candidate = jnp.split((x @ kernel + h @ recurrent_kernel + bias)[:4], 2)
@@ -151,6 +172,9 @@ CALLS = {
     "fill_any_like": Call(lambda x: jaxops.fill_any_like(x, 3), (X,)),
     "fill_zeros_like": Call(jaxops.fill_zeros_like, (X,)),
     "linear": Call(jaxops.linear, (X,)),
+    "gru": Call(_gru, (CUBE, LENGTHS), WEIGHTS),
+    "gru_cell": Call(_gru_cell, (X, STATE), WEIGHTS),
+    "stacked_gru": Call(_stacked_gru, (CUBE, LENGTHS), WEIGHTS),
     "lstm": Call(_lstm, (CUBE, LENGTHS), WEIGHTS),
     "lstm with options": Call(
         _lstm_with_options, (normal(BATCH, 4, 6), normal(BATCH, 4, 2) > 0), (normal(2, 2), *WEIGHTS)
