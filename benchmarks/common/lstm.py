@@ -1,8 +1,8 @@
-"""The inputs of an LSTM, and the contenders: jaxops, Flax and PyTorch.
+"""The inputs of an LSTM or a GRU, and the contenders: jaxops, Flax and PyTorch.
 
 Everything is time-major, the native layout of PyTorch and onnxruntime. A forward contender returns
-the outputs. A training contender returns the outputs, then the gradients of x, the kernel, the
-recurrent kernel and the bias. Flax and PyTorch need their `from_*_result` to reach that form.
+the outputs. A training contender returns the outputs, then the gradients of x and of each of our
+weights. Flax and PyTorch need their `from_*_result` to reach that form.
 """
 
 from collections.abc import Callable
@@ -32,22 +32,36 @@ class LSTMShape(NamedTuple):
 
 
 class LSTMInputs(NamedTuple):
-    weights: jaxops.LSTMWeights
+    weights: Any
     x: np.ndarray
     d_outputs: np.ndarray
 
+    @property
+    def is_gru(self) -> bool:
+        return isinstance(self.weights, jaxops.GRUWeights)
 
-def make_inputs(shape: LSTMShape, dtype: Any = np.float32) -> LSTMInputs:
+    @property
+    def layer(self) -> Callable[..., Any]:
+        return jaxops.gru if self.is_gru else jaxops.lstm
+
+
+def make_inputs(shape: LSTMShape, dtype: Any = np.float32, *, gru: bool = False) -> LSTMInputs:
     rng = np.random.default_rng(0)
 
     def normal(*dims: int, scale: float = 1.0) -> Any:
         return (scale * rng.standard_normal(dims, np.float32)).astype(dtype)
 
     steps, batch, features, hidden = shape
-    weights = jaxops.LSTMWeights(
-        normal(features, 4 * hidden, scale=features**-0.5),
-        normal(hidden, 4 * hidden, scale=hidden**-0.5),
-        normal(4 * hidden, scale=0.1),
+    width = (3 if gru else 4) * hidden
+    arrays = (
+        normal(features, width, scale=features**-0.5),
+        normal(hidden, width, scale=hidden**-0.5),
+        normal(width, scale=0.1),
+    )
+    weights = (
+        jaxops.GRUWeights(*arrays, normal(hidden, scale=0.1))
+        if gru
+        else jaxops.LSTMWeights(*arrays)
     )
     return LSTMInputs(weights, normal(steps, batch, features), normal(steps, batch, hidden))
 
@@ -74,8 +88,8 @@ def ours(
 ) -> Jitted:
     options = {"time_major": True} | options
 
-    def outputs(weights: jaxops.LSTMWeights, x: jax.Array, lengths: Any, resets: Any) -> jax.Array:
-        return jaxops.lstm(weights, x, seq_lengths=lengths, resets=resets, **options)[1]
+    def outputs(weights: Any, x: jax.Array, lengths: Any, resets: Any) -> jax.Array:
+        return inputs.layer(weights, x, seq_lengths=lengths, resets=resets, **options)[1]
 
     return jax_contender(outputs, inputs.weights, inputs, train, lengths, resets)
 
@@ -86,8 +100,8 @@ def from_flax_result(result: Any) -> Any:
     return ys, d_x, d_weights
 
 
-def flax_cell(inputs: LSTMInputs) -> nn.OptimizedLSTMCell:
-    return nn.OptimizedLSTMCell(
+def flax_cell(inputs: LSTMInputs) -> nn.RNNCellBase:
+    return (nn.GRUCell if inputs.is_gru else nn.OptimizedLSTMCell)(
         inputs.d_outputs.shape[-1],
         param_dtype=inputs.x.dtype,
         # `apply` traces the initialiser, and the default one refuses 16-bit types.
@@ -119,7 +133,8 @@ def pytorch(
         return torch.tensor(np.asarray(array, np.float32), dtype=dtype, device=device)
 
     sizes = inputs.x.shape[-1], inputs.d_outputs.shape[-1]
-    lstm = torch.nn.LSTM(*sizes, device=device, dtype=dtype).train(train)
+    module = torch.nn.GRU if inputs.is_gru else torch.nn.LSTM
+    lstm = module(*sizes, device=device, dtype=dtype).train(train)
     state_dict = convert.to_torch([(inputs.weights,)])
     lstm.load_state_dict({key: tensor(array) for key, array in state_dict.items()})
     lstm.flatten_parameters()
@@ -132,7 +147,7 @@ def pytorch(
             for array in (x, d_outputs)
         )
         x, d_outputs = packed.data, d_packed.data
-    leaves = x.requires_grad_(train), lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0
+    leaves = x.requires_grad_(train), *list(lstm.parameters())[: 4 if inputs.is_gru else 3]
 
     def contender() -> Any:
         with torch.inference_mode(not train):
@@ -152,4 +167,6 @@ def from_pytorch_result(result: Any, steps: int) -> list[np.ndarray]:
     packed, sequences, d_weights = result[0], [x.detach() for x in result[1:3]], result[3:]
     if packed is not None:
         sequences = [unpack(packed._replace(data=x), total_length=steps)[0] for x in sequences]
-    return [x.float().cpu().numpy() for x in (*sequences, *(d.t() for d in d_weights))]
+    d_recurrent_bias = (d.chunk(3)[2] for d in d_weights[3:])
+    arrays = *sequences, *(d.t() for d in d_weights[:3]), *d_recurrent_bias
+    return [x.float().cpu().numpy() for x in arrays]

@@ -1,4 +1,4 @@
-"""Benchmark the LSTM against Flax, PyTorch and onnxruntime."""
+"""Benchmark the LSTM and the GRU against Flax, PyTorch and onnxruntime."""
 
 import functools
 import statistics
@@ -47,10 +47,11 @@ def matrix_products() -> dict[str, Contender]:
 
 def onnx_runtime(inputs: LSTMInputs) -> Contender:
     """The weights are constants of the model, so that the session packs them once, untimed."""
-    w, r, b, _ = convert.to_onnx([(inputs.weights,)])
+    w, r, b, *_ = convert.to_onnx([(inputs.weights,)])
     hidden = inputs.d_outputs.shape[-1]
+    kind, form = ("GRU", {"linear_before_reset": 1}) if inputs.is_gru else ("LSTM", {})
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("LSTM", ["x", "w", "r", "b"], ["y"], hidden_size=hidden)],
+        [onnx.helper.make_node(kind, ["x", "w", "r", "b"], ["y"], hidden_size=hidden, **form)],
         "lstm",
         [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, inputs.x.shape)],
         [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
@@ -68,7 +69,9 @@ def onnx_runtime(inputs: LSTMInputs) -> Contender:
     return lambda: np.asarray(session.run(None, {"x": inputs.x})[0])[:, 0]
 
 
-def against_peers(shapes: Sequence[LSTMShape], timer: Timer, *, train: bool) -> None:
+def against_peers(
+    shapes: Sequence[LSTMShape], timer: Timer, *, train: bool, gru: bool = False
+) -> None:
     names = ["Flax", "PyTorch", "XLA path"] + ([] if train else ["onnxruntime"])
     print_header(
         f"{'Forward and backward' if train else 'Forward'}: their time over ours",
@@ -76,7 +79,7 @@ def against_peers(shapes: Sequence[LSTMShape], timer: Timer, *, train: bool) -> 
     )
     products, over_flax = matrix_products(), []
     for shape in shapes:
-        inputs = make_inputs(shape)
+        inputs = make_inputs(shape, gru=gru)
         contenders = {
             "Flax": lstm.flax_rnn(inputs, train),
             "XLA path": ours(inputs, train, implementation="xla"),
@@ -93,7 +96,9 @@ def against_peers(shapes: Sequence[LSTMShape], timer: Timer, *, train: bool) -> 
         del results
 
         times = timer(contenders | products, tolerance=None)
-        rate = (3 if train else 1) * shape.forward_flops / times.seconds("ours")
+        rate = (
+            (3 if train else 1) * (0.75 if gru else 1) * shape.forward_flops / times.seconds("ours")
+        )
         matrix_rate = 2 * _MATRIX_SIZE**3 / min(map(times.seconds, products))
         ratios = [times.ratio(name, "ours") for name in names]
         print_row(
@@ -103,25 +108,6 @@ def against_peers(shapes: Sequence[LSTMShape], timer: Timer, *, train: bool) -> 
             over_flax.append(ratios[0])
     if len(over_flax) == len(SHAPES):
         print(f"\nGeometric mean over Flax, first five: {statistics.geometric_mean(over_flax):.2f}")
-
-
-def cell(shapes: Sequence[LSTMShape], timer: Timer) -> None:
-    print_header(
-        "One step: the time of Flax's cell over ours",
-        ["B, I, H", "Flax, µs", "Default", '"simd"', '"xla"'],
-    )
-    implementations = {"default": None, "simd": "simd", "xla": "xla"}
-    for shape in shapes:
-        inputs = make_inputs(shape._replace(steps=2))
-        args = tuple(inputs.d_outputs), inputs.x[0]  # The carry and one step of x.
-        params = {"params": convert.to_flax([(inputs.weights,)])}
-        contenders = {"Flax": Jitted(lstm.flax_cell(inputs).apply, params, *args)}
-        for name, implementation in implementations.items():
-            step = functools.partial(jaxops.lstm_cell, implementation=implementation)
-            contenders[name] = Jitted(step, inputs.weights, *args)
-        times = timer(contenders)
-        ratios = [times.ratio("Flax", name) for name in implementations]
-        print_row(", ".join(map(str, shape[1:])), 1e6 * times.seconds("Flax"), *ratios)
 
 
 def ragged(shapes: Sequence[LSTMShape], timer: Timer) -> None:
@@ -198,7 +184,9 @@ def main() -> None:
     tables = {
         "train": functools.partial(against_peers, train=True),
         "forward": functools.partial(against_peers, train=False),
-        **{table.__name__: table for table in (cell, ragged, options, length)},
+        "gru_train": functools.partial(against_peers, train=True, gru=True),
+        "gru_forward": functools.partial(against_peers, train=False, gru=True),
+        **{table.__name__: table for table in (ragged, options, length)},
     }
     shape = {"nargs": 4, "type": int, "action": "append", "metavar": tuple("TBIH")}
     args = parse(__doc__, tables, rounds=11, shape=shape)
