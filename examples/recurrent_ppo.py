@@ -75,7 +75,7 @@ class Agent(nn.Module):
 
     @nn.compact
     def __call__(self, carry: Array, observations: Array, resets: Array) -> tuple[Array, ...]:
-        """From [time, environments, ...] to the last carry, the log-probabilities and the values."""
+        """From [time, environments, ...] to the last carry, log-probabilities and values."""
         carry, features = self.memory(carry, (nn.relu(nn.Dense(HIDDEN)(observations)), resets))
         heads = nn.Dense(CUES + 1, kernel_init=nn.initializers.orthogonal(0.01))(features)
         return carry, nn.log_softmax(heads[..., :CUES]), heads[..., CUES]

@@ -1,4 +1,4 @@
-"""Benchmark the LSTM and the GRU as programs call them: in a scan, under vmap, a frame at a time."""
+"""Benchmark the LSTM and the GRU as programs call them: in a scan, under vmap, frame by frame."""
 
 import functools
 import itertools
@@ -84,7 +84,7 @@ def _actors(inputs: LSTMInputs, sets: int) -> dict[str, Jitted]:
 def streaming(timer: Timer) -> None:
     frames = 1, 4, 8
     print_header(
-        "A few frames a call, with I = H and weights that jit closes over: onnxruntime's time over ours",
+        "A few frames a call, with I = H and constant weights: onnxruntime's time over ours",
         ["B, H", *(f"{kind}, {count}" for kind in KINDS for count in frames)],
     )
     for batch, hidden in (1, 128), (4, 128), (1, 256), (1, 400), (4, 512):

@@ -12,7 +12,6 @@ import onnx
 import onnxruntime
 import torch
 
-import jaxops
 from benchmarks.common import lstm
 from benchmarks.common.lstm import LSTMInputs, LSTMShape, make_inputs, ours
 from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row

@@ -8,6 +8,7 @@
 | The carry | In the `Step`. If one of these cannot be fused, there is no `Step`. |
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from jax import Array, lax
 
 from jaxops._cell import lowering, primitives, trace
 from jaxops._cell.builder import UnsupportedError
-from jaxops._cell.graph import Step
+from jaxops._cell.graph import Node, Step
 from jaxops._cell.lowering import Block, Matrix
 from jaxops._cell.moves import IDENTITIES, MOVES
 from jaxops._cell.trace import Equation, Operation, Trace
@@ -52,6 +53,17 @@ class Parts(NamedTuple):
     inputs: tuple[int, ...]  # What the loop reads at each step, computed from x.
     constants: tuple[int, ...]  # What it reads besides, computed from the cell's constants.
     fused: Fused | str  # Or what stands in the way.
+
+    def without_outputs(self) -> "Parts":
+        """For a caller that uses only the last carry."""
+        assert isinstance(self.fused, Fused)
+        step = self.fused.step
+        nodes = (
+            Node("literal", n.width, param=0.0) if n.op == "d_output" else n for n in step.nodes
+        )
+        step = step._replace(nodes=tuple(nodes), outputs=(), output_dtypes=())
+        cell = dataclasses.replace(self.cell, results=self.cell.results[: len(self.carry)])
+        return self._replace(cell=cell, fused=self.fused._replace(step=step))
 
     @property
     def sizes(self) -> list[int]:

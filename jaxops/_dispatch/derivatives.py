@@ -18,12 +18,15 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir
 
+from jaxops._dispatch.choice import Choice, record
 from jaxops._dispatch.guard import ClosedJaxpr, Function, Guard, PyTree, guarded
 from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.sharding import vary_alike
 
 
-def with_reference(fast: Function, reference: Function, guard: Guard | None = None) -> Function:
+def with_reference(
+    fast: Function, reference: Function, guard: Guard | None = None, *, choice: Choice | None = None
+) -> Function:
     """Return `fast`, with the derivatives that it lacks taken from `reference`.
 
     Call the result under a `jit` that is kept: its rule makes new closures each time it is traced.
@@ -34,7 +37,15 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
             Its arguments and its result are pytrees of arrays of any dtype.
         reference: The same function in plain JAX, with the same output types and no side effects.
         guard: None if `fast` is plain JAX. Its fallback must support `jax.vjp`.
+        choice: What `explain` adds wherever `reference` runs.
     """
+
+    def recorded(tree: PyTree) -> PyTree:
+        (first, *others), structure = jax.tree.flatten(tree)
+        return structure.unflatten([record(choice, first) if choice else first, *others])
+
+    def for_derivatives(*args: PyTree) -> PyTree:
+        return reference(*recorded(args))
 
     def jvp_rule(args: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
         active, tangents = _nonzero(jax.tree.leaves(tangents))
@@ -42,7 +53,7 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
         # give it the reference to differentiate in place of their outputs.
         hidden_args = lax.stop_gradient(args)
         out, pullback = guarded(lambda *args: _vjp(fast, args, active), guard, *hidden_args)
-        out = differentiate_as(reference, args, value=out)
+        out = differentiate_as(for_derivatives, args, value=out)
         # Save the inputs themselves: an enclosing scan would store the hidden ones a second time.
         pullback = _substitute(pullback, old=hidden_args, new=args)
 
@@ -70,7 +81,9 @@ def with_reference(fast: Function, reference: Function, guard: Guard | None = No
             return lambda args, cotangents, *_: _vjp(function, args, active)[1](cotangents)[0]
 
         rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
-        return out, with_float0(_linear_map(rules, (args, pullback), tangents, like=_floats(out)))
+        # Reverse mode transposes this record away.
+        tangents = _linear_map(rules, (args, pullback), recorded(tangents), like=_floats(out))
+        return out, with_float0(tangents)
 
     def primal(*args: PyTree) -> PyTree:
         # End with the same primitive as the rule, so that vmap puts the mapped axis in the same

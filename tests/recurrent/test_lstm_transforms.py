@@ -38,12 +38,16 @@ def test_transform(name, implementation):
     function, args = transforms.transformed(name, lstm), transforms.example()
     compiled = function.lower(*args).compile(QUICK)
     assert_close(compiled(*args), expected(name))
-    assert [choice.implementation for choice in jaxops.explain(function, *args)] == [implementation]
+    first, *others = (choice.implementation for choice in jaxops.explain(function, *args))
+    assert first == implementation
+    is_per_example = name == "vmap of grad, over data"
+    on_xla_too = implementation == "simd" and (is_per_example or name in transforms.OTHER_MODES)
+    assert set(others) == ({"xla"} if on_xla_too else set())
 
     passes = simd_passes(compiled.as_text())
     if implementation == "xla":
         assert not passes
-    elif name in transforms.VALUES:
+    elif name in transforms.VALUES or is_per_example:
         assert passes == {"forward"}
     elif name in transforms.REVERSE_MODE:
         assert passes == BOTH_PASSES

@@ -22,7 +22,9 @@ _FEWEST_ROWS = 16  # From here on, each example's own batch repays reading the w
 _BATCH_AXES = Operands(None, None, 0, None, 1, 1, 1)  # pyright: ignore[reportArgumentType]
 
 
-def sharing_weights(kernel_for: Callable[[int], Passes], batch: int, on_xla: Passes | None) -> Passes:
+def sharing_weights(
+    kernel_for: Callable[[int], Passes], batch: int, on_xla: Passes | None
+) -> Passes:
     """The kernel's passes for this `batch`. `on_xla` may give each example's weight gradients."""
     kernel = kernel_for(batch)
 

@@ -11,19 +11,20 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxops._cell import parts as cell_parts
-from jaxops._cell.graph import Step
+from jaxops._cell.graph import Operands, Step, Wanted
 from jaxops._cell.parts import Fused, Parts
 from jaxops._cell.trace import Trace
 from jaxops._checks import check
 from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import Broadcast, call_with_batch_axes
-from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.choice import Choice, Implementation, record
 from jaxops._dispatch.derivatives import with_reference
 from jaxops._dispatch.guard import PyTree
-from jaxops._dispatch.plan import choose
+from jaxops._dispatch.plan import Plan, choose
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.recurrent import fused, offers, padding, reference, tracing, xla
 from jaxops._ops.recurrent.chunks import in_chunks
+from jaxops._ops.recurrent.per_example import sharing_weights
 from jaxops._ops.recurrent.reference import Leaves, Results, Shared
 
 _NARROWEST_PIECES = 8  # On average. With 2 to 5 columns, the CPU kernel was slower than a scan.
@@ -107,7 +108,9 @@ def _run(
         vectors = jax.tree.map(lambda a: jax.lax.broadcast(a, (1,) * batch_rank), vectors)
         args = known, vectors, reset_carry, carry, inputs, live, clear
         in_axes = None, Broadcast(), None, 0, 1, 1, 1
-        last, outputs = call_with_batch_axes(function, args, in_axes, out_axes=(0, 1))
+        bare = functools.partial(function, parts=parts.without_outputs())
+        bare = bare if options.target.mesh.empty else None  # It is traced late, outside any mesh.
+        last, outputs = call_with_batch_axes(function, args, in_axes, (0, 1), first_only=bare)
     else:
         last, outputs = function(known, {}, reset_carry, carry, inputs, live, clear)
     return last, [jnp.moveaxis(y, 0, time_axis) for y in outputs]
@@ -161,15 +164,14 @@ def _choose_and_run(
     step = _step_or_obstacle(parts, shared, options)
     # Chunks are copies in time-major order, whatever the caller's layout.
     time_major = options.time_major or chunk is not None
-    kernels = offers.for_step(
-        step,
-        sizes,
-        target,
-        options.implementation,
-        time_major=time_major,
-        gpu_config=options.gpu_config,
-    )
-    plan = choose(options.op, options.implementation, target, (*sizes, *parts.sizes), **kernels)
+
+    def plan_for(batch: int) -> Plan:
+        problem = step, sizes._replace(batch=batch), target, options.implementation
+        kernels = offers.for_step(*problem, time_major=time_major, gpu_config=options.gpu_config)
+        all_sizes = *sizes, *parts.carry_sizes
+        return choose(options.op, options.implementation, target, all_sizes, **kernels)
+
+    plan = plan_for(sizes.batch)
     args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
 
     static = {"parts": parts, "reverse": reverse}
@@ -182,7 +184,21 @@ def _choose_and_run(
     if isinstance(step, str) or (kernel is None and prefers_plain):
         return chunked(plain, chunk)(*args)
     on_xla = functools.partial(xla.recurrent, step=step, reverse=reverse, platform=target.platform)
-    passes = functools.partial(kernel, step=step, reverse=reverse) if kernel else on_xla
+
+    def passes_for(batch: int) -> fused.Passes:
+        kernel = offers.passes_of(plan if batch == sizes.batch else plan_for(batch))
+        return functools.partial(kernel, step=step, reverse=reverse) if kernel else on_xla
+
+    def for_each_example(operands: Operands, *, wanted: Wanted) -> Any:
+        choice = Choice(options.op, "xla", "the gradients of shared weights, for each example")
+        carry = [record(choice, operands.carry[0]), *operands.carry[1:]]
+        return on_xla(operands._replace(carry=carry), wanted=wanted)
+
+    passes = passes_for(sizes.batch)
+    if plan.implementation == "simd":
+        passes = sharing_weights(
+            passes_for, sizes.batch, None if plan.requested else for_each_example
+        )
     guard = plan.guard(on_xla) if kernel else None
     # Chunks inside the derivative rule save x twice. Outside it, devices would sum at each chunk.
     inner, outer = (chunk, None) if sharding.can_shard(target.mesh) else (None, chunk)
@@ -191,7 +207,8 @@ def _choose_and_run(
     )
     plain = chunked(plain, inner)
     if kernel:
-        return chunked(with_reference(fast, plain), outer)(*args)
+        other = Choice(options.op, "xla", "a plain scan gives forward-mode and higher derivatives")
+        return chunked(with_reference(fast, plain, choice=other), outer)(*args)
     loop = chunked(with_reference(fast, sharding.as_typed(plain, *args)), outer)
     return sharding.auto_sharded(loop, (PartitionSpec(*spec[1:]), PartitionSpec(*spec)))(*args)
 

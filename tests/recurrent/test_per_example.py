@@ -1,0 +1,66 @@
+"""Derivatives under a `vmap` that shares the weights, and outputs that nobody uses."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxops
+from tests.support import transforms
+from tests.support.cases import assert_close, make_case
+from tests.support.programs import BOTH_PASSES, quick_jit, simd_passes
+
+pytestmark = [pytest.mark.usefixtures("simd"), pytest.mark.optimize(False)]
+
+WEIGHTS, BATCH = transforms.example(batch=3)
+XS = np.stack([BATCH.x, BATCH.x[::-1]])
+
+
+def of_x(lstm):
+    return lambda x: lstm(WEIGHTS, BATCH._replace(x=x))
+
+
+@pytest.mark.parametrize(
+    ("transform", "is_one_call"),
+    [
+        (lambda f: lambda xs: jax.jacrev(f)(xs[0]), True),
+        (lambda f: jax.vmap(jax.grad(transforms.loss(f))), True),
+        (lambda f: jax.vmap(jax.jacrev(f)), False),  # Each Jacobian is a large batch already.
+    ],
+    ids=["jacrev", "vmap of grad", "vmap of jacrev"],
+)
+def test_gradients_of_the_inputs_join_the_batch(transform, is_one_call):
+    ours = quick_jit(transform(of_x(transforms.lstm_on(None))))
+    assert_close(ours(XS), quick_jit(transform(of_x(transforms.plain_lstm)))(XS))
+    text = ours.lower(XS).compile().as_text()
+    assert simd_passes(text) == BOTH_PASSES
+    assert (" while(" not in text) == is_one_call
+
+
+def test_a_pullback_may_leave_the_vmap():
+    def gradient(lstm, xs):
+        results, pullbacks = jax.vmap(functools.partial(jax.vjp, of_x(lstm)))(xs)
+        result, pullback = jax.tree.map(lambda a: a[1], (results, pullbacks))
+        return pullback(result)
+
+    functions = transforms.lstm_on(None), transforms.plain_lstm
+    assert_close(*(quick_jit(functools.partial(gradient, f))(XS) for f in functions))
+
+
+def test_a_requested_kernel_gives_each_examples_weight_gradients_itself():
+    ours, plain = (
+        transforms.transformed("vmap of grad, over data", lstm)
+        for lstm in (transforms.lstm_on("simd"), transforms.plain_lstm)
+    )
+    assert_close(ours(WEIGHTS, BATCH), plain(WEIGHTS, BATCH))
+    assert simd_passes(ours.lower(WEIGHTS, BATCH).compile().as_text()) == BOTH_PASSES
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.vmap(f, (None, 0))], ids=["", "vmap"])
+def test_unused_outputs_are_not_stored(wrap):
+    weights, x, *_ = make_case(steps=256, batch=8, hidden=64)
+    last = jax.jit(wrap(lambda weights, x: jaxops.lstm(weights, x)[0]))
+    compiled = last.lower(weights, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 8 * 64
+    assert_close(compiled(weights, x), jaxops.lstm(weights, x)[0])
