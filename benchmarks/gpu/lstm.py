@@ -54,11 +54,16 @@ SMOKE_TEST = LSTMCase("float16", LSTMShape(2, 2, 4, 8))
 
 
 def row(
-    case: LSTMCase, kernel: str | None, *, autotune: bool, unrolls: Sequence[int] = (4, 8, 16)
+    case: LSTMCase,
+    kernel: str | None,
+    *,
+    autotune: bool,
+    unrolls: Sequence[int] = (4, 8, 16),
+    gru: bool = False,
 ) -> Steps:
     """A job that returns one row of the report. If `kernel` is None, only the others are timed."""
     yield Step("making the inputs")
-    inputs = lstm.make_inputs(case.shape, jnp.dtype(case.dtype))
+    inputs = lstm.make_inputs(case.shape, jnp.dtype(case.dtype), gru=gru)
     (steps, batch, _, _), train, rng = case.shape, case.train, np.random.default_rng(1)
     lengths = rng.integers(1, steps + 1, batch, np.int32) if case.rows == "ragged" else None
     resets = rng.random((steps, batch)) < 0.02 if case.rows == "resets" else None
@@ -74,10 +79,10 @@ def row(
         build = functools.partial(lstm.flax_rnn, inputs, train, unroll)
         convert = lstm.from_flax_result if train else lambda outputs: outputs
         specs[f"Flax: unroll={unroll}"] = ContenderSpec(build, for_peers, convert=convert)
-    return (yield from compare(case.dtype, ours, specs, kernel, autotune=autotune))
+    return (yield from _compare(case.dtype, ours, specs, kernel, autotune=autotune))
 
 
-def compare(
+def _compare(
     dtype: str,
     ours: Callable[..., Jitted],
     peers: Mapping[str, ContenderSpec],
@@ -85,7 +90,7 @@ def compare(
     *,
     autotune: bool,
 ) -> Steps:
-    """Check and time any cell's contenders. `ours` takes an `implementation`."""
+    """`ours` takes an `implementation`."""
     on_gpu, build = jax.default_backend() == "gpu", functools.partial(ours, implementation=kernel)
     specs = {"kernel": ContenderSpec(build, _TOLERANCES[dtype], is_kernel=True)} if kernel else {}
     specs |= peers

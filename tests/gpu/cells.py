@@ -6,6 +6,7 @@ import numpy as np
 
 from benchmarks.common.cells import CELLS, Cell
 from jaxops._ops.recurrent.cells import gru
+from jaxops._ops.recurrent.options import check_cell
 from tests.support.cells import case_of
 
 
@@ -14,7 +15,7 @@ def _elman(inputs, hidden, **others):
 
 
 def our_gru(w, h, x):
-    return gru.cell((w["W"], w["U"], w["b"], w["c"]), h, x)
+    return gru.cell(check_cell(0.0, None), (w["W"], w["U"], w["b"], w["c"]), h, x)
 
 
 def leaky(w, v, x):

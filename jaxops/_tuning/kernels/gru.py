@@ -1,5 +1,6 @@
 """The GRU on the time loop."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._ops.recurrent.cells import gru
 from jaxops._ops.recurrent.gpu.offers import GPU_RULE
+from jaxops._ops.recurrent.options import check_cell
 from jaxops._tuning import loops
 
 
@@ -14,7 +16,8 @@ def _build(case: loops.Case, uniform: loops.Uniform) -> tuple[Callable[..., Any]
     batch, hidden = case["batch"], case["hidden"]
     kernels = [uniform(hidden, 3 * hidden, bound=2 * hidden**-0.5) for _ in range(2)]
     biases = uniform(3 * hidden, bound=0.25), uniform(hidden)
-    return gru.cell, (*kernels, *biases), uniform(batch, hidden, dtype=jnp.float32)
+    cell = functools.partial(gru.cell, check_cell(0.0, None))
+    return cell, (*kernels, *biases), uniform(batch, hidden, dtype=jnp.float32)
 
 
 _CELL = loops.Cell("gru", _build)

@@ -11,6 +11,7 @@ from jaxops._dispatch.target import Target
 from jaxops._ops.dense.activations import Activation
 from jaxops._ops.recurrent import run as loop
 from jaxops._ops.recurrent.cells import gru, lstm
+from jaxops._ops.recurrent.cells.options import CellOptions
 from pallas_kernels.probing import with_gradients
 
 
@@ -19,7 +20,7 @@ def run(sigmoid: Activation, relu: Activation, tanh: Activation, linear: Activat
         _lstm("float32", 385, relu, linear, options=True),
         _lstm("float16", 64, sigmoid, tanh, options=False),
         _lstm("bfloat16", 513, sigmoid, tanh, options=True),
-        _gru("float16", 33),
+        _gru("float16", 33, sigmoid, tanh),
     ]
 
 
@@ -27,15 +28,16 @@ def _lstm(dtype: str, hidden: int, gate: Activation, output: Activation, *, opti
     zeros, gates = functools.partial(jnp.zeros, dtype=dtype), 4 * hidden
     peephole = zeros((3, hidden)) if options else None
     weights = zeros((3, gates)), zeros((hidden, gates)), zeros(gates), peephole
-    cell = lstm.CellOptions(1.0, 1.0 if options else None, gate, output, None)
+    cell = CellOptions(1.0, 1.0 if options else None, gate, output, None)
     carry = jnp.zeros(hidden, jnp.float32), zeros(hidden)
     return _probe(functools.partial(lstm.cell, cell), weights, carry, options=options)
 
 
-def _gru(dtype: str, hidden: int) -> Any:
+def _gru(dtype: str, hidden: int, gate: Activation, output: Activation) -> Any:
     zeros, gates = functools.partial(jnp.zeros, dtype=dtype), 3 * hidden
     weights = zeros((3, gates)), zeros((hidden, gates)), zeros(gates), zeros(hidden)
-    return _probe(gru.cell, weights, jnp.zeros(hidden, jnp.float32), options=True)
+    cell = functools.partial(gru.cell, CellOptions(0.0, None, gate, output, None))
+    return _probe(cell, weights, jnp.zeros(hidden, jnp.float32), options=True)
 
 
 def _probe(cell: Callable[..., Any], weights: Any, row: Any, *, options: bool) -> Any:
