@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._ops.recurrent.block import BLOCK_GATES, as_lstm_weights, check_block_weights
+from jaxops._ops.recurrent.kinds import GRU, kind_of
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
 from jaxops._ops.recurrent.weights import reorder_gates
 from jaxops.convert._reading import weight
@@ -35,15 +36,16 @@ def to_block(layers: LayersLike) -> tuple[Array, Array, tuple[Array, ...] | None
     """The `(w, b, peephole)` of `lstm_block_cell` and `lstm_block_time_loop`.
 
     Args:
-        layers: One layer with one direction, as for `stacked_lstm`.
+        layers: One layer with one direction, as for `stacked_lstm`. A GRU raises `ValueError`.
 
     >>> w, b, peephole = jaxops.convert.to_block([(jaxops.lstm_init(jax.random.key(0), 3, 2),)])
     >>> w.shape, b.shape, peephole
     ((5, 8), (8,), None)
     """
-    (kernel, recurrent_kernel, bias, peephole), *backward = only_layer(
-        check_layers(layers), "the block layout"
-    )
+    layers = check_layers(layers)
+    if kind_of(layers[0][0]) is GRU:
+        raise ValueError("layers holds a GRU, and the block layout is only for an LSTM")
+    (kernel, recurrent_kernel, bias, peephole), *backward = only_layer(layers, "the block layout")
     if backward:
         raise ValueError(
             "layers[0] has a backward direction, which the block layout does not have; "

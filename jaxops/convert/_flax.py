@@ -1,39 +1,69 @@
-"""The parameters of Flax's four LSTM cells, alone or in an `RNN` or a `Bidirectional`."""
+"""The parameters of Flax's LSTM and GRU cells, alone or in an `RNN` or a `Bidirectional`."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxops._checks import check
+from jaxops._ops.recurrent.kinds import GRU, LSTM, Kind, Weights, hidden_size, kind_of
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
-from jaxops._ops.recurrent.weights import LSTMWeights
-from jaxops.convert._reading import listing, lstm_weights, weight
-from jaxops.convert._writing import copied, only_layer, refuse_peepholes
+from jaxops.convert._reading import listing, read_weights, weight
+from jaxops.convert._writing import (
+    copied,
+    only_layer,
+    refuse_biases,
+    refuse_peepholes,
+    refuse_reset_before,
+)
 
 FlaxCellName = Literal[
-    "linen.LSTMCell", "linen.OptimizedLSTMCell", "nnx.LSTMCell", "nnx.OptimizedLSTMCell"
+    "linen.LSTMCell",
+    "linen.OptimizedLSTMCell",
+    "nnx.LSTMCell",
+    "nnx.OptimizedLSTMCell",
+    "linen.GRUCell",
+    "nnx.GRUCell",
 ]
 
-# The dense layers that read x and those that read h. Only the latter have biases.
-_LINEN = ("ii", "if", "ig", "io"), ("hi", "hf", "hg", "ho")
-_DENSE_LAYERS = {
-    "linen.LSTMCell": _LINEN,
-    "linen.OptimizedLSTMCell": _LINEN,
-    "nnx.LSTMCell": (("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")),
-    "nnx.OptimizedLSTMCell": (("dense_i",), ("dense_h",)),
+
+class _Layout(NamedTuple):
+    """The names of the dense layers that hold the parts of each array."""
+
+    kind: Kind
+    kernel: str
+    recurrent_kernel: str
+    bias: str
+    recurrent_bias: str = ""
+
+    def fields(self) -> list[list[str]]:
+        """The paths of the parts of each array that the cell has."""
+        leaves = zip(self[1:], ("kernel", "kernel", "bias", "bias"), strict=True)
+        return [[f"{name}/{leaf}" for name in names.split()] for names, leaf in leaves if names]
+
+    def paths(self) -> list[str]:
+        return [path for field in self.fields() for path in field]
+
+
+_CELLS = {
+    "linen.LSTMCell": _Layout(LSTM, "ii if ig io", "hi hf hg ho", "hi hf hg ho"),
+    "linen.OptimizedLSTMCell": _Layout(LSTM, "ii if ig io", "hi hf hg ho", "hi hf hg ho"),
+    "nnx.LSTMCell": _Layout(LSTM, "ii if_ ig io", "hi hf hg ho", "hi hf hg ho"),
+    "nnx.OptimizedLSTMCell": _Layout(LSTM, "dense_i", "dense_h", "dense_h"),
+    "linen.GRUCell": _Layout(GRU, "ir iz in", "hr hz hn", "ir iz in", "hn"),
+    "nnx.GRUCell": _Layout(GRU, "dense_i", "dense_h", "dense_i"),
 }
 _DIRECTIONS = ("forward_rnn", "backward_rnn")
 _WRAPPERS = ("params", "cell", "value")  # Of Linen's variables, an RNN, and NNX in a checkpoint.
 
 
 def from_flax(params: Mapping[str, Any]) -> Layers:
-    """The one layer of a Flax LSTM cell, or of an `RNN` or a `Bidirectional` of such cells.
+    """The one layer of a Flax LSTM or GRU cell, or of an `RNN` or a `Bidirectional` of such cells.
 
-    The cells are `LSTMCell` and `OptimizedLSTMCell`, of NNX or of Linen. Any parameter that they
-    do not have raises `ValueError`. `gate_fn` and `activation_fn` go to the call.
+    The cells are `LSTMCell`, `OptimizedLSTMCell` and `GRUCell`, of NNX or of Linen. Any parameter
+    that they do not have raises `ValueError`. `gate_fn` and `activation_fn` go to the call.
 
     Args:
         params: Linen's variables or their "params", or an `nnx.State` or its pure dict.
@@ -55,14 +85,16 @@ def from_flax(params: Mapping[str, Any]) -> Layers:
     return ((_read_cell("params", tree),),)
 
 
-def to_flax(layers: LayersLike, cell: FlaxCellName = "linen.LSTMCell") -> dict[str, Any]:
+def to_flax(layers: LayersLike, cell: FlaxCellName | None = None) -> dict[str, Any]:
     """The parameters of a Flax cell, or for two directions those of a `Bidirectional`.
 
-    They go under "params" in Linen, and to `nnx.update` in NNX. Peepholes raise `ValueError`.
+    They go under "params" in Linen, and to `nnx.update` in NNX. Peepholes raise `ValueError`, as
+    does a GRU that resets before the recurrent product. NNX's `GRUCell` has no `recurrent_bias`,
+    so for that cell it must be zero.
 
     Args:
-        layers: One layer, as for `stacked_lstm`.
-        cell: The class of the cell. Linen's two have the same parameters.
+        layers: One layer, as for `stacked_lstm` or `stacked_gru`.
+        cell: The class of the cell, or None for Linen's. Its two LSTMs have the same parameters.
 
     >>> from flax import nnx
     >>> layers = [(jaxops.lstm_init(jax.random.key(0), 3, 2),)]
@@ -72,9 +104,14 @@ def to_flax(layers: LayersLike, cell: FlaxCellName = "linen.LSTMCell") -> dict[s
     True
     """
     layers = check_layers(layers)
-    check.one_of("cell", cell, get_args(FlaxCellName))
+    kind = kind_of(layers[0][0])
+    name = f"linen.{kind.name}Cell" if cell is None else cell
+    check.one_of("cell", name, [name for name, layout in _CELLS.items() if layout.kind is kind])
     refuse_peepholes(layers, "Flax's LSTM")
-    cells = [_write_cell(weights, cell) for weights in only_layer(layers, "a Flax cell")]
+    refuse_reset_before(layers, "Flax's GRU")
+    if not _CELLS[name].recurrent_bias:
+        refuse_biases(layers, f"{name}, which has none,", ["recurrent_bias"])
+    cells = [_write_cell(weights, _CELLS[name]) for weights in only_layer(layers, "a Flax cell")]
     cells = copied(cells)
     if len(cells) == 1:
         return cells[0]
@@ -92,29 +129,21 @@ def _bare(tree: Any) -> Any:
     return {str(key): _bare(value) for key, value in tree.items()}
 
 
-def _fields(cell: str) -> list[list[str]]:
-    """The paths of the parts of the kernel, of the recurrent kernel and of the bias."""
-    of_x, of_h = _DENSE_LAYERS[cell]
-    kinds = (of_x, "kernel"), (of_h, "kernel"), (of_h, "bias")
-    return [[f"{layer}/{kind}" for layer in dense_layers] for dense_layers, kind in kinds]
-
-
-def _read_cell(name: str, tree: Any) -> LSTMWeights:
+def _read_cell(name: str, tree: Any) -> Weights:
     leaves = jax.tree.leaves_with_path(tree, is_leaf=lambda node: not isinstance(node, dict))
     arrays = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
-
-    def expected(cell: str) -> list[str]:
-        return [path for field in _fields(cell) for path in field]
-
-    cell = max(_DENSE_LAYERS, key=lambda cell: len(arrays.keys() & expected(cell)))
-    if arrays.keys().isdisjoint(expected(cell)):
+    layout = max(_CELLS.values(), key=lambda layout: len(arrays.keys() & layout.paths()))
+    kind, expected = layout.kind, layout.paths()
+    if arrays.keys().isdisjoint(expected):
         raise ValueError(
-            f"{name} must be the parameters of one LSTM cell, RNN or Bidirectional; "
+            f"{name} must be the parameters of one LSTM or GRU cell, RNN or Bidirectional; "
             f"take those out of what it has: {listing(arrays) or 'nothing'}"
         )
-    if unknown := [path for path in arrays if path not in expected(cell)]:
-        raise ValueError(f"{name} has {listing(unknown)}, which Flax's LSTM cells do not have")
-    if missing := [path for path in expected(cell) if path not in arrays]:
+    if unknown := [path for path in arrays if path not in expected]:
+        raise ValueError(
+            f"{name} has {listing(unknown)}, which Flax's {kind.name} cells do not have"
+        )
+    if missing := [path for path in expected if path not in arrays]:
         raise ValueError(f"{name} lacks {listing(missing)}")
 
     def join(paths: list[str]) -> tuple[str, Array]:
@@ -123,13 +152,19 @@ def _read_cell(name: str, tree: Any) -> LSTMWeights:
             check.shaped(f"{path} in {name}", part, parts[0].shape, f"that of {paths[0]}")
         return f"{' | '.join(paths)} in {name}", jnp.concatenate(parts, axis=-1)
 
-    return lstm_weights(*map(join, _fields(cell)))
+    kernel, recurrent_kernel, bias, *inside = map(join, layout.fields())
+    weights = read_weights(kernel, recurrent_kernel, bias)
+    hidden = hidden_size(weights)
+    check.shaped(*recurrent_kernel, (hidden, kind.gates * hidden), f"as in Flax's {kind.name}")
+    if inside:
+        return weights._replace(recurrent_bias=check.shaped(*inside[0], (hidden,), "[H]"))
+    return weights
 
 
-def _write_cell(weights: LSTMWeights, cell: str) -> dict[str, dict[str, Array]]:
+def _write_cell(weights: Any, layout: _Layout) -> dict[str, dict[str, Array]]:
     params = {}
-    for paths, array in zip(_fields(cell), weights[:3], strict=True):
+    for paths, array in zip(layout.fields(), weights, strict=False):
         for path, part in zip(paths, jnp.split(array, len(paths), axis=-1), strict=True):
-            layer, kind = path.split("/")
-            params.setdefault(layer, {})[kind] = part
+            layer, leaf = path.split("/")
+            params.setdefault(layer, {})[leaf] = part
     return params

@@ -1,4 +1,4 @@
-"""Another framework's arrays as `LSTMWeights`. Each error uses that framework's names."""
+"""Another framework's arrays as our weights. Each error uses that framework's names."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxops._checks import check
-from jaxops._ops.recurrent.weights import LSTMWeights
+from jaxops._ops.recurrent.kinds import GRU, LSTM, Kind, Weights
+from jaxops._ops.recurrent.weights import GRUWeights, LSTMWeights, reorder_gates
 
 Named = tuple[str, Any]
 
@@ -41,31 +42,66 @@ def _adopt(value: Any) -> Any:
     return np.asarray(value).copy()
 
 
-def lstm_weights(
-    kernel: Named, recurrent_kernel: Named, *biases: Named, gates_first: bool = False
-) -> LSTMWeights:
-    """One direction of one layer, with the gates as they came. The biases add up."""
+def kind_from_shape(name: str, shape: Sequence[int], *, gates_first: bool = False) -> Kind:
+    """What has a recurrent kernel of this shape."""
+    hidden, gates = shape[::-1] if gates_first else shape
+    for kind in (LSTM, GRU):
+        if gates == kind.gates * hidden:
+            return kind
+    lstm, gru = (f"[{n}H, H]" if gates_first else f"[H, {n}H]" for n in (4, 3))
+    hint = f", as in a plain RNN. {OTHER_CELLS}" if gates == hidden else ""
+    raise ValueError(
+        f"{name} must have shape {lstm} for an LSTM without a projection or {gru} for a GRU, "
+        f"got {tuple(shape)}{hint}"
+    )
+
+
+def read_weights(
+    kernel: Named,
+    recurrent_kernel: Named,
+    *biases: Named,
+    gates_first: bool = False,
+    reset_after: bool = True,
+) -> Weights:
+    """One direction of one layer, of the kind that its shapes show, with the gates as they came.
+
+    The biases add up, but a GRU that resets after keeps the last third of the second one apart.
+    """
 
     def oriented(*axes: Any) -> tuple[Any, ...]:
         return axes[::-1] if gates_first else axes
 
-    recurrent = weight(*recurrent_kernel, oriented("H", "4H"))
+    recurrent = weight(*recurrent_kernel, oriented("H", "gates x H"))
+    kind = kind_from_shape(recurrent_kernel[0], recurrent.shape, gates_first=gates_first)
     hidden, gates = oriented(*recurrent.shape)
-    if gates != 4 * hidden:
-        kinds = {hidden: "a plain RNN", 3 * hidden: "a GRU"}
-        kind = f", as in {kinds[gates]}. {OTHER_CELLS}" if gates in kinds else ""
-        raise ValueError(
-            f"{recurrent_kernel[0]} must have shape [{', '.join(oriented('H', '4H'))}] for an "
-            f"LSTM without a projection, got {recurrent.shape}{kind}"
-        )
-    meaning = f"{recurrent_kernel[0]} has H = {hidden}"
-    inputs = weight(*kernel, oriented("I", "4H"))
+    meaning, width = f"{recurrent_kernel[0]} has H = {hidden}", f"{kind.gates}H"
+    inputs = weight(*kernel, oriented("I", width))
     check.shaped(kernel[0], inputs, oriented(oriented(*inputs.shape)[0], gates), meaning)
-    terms = [check.shaped(n, weight(n, b, ["4H"]), (gates,), meaning) for n, b in biases]
-    bias = sum(terms[1:], terms[0]) if terms else jnp.zeros(gates, inputs.dtype)
+    terms = [check.shaped(n, weight(n, b, [width]), (gates,), meaning) for n, b in biases]
+    bias, *second = terms or [jnp.zeros(gates, inputs.dtype)]
     if gates_first:
         inputs, recurrent = inputs.T, recurrent.T
-    return LSTMWeights(inputs, recurrent, bias)
+    if kind is LSTM:
+        return LSTMWeights(inputs, recurrent, sum(second, bias))
+    if not reset_after:
+        return GRUWeights(inputs, recurrent, sum(second, bias), None)
+    outside, inside = jnp.split(second[0] if second else jnp.zeros_like(bias), [2 * hidden])
+    return GRUWeights(inputs, recurrent, bias + jnp.pad(outside, (0, hidden)), inside)
+
+
+def reordered(weights: Weights, source: str, target: str) -> Weights:
+    """The kernels and the bias with their gates in another order."""
+    arrays = zip(weights._fields[:3], weights[:3], strict=True)
+    return weights._replace(**{name: reorder_gates(a, source, target) for name, a in arrays})
+
+
+def check_form(reset_after: Any, kind: Kind) -> bool | None:
+    """The optional argument that says which form a GRU has."""
+    if reset_after is None:
+        return None
+    if kind is LSTM:
+        raise ValueError("reset_after is for a GRU, and these are the weights of an LSTM")
+    return check.boolean("reset_after", reset_after)
 
 
 def listing(names: Iterable[str]) -> str:

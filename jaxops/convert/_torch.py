@@ -1,4 +1,4 @@
-"""PyTorch's `LSTM` and `LSTMCell`: transposed kernels, two biases, and our order of gates."""
+"""PyTorch's `LSTM`, `GRU` and their cells: transposed kernels, two biases, and our gates."""
 
 import re
 from collections.abc import Mapping
@@ -9,11 +9,16 @@ import numpy as np
 from jax import Array
 
 from jaxops._checks import check
-from jaxops._ops.recurrent.kinds import hidden_size
+from jaxops._ops.recurrent.kinds import Weights, hidden_size, kind_of
 from jaxops._ops.recurrent.stack import Layers, LayersLike, check_layers
-from jaxops._ops.recurrent.weights import LSTMWeights
-from jaxops.convert._reading import OTHER_CELLS, listing, lstm_weights
-from jaxops.convert._writing import named_weights, refuse_biases, refuse_peepholes
+from jaxops.convert._reading import OTHER_CELLS, listing, read_weights
+from jaxops.convert._writing import (
+    named_weights,
+    refuse_biases,
+    refuse_peepholes,
+    refuse_reset_before,
+    two_biases,
+)
 
 _KERNELS, _BIASES = ("weight_ih", "weight_hh"), ("bias_ih", "bias_hh")
 _DIRECTIONS = ("", "_reverse")
@@ -26,15 +31,16 @@ _SOURCE = re.compile(
 
 
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
-    """The layers of a `torch.nn.LSTM` or `torch.nn.LSTMCell`.
+    """The layers of a `torch.nn.LSTM`, `LSTMCell`, `GRU` or `GRUCell`.
 
-    The two biases are added, and a model without them gets zeros. A projection raises
-    `ValueError`, as does any other key under `prefix` that would be left behind. So do the raw
-    weights of weight dropout, pruning or a parametrization, even in a wrapper around the LSTM.
+    The two biases are added, but the last third of a GRU's `bias_hh` is its `recurrent_bias`. A
+    model without biases gets zeros. A projection raises `ValueError`, as does any other key under
+    `prefix` that would be left behind. So do the raw weights of weight dropout, pruning or a
+    parametrization, even in a wrapper around the module.
 
     Args:
         state_dict: Tensors or arrays by name, as from `state_dict()` or a safetensors file.
-        prefix: What comes before the LSTM's own keys, to the letter, such as "encoder.lstm.".
+        prefix: What comes before the module's own keys, to the letter, such as "encoder.lstm.".
 
     >>> state_dict = {"rnn.weight_ih_l0": jnp.ones((8, 3)), "rnn.weight_hh_l0": jnp.ones((8, 2))}
     >>> ((forward,),) = jaxops.convert.from_torch(state_dict, "rnn.")
@@ -56,7 +62,9 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
     _refuse_sources(state_dict, prefix)
     found = [match for key in keys if (match := _PARAMETER.match(key, len(prefix)))]
     if not found:
-        raise ValueError(f"state_dict has no LSTM at prefix {prefix!r}. {_contents(state_dict)}")
+        raise ValueError(
+            f"state_dict has no LSTM or GRU at prefix {prefix!r}. {_contents(state_dict)}"
+        )
     if projections := [key for key in keys if key.startswith(f"{prefix}weight_hr")]:
         raise ValueError(
             f"state_dict has a projection (proj_size), which LSTMWeights cannot hold: "
@@ -69,15 +77,15 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
     expected = [prefix + name + suffix for layer in suffixes for suffix in layer for name in names]
     if unknown := [key for key in keys if key not in expected]:
         raise ValueError(
-            f"state_dict has keys under prefix {prefix!r} that a plain LSTM does not have: "
-            f"{listing(unknown)}. Remove them if they belong to another layer"
+            f"state_dict has keys under prefix {prefix!r} that a plain LSTM or GRU does not "
+            f"have: {listing(unknown)}. Remove them if they belong to another layer"
         )
     if missing := [key for key in expected if key not in keys]:
         raise ValueError(f"state_dict lacks {listing(missing)}")
 
-    def read(suffix: str) -> LSTMWeights:
+    def read(suffix: str) -> Weights:
         keys = [prefix + name + suffix for name in names]
-        return lstm_weights(*((key, state_dict[key]) for key in keys), gates_first=True)
+        return read_weights(*((key, state_dict[key]) for key in keys), gates_first=True)
 
     return check_layers([[read(suffix) for suffix in layer] for layer in suffixes])
 
@@ -85,16 +93,17 @@ def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
 def to_torch(
     layers: LayersLike, prefix: str = "", *, bias: bool = True, cell: bool = False
 ) -> dict[str, np.ndarray]:
-    """The `state_dict` of a `torch.nn.LSTM`, as arrays for `torch.from_numpy`.
+    """The `state_dict` of a `torch.nn.LSTM` or `GRU`, as arrays for `torch.from_numpy`.
 
-    The whole bias goes to `bias_ih`. bfloat16, which `from_numpy` refuses, widens to float32.
-    Peepholes raise `ValueError`, as do layers that differ in size or in directions.
+    The bias goes to `bias_ih`, and a GRU's `recurrent_bias` to `bias_hh`. bfloat16, which
+    `from_numpy` refuses, widens to float32. Peepholes raise `ValueError`, as do a GRU that resets
+    before the recurrent product, and layers that differ in size or in directions.
 
     Args:
-        layers: As for `stacked_lstm`.
+        layers: As for `stacked_lstm` or `stacked_gru`.
         prefix: Put before each key.
         bias: False for a module built with `bias=False`. The biases must be zero.
-        cell: True for the keys of a `torch.nn.LSTMCell`, which is one direction of one layer.
+        cell: True for the keys of an `LSTMCell` or a `GRUCell`: one direction of one layer.
 
     >>> layers = [(jaxops.lstm_init(jax.random.key(0), 3, 2),)]
     >>> {key: array.shape for key, array in jaxops.convert.to_torch(layers, bias=False).items()}
@@ -102,15 +111,17 @@ def to_torch(
     """
     layers = check_layers(layers)
     _check_prefix(prefix)
-    refuse_peepholes(layers, "PyTorch's LSTM")
+    target = f"PyTorch's {kind_of(layers[0][0]).name}"
+    refuse_peepholes(layers, target)
+    refuse_reset_before(layers, target)
     if not check.boolean("bias", bias):
-        refuse_biases(layers, "bias")
+        refuse_biases(layers, "bias=False")
     if check.boolean("cell", cell) and (count := len(list(named_weights(layers)))) != 1:
         raise ValueError(f"cell=True takes one direction of one layer, but layers has {count}")
     sizes = [[hidden_size(weights) for weights in layer] for layer in layers]
     if any(layer != [sizes[0][0]] * len(sizes[0]) for layer in sizes):
         raise ValueError(
-            f"layers must all have the same directions and hidden size for PyTorch's LSTM, got "
+            f"layers must all have the same directions and hidden size for {target}, got "
             f"the sizes {sizes}; convert each layers[n : n + 1] to a module of its own"
         )
 
@@ -118,8 +129,7 @@ def to_torch(
     for n, layer in enumerate(layers):
         for direction, weights in zip(_DIRECTIONS, layer, strict=False):
             suffix = "" if cell else f"_l{n}{direction}"
-            arrays = weights.kernel, weights.recurrent_kernel, weights.bias
-            arrays += (jnp.zeros_like(weights.bias),)
+            arrays = weights.kernel, weights.recurrent_kernel, *two_biases(weights)
             for name, array in zip(_KERNELS + _BIASES * bias, arrays, strict=False):
                 state_dict[prefix + name + suffix] = _transposed(array)
     return state_dict
@@ -131,14 +141,15 @@ def _check_prefix(prefix: Any) -> None:
 
 
 def _refuse_sources(state_dict: Mapping[str, Any], prefix: str) -> None:
-    """A wrapper keeps the trained weights in itself, which is outside the LSTM's prefix."""
+    """A wrapper keeps the trained weights in itself, which is outside the module's prefix."""
     matches = (_SOURCE.search(key) for key in map(str, state_dict))
     if sources := [m.string for m in matches if m and prefix.startswith(m.string[: m.start()])]:
         raise ValueError(
-            f"state_dict has raw weights, which a plain LSTM does not have: {listing(sources)}. "
-            "The LSTM's own are computed from them, and may be stale or dropped out. After weight "
-            "dropout, move each raw weight to the LSTM's key; make pruning, normalization or a "
-            "parametrization permanent with its remove function in torch.nn.utils"
+            f"state_dict has raw weights, which a plain LSTM or GRU does not have: "
+            f"{listing(sources)}. The module's own are computed from them, and may be stale or "
+            "dropped out. After weight dropout, move each raw weight to the module's key; make "
+            "pruning, normalization or a parametrization permanent with its remove function in "
+            "torch.nn.utils"
         )
 
 
@@ -152,13 +163,15 @@ def _suffixes(found: list[re.Match[str]]) -> list[list[str]]:
 
 
 def _contents(state_dict: Mapping[str, Any]) -> str:
-    """Where the LSTMs are, for someone who gave the wrong prefix."""
+    """Where the layers are, for someone who gave the wrong prefix."""
     found = [match for key in map(str, state_dict) if (match := _PARAMETER.search(key))]
     if not found:
-        return f"No key is an LSTM's; it has {listing(map(str, state_dict)) or 'no keys'}"
+        return (
+            f"No key is an LSTM's or a GRU's; it has {listing(map(str, state_dict)) or 'no keys'}"
+        )
     prefixes = dict.fromkeys(match.string[: match.start()] for match in found)
     keys = listing(match.string for match in found)
-    return f"Try {listing(prefixes)}: its LSTM keys are {keys}"
+    return f"Try {listing(prefixes)}: its recurrent keys are {keys}"
 
 
 def _transposed(array: Array) -> np.ndarray:

@@ -21,5 +21,32 @@ def random_layers(*directions, in_features=FEATURES, hidden=HIDDEN, **options):
     return tuple(layers)
 
 
+def random_grus(*directions, reset_after=True, **options):
+    """As `random_layers`, so that no bias is zero."""
+
+    def gru(lstm):
+        *arrays, peephole = lstm
+        arrays = [array[..., : 3 * len(lstm.recurrent_kernel)] for array in arrays]
+        return jaxops.GRUWeights(*arrays, peephole[0] if reset_after else None)
+
+    layers = random_layers(*directions, peephole=True, **options)
+    return tuple(tuple(map(gru, layer)) for layer in layers)
+
+
+def zeroed(layers, *fields):
+    """The layers with zeros in those of these fields that are not None."""
+
+    def zero(weights):
+        arrays = {name: a for name, a in weights._asdict().items() if a is not None}
+        return weights._replace(**{n: np.zeros_like(a) for n, a in arrays.items() if n in fields})
+
+    return tuple(tuple(map(zero, layer)) for layer in layers)
+
+
+def run(layers, x=X, **options):
+    is_gru = isinstance(layers[0][0], jaxops.GRUWeights)
+    return (jaxops.stacked_gru if is_gru else jaxops.stacked_lstm)(layers, x, **options)
+
+
 def outputs(layers, x=X, **options):
-    return jaxops.stacked_lstm(layers, x, **options)[1]
+    return run(layers, x, **options)[1]

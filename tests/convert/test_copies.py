@@ -8,12 +8,13 @@ from flax import nnx
 
 import jaxops
 from jaxops import convert
-from tests.convert.stacks import random_layers
+from tests.convert.stacks import random_grus, random_layers
 from tests.flax_modules.pairs import CELLS
 
 pytestmark = [pytest.mark.optimize(False), pytest.mark.usefixtures("cpu")]
 
 ONE, PEEPHOLES = random_layers(1), random_layers(1, peephole=True)
+GRU = random_grus(1)
 
 # A function, and what it is given.
 CONVERSIONS = {
@@ -27,6 +28,10 @@ CONVERSIONS = {
     "to_onnx": (convert.to_onnx, lambda: PEEPHOLES),
     "to_block": (convert.to_block, lambda: PEEPHOLES),
     **{f"to {c}": (lambda w, c=c: convert.to_flax([w[0] * 2], c), lambda: ONE) for c in CELLS[1:3]},
+    "a GRU from_torch": (convert.from_torch, lambda: convert.to_torch(GRU)),
+    "a GRU from_flax": (convert.from_flax, lambda: convert.to_flax(GRU)),
+    "a GRU to_torch": (convert.to_torch, lambda: GRU),
+    "a GRU to_flax": (convert.to_flax, lambda: GRU),
     "nnx.LSTM": (lambda w: nnx.state(jaxops.nnx.LSTM.from_weights(w)), lambda: PEEPHOLES),
     "linen.LSTM": (lambda w: jaxops.linen.LSTM.from_weights(w)[1], lambda: PEEPHOLES),
     "to_weights": (

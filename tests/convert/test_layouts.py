@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+import subprocess
 import sys
 
 import jax
@@ -13,10 +14,19 @@ from flax import nnx
 
 import jaxops
 from jaxops import convert
-from tests.convert.stacks import BATCH, FEATURES, HIDDEN, X, outputs, random_layers
+from tests.convert.stacks import (
+    BATCH,
+    FEATURES,
+    HIDDEN,
+    X,
+    outputs,
+    random_grus,
+    random_layers,
+    zeroed,
+)
 from tests.flax_modules.pairs import CELLS
 from tests.support.cases import assert_close, assert_identical
-from tests.test_package import MODULES, imports
+from tests.test_package import MODULES, ROOT, imports
 
 pytestmark = pytest.mark.optimize(False)
 
@@ -56,12 +66,41 @@ def test_a_round_trip_is_exact(layout, directions, options):
     assert_same_layers(ROUND_TRIPS[layout](layers), layers)
 
 
+@pytest.mark.parametrize(
+    ("layout", "directions", "options"),
+    [
+        ("torch", [2, 2], {}),
+        ("torch cell", [1], {}),
+        ("flax", [2], {}),
+        ("keras", [2, 1], {"dtype": jnp.bfloat16}),
+        ("keras", [2, 1], {"reset_after": False}),
+        ("onnx", [2], {"dtype": jnp.float16}),
+        ("onnx", [2], {"reset_after": False}),
+    ],
+)
+@pytest.mark.version_independent
+def test_a_round_trip_of_a_gru_is_exact(layout, directions, options):
+    layers = random_grus(*directions, **options)
+    if layout == "onnx":
+        form = {"reset_after": options.get("reset_after", True)}
+        assert_same_layers(convert.from_onnx(*convert.to_onnx(layers, **form), **form), layers)
+    else:
+        assert_same_layers(ROUND_TRIPS[layout](layers), layers)
+
+
+@pytest.mark.parametrize("reset_after", [True, False])
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.version_independent
+def test_a_keras_kernel_of_two_rows_is_not_taken_for_a_bias(use_bias, reset_after):
+    layers = random_grus(2, 1, in_features=2, reset_after=reset_after)
+    layers = layers if use_bias else zeroed(layers, "bias", "recurrent_bias")
+    arrays = convert.to_keras(layers, use_bias=use_bias)
+    assert_same_layers(convert.from_keras(arrays, reset_after=reset_after), layers)
+
+
 @pytest.mark.version_independent
 def test_absent_biases_are_zeros():
-    layers = tuple(
-        tuple(weights._replace(bias=np.zeros_like(weights.bias)) for weights in layer)
-        for layer in random_layers(2, 2)
-    )
+    layers = zeroed(random_layers(2, 2), "bias")
     state_dict, arrays = (
         convert.to_torch(layers, bias=False),
         convert.to_keras(layers, use_bias=False),
@@ -96,11 +135,13 @@ def test_the_block_layout_runs_in_the_block_form():
     assert_close(outputs(layers), block.y)
 
 
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("cell", [*CELLS, "linen.GRUCell", "nnx.GRUCell"])
 @pytest.mark.parametrize("directions", [1, 2])
 def test_flax_computes_the_same_and_gives_the_weights_back(cell, directions):
     api, name = cell.split(".")
-    layers = random_layers(directions)
+    layers = (random_grus if name == "GRUCell" else random_layers)(directions)
+    if cell == "nnx.GRUCell":
+        layers = zeroed(layers, "recurrent_bias")
     params = convert.to_flax(layers, cell)
     if directions == 1:
         params = {"cell": params}
@@ -143,7 +184,7 @@ def test_gradients_reach_the_other_frameworks_arrays():
     assert_close(actual, expected | {"bias_hh_l0": expected["bias_ih_l0"]})
 
 
-@pytest.mark.parametrize("name", convert.__all__)
+@pytest.mark.parametrize("name", [name for name in convert.__all__ if name.islower()])
 @pytest.mark.version_independent
 def test_docstring_example(name):
     function = getattr(convert, name)
@@ -158,4 +199,16 @@ def test_docstring_example(name):
 def test_no_other_framework_is_imported():
     modules = [name for name in MODULES if name.startswith(convert.__name__)]
     packages = {name.split(".")[0] for module in modules for name in imports(module)}
-    assert packages - sys.stdlib_module_names == {"jax", "jaxops", "numpy"}
+    assert packages - sys.stdlib_module_names == {"jax", "jaxops", "numpy", "onnx"}
+
+
+@pytest.mark.version_independent
+def test_only_from_onnx_model_needs_onnx():
+    program = (
+        "import sys\n"
+        "sys.modules['onnx'] = None\n"
+        "from jaxops import convert\n"
+        "convert.from_onnx_model('model.onnx')\n"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True)
+    assert b"Error: from_onnx_model needs the onnx package: pip install onnx" in result.stderr

@@ -53,6 +53,24 @@ def test_from_and_to(name, use_bias):
     np.testing.assert_equal(model.get_weights(), weights)
 
 
+@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize("reset_after", [True, False])
+def test_grus_from_and_to(reset_after, use_bias):
+    def gru(units):
+        zeros = dict.fromkeys(["kernel_initializer", "recurrent_initializer"], "zeros")
+        options = {"reset_after": reset_after, "use_bias": use_bias, "return_sequences": True}
+        return keras.layers.GRU(units, **options, **zeros)
+
+    model = randomize(keras.Sequential([keras.layers.Bidirectional(gru(HIDDEN)), gru(2)]))
+    weights, expected = model.get_weights(), model(X)
+    layers = convert.from_keras(weights, reset_after=None if use_bias else reset_after)
+    assert_close(outputs(layers), expected)
+
+    model.set_weights([np.zeros_like(array) for array in weights])
+    model.set_weights(convert.to_keras(layers, use_bias=use_bias, reset_after=reset_after))
+    assert_close(model(X), expected)
+
+
 # The mask is given to each layer, so none has to hand it on.
 @pytest.mark.filterwarnings("ignore:.*destroy the mask information")
 def test_variables_by_layer_with_a_mask():

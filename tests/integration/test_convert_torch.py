@@ -26,16 +26,17 @@ def load(model, state_dict):
 
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("bidirectional", [False, True])
-def test_lstm_in_a_larger_model(bias, bidirectional):
-    lstm = module(num_layers=2, bias=bias, bidirectional=bidirectional, batch_first=True)
-    model = torch.nn.ModuleDict({"lstm": lstm, "lstm2": module(), "head": torch.nn.Linear(2, 2)})
-    expected = lstm(torch.from_numpy(X))[0].detach()
-    layers = convert.from_torch(dict(model.named_parameters()), "lstm.")  # These require grad.
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_in_a_larger_model(kind, bias, bidirectional):
+    rnn = module(kind, num_layers=2, bias=bias, bidirectional=bidirectional, batch_first=True)
+    model = torch.nn.ModuleDict({"rnn": rnn, "rnn2": module(), "head": torch.nn.Linear(2, 2)})
+    expected = rnn(torch.from_numpy(X))[0].detach()
+    layers = convert.from_torch(dict(model.named_parameters()), "rnn.")  # These require grad.
     assert_close(outputs(layers), expected.numpy())
 
-    lstm.reset_parameters()
-    load(lstm, convert.to_torch(layers, bias=bias))
-    assert_close(lstm(torch.from_numpy(X))[0].detach().numpy(), expected.numpy())
+    rnn.reset_parameters()
+    load(rnn, convert.to_torch(layers, bias=bias))
+    assert_close(rnn(torch.from_numpy(X))[0].detach().numpy(), expected.numpy())
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -50,6 +51,23 @@ def test_cell(bias):
     ((weights,),) = layers = convert.from_torch(cell.state_dict())
     carry, _ = jaxops.lstm_cell(weights, None, x)
     assert_close(jaxops.lstm_cell(weights, carry, x)[0], expected)
+
+    cell.reset_parameters()
+    load(cell, convert.to_torch(layers, bias=bias, cell=True))
+    assert_close(two_steps(), expected)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_gru_cell(bias):
+    cell, x = module(torch.nn.GRUCell, bias=bias), X[:, 0]
+
+    def two_steps():
+        return cell(torch.from_numpy(x), cell(torch.from_numpy(x))).detach().numpy()
+
+    expected = two_steps()
+    ((weights,),) = layers = convert.from_torch(cell.state_dict())
+    h, _ = jaxops.gru_cell(weights, None, x)
+    assert_close(jaxops.gru_cell(weights, h, x)[0], expected)
 
     cell.reset_parameters()
     load(cell, convert.to_torch(layers, bias=bias, cell=True))
@@ -77,7 +95,6 @@ def test_other_recurrent_modules_are_refused():
     normalized = parametrizations.weight_norm(module(), "weight_hh_l0")
     for model, message in [
         (module(proj_size=2), "projection .* 'weight_hr_l0'.* docs/cells.md"),
-        (module(torch.nn.GRU), "as in a GRU"),
         (module(torch.nn.RNN), "as in a plain RNN.* docs/cells.md"),
         (normalized, "'parametrizations.weight_hh_l0.original0'"),
     ]:
