@@ -20,7 +20,8 @@ from jaxops._dispatch.plan import Offer
 from jaxops._dispatch.target import find_target
 from jaxops._ops.recurrent import tracing
 from jaxops._ops.recurrent.gpu import offers
-from jaxops._ops.recurrent.run import Flags, LoopOptions, run
+from jaxops._ops.recurrent.options import Flags, LoopOptions
+from jaxops._ops.recurrent.run import run
 from pallas_kernels import recurrent as kernel
 
 Case = Mapping[str, Any]

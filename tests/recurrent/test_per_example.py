@@ -22,19 +22,20 @@ def of_x(lstm):
 
 
 @pytest.mark.parametrize(
-    ("transform", "is_one_call"),
+    ("transform", "requested", "is_one_call"),
     [
-        (lambda f: lambda xs: jax.jacrev(f)(xs[0]), True),
-        (lambda f: jax.vmap(jax.grad(transforms.loss(f))), True),
-        (lambda f: jax.vmap(jax.jacrev(f)), False),  # Each Jacobian is a large batch already.
+        (lambda f: jax.vmap(jax.grad(transforms.loss(f))), None, True),
+        (lambda f: lambda xs: jax.jacrev(f)(xs[0]), "simd", True),
+        (lambda f: lambda xs: jax.jacrev(f)(xs[0]), None, False),
+        (lambda f: jax.vmap(jax.jacrev(f)), None, False),
     ],
-    ids=["jacrev", "vmap of grad", "vmap of jacrev"],
+    ids=["vmap of grad", "jacrev on request", "jacrev", "vmap of jacrev"],
 )
-def test_gradients_of_the_inputs_join_the_batch(transform, is_one_call):
-    ours = quick_jit(transform(of_x(transforms.lstm_on(None))))
+def test_gradients_of_the_inputs(transform, requested, is_one_call):
+    ours = quick_jit(transform(of_x(transforms.lstm_on(requested))))
     assert_close(ours(XS), quick_jit(transform(of_x(transforms.plain_lstm)))(XS))
     text = ours.lower(XS).compile().as_text()
-    assert simd_passes(text) == BOTH_PASSES
+    assert ("backward" in simd_passes(text)) == is_one_call
     assert (" while(" not in text) == is_one_call
 
 

@@ -17,9 +17,9 @@ from jaxops._ops.recurrent.cells import lstm as equations
 from jaxops._ops.recurrent.cells.lstm import Carry, Weights
 from jaxops._ops.recurrent.cells.options import CellOptions
 from jaxops._ops.recurrent.layer import promote
-from jaxops._ops.recurrent.options import check_cell, check_loop
+from jaxops._ops.recurrent.options import Flags, LoopOptions, check_cell, check_loop
 from jaxops._ops.recurrent.padding import where
-from jaxops._ops.recurrent.run import Flags, LoopOptions, run
+from jaxops._ops.recurrent.run import run
 from jaxops._ops.recurrent.weights import LSTMCarry, LSTMWeights, reorder_gates
 
 BLOCK_GATES = "igfo"  # The block form calls g "z".

@@ -12,8 +12,15 @@ from jaxops._dispatch.target import find_target
 from jaxops._ops.recurrent import kinds
 from jaxops._ops.recurrent.cells.options import CellOptions
 from jaxops._ops.recurrent.kinds import Carry, Kind, Weights, check_carry, hidden_size
-from jaxops._ops.recurrent.options import check_flags, check_loop, check_sequences, split_axes
-from jaxops._ops.recurrent.run import Flags, LoopOptions, run
+from jaxops._ops.recurrent.options import (
+    Flags,
+    LoopOptions,
+    check_flags,
+    check_loop,
+    check_sequences,
+    split_axes,
+)
+from jaxops._ops.recurrent.run import run
 
 
 def one_step(

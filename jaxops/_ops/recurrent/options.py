@@ -1,7 +1,7 @@
-"""Checks of the options that the recurrent functions share."""
+"""The options that the recurrent functions share, and their checks."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -10,7 +10,27 @@ from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target
 from jaxops._ops.dense import activations
 from jaxops._ops.recurrent.cells.options import CellOptions
-from jaxops._ops.recurrent.run import Flags, LoopOptions
+
+
+class LoopOptions(NamedTuple):
+    """Everything static about one public call."""
+
+    op: str
+    target: Target
+    implementation: Implementation | None
+    time_major: bool = True
+    reverse: bool = False
+    checkpoint_every: int | None = None
+    rough_logistic: bool = False  # See `Step`.
+    gpu_config: tuple[tuple[str, int], ...] = ()  # The one that `tune` is trying.
+
+
+class Flags(NamedTuple):
+    """The caller's `seq_lengths`, `mask` and `resets`."""
+
+    lengths: Array | None = None
+    mask: Array | None = None
+    resets: Array | None = None
 
 
 def check_cell(

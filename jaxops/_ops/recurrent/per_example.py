@@ -25,7 +25,7 @@ _BATCH_AXES = Operands(None, None, 0, None, 1, 1, 1)  # pyright: ignore[reportAr
 def sharing_weights(
     kernel_for: Callable[[int], Passes], batch: int, on_xla: Passes | None
 ) -> Passes:
-    """The kernel's passes for this `batch`. `on_xla` may give each example's weight gradients."""
+    """The kernel's passes for this `batch`. `on_xla` may take over a backward pass."""
     kernel = kernel_for(batch)
 
     def joined(size: int) -> Passes:
@@ -59,7 +59,8 @@ def sharing_weights(
             sums_rows = any((*wanted.matrices, *wanted.vectors)) or args[0].reset_carry
             if not _shares_weights(mapped[1]) or (sums_rows and on_xla is None):
                 return _vmap(from_saved, mapped, saved, *args)
-            if sums_rows:
+            # With only the cotangents mapped, XLA runs the forward pass just once.
+            if on_xla and (sums_rows or not any(jax.tree.leaves(mapped[1]))):
                 return _vmap(functools.partial(from_scratch, on_xla), mapped[1:], *args)
             rows = _join(size, args, tuple(mapped[1:]), (_BATCH_AXES, (0, 1)))
             return _split(size, from_scratch(joined(size), *rows), _BATCH_AXES)

@@ -95,11 +95,14 @@ def _backward(
     d_last: Leaves,
     d_outputs: Leaves,
 ) -> Operands:
-    step, reverse, unroll, _ = loop
+    step, reverse, unroll, platform = loop
     steps, operands = operands.inputs[0].shape[0], _pad(loop, operands)
     nodes, wide = backward.nodes, step.dtype
     d_outputs = d_outputs and pad_steps(unroll, d_outputs, None, None, 1)[0]
-    stacked = around.to_stack(step, backward)
+    # Unless a matrix's gradient needs them, the products' cotangents are not worth stacking.
+    is_direct = platform == "cpu" and not any(backward.d_products)
+    direct = dict.fromkeys(filter(None, backward.d_inputs), wide)
+    stacked = direct if is_direct else around.to_stack(step, backward)
     # A vector's gradient is summed outside the loop if its terms are stacked anyway.
     summed = {k: v for k, v in enumerate(backward.d_vectors) if v and v not in stacked}
     results = [*backward.d_carry, *stacked, *summed.values()]
@@ -132,9 +135,15 @@ def _backward(
     def d_vector(k: int, value: Value) -> Array:
         return totals[0][k].sum(0) if k in summed else stacks[value].sum((0, 1), wide)
 
-    d_matrices, d_inputs = around.gradients(
-        step, backward, operands, saved, stacks, reverse=reverse
-    )
+    if is_direct:
+        d_matrices, d_inputs = (
+            list(backward.d_products),
+            [v and stacks[v] for v in backward.d_inputs],
+        )
+    else:
+        d_matrices, d_inputs = around.gradients(
+            step, backward, operands, saved, stacks, reverse=reverse
+        )
     gradients = operands._replace(
         matrices=d_matrices,
         vectors=[value and d_vector(k, value) for k, value in enumerate(backward.d_vectors)],

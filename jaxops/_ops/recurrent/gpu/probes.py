@@ -12,6 +12,7 @@ from jaxops._ops.dense.activations import Activation
 from jaxops._ops.recurrent import run as loop
 from jaxops._ops.recurrent.cells import gru, lstm
 from jaxops._ops.recurrent.cells.options import CellOptions
+from jaxops._ops.recurrent.options import Flags, LoopOptions
 from pallas_kernels.probing import with_gradients
 
 
@@ -43,9 +44,9 @@ def _gru(dtype: str, hidden: int, gate: Activation, output: Activation) -> Any:
 def _probe(cell: Callable[..., Any], weights: Any, row: Any, *, options: bool) -> Any:
     """The card has no name, and so no table to be read."""
     target = Target("gpu", "", jax.sharding.get_abstract_mesh())
-    static = loop.LoopOptions("probe", target, "pallas", reverse=options, rough_logistic=True)
+    static = LoopOptions("probe", target, "pallas", reverse=options, rough_logistic=True)
     mask = jnp.zeros((19, 11), bool) if options else None
-    flags = loop.Flags(mask=mask, resets=mask)
+    flags = Flags(mask=mask, resets=mask)
     carry = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, [11]), row)
     x = jnp.zeros((19, 11, 3), weights[0].dtype)
     function = functools.partial(loop.run, cell, flags=flags, options=static)

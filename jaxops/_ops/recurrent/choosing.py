@@ -1,0 +1,135 @@
+"""Choose the time loop's implementation, once the whole batch is known, and run it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from jaxops._cell.graph import Operands, Step, Wanted
+from jaxops._cell.parts import Parts
+from jaxops._dispatch import sharding
+from jaxops._dispatch.choice import Choice, record
+from jaxops._dispatch.derivatives import with_reference
+from jaxops._dispatch.guard import Guard
+from jaxops._dispatch.plan import Plan, choose
+from jaxops._dispatch.target import Target
+from jaxops._ops.recurrent import fused, offers, reference, xla
+from jaxops._ops.recurrent.chunks import in_chunks
+from jaxops._ops.recurrent.options import LoopOptions
+from jaxops._ops.recurrent.per_example import sharing_weights
+from jaxops._ops.recurrent.reference import Leaves, Results, Shared
+
+_NARROWEST_PIECES = 8  # On average. With 2 to 5 columns, the CPU kernel was slower than a scan.
+
+
+def choose_and_run(
+    constants: Mapping[int, Array],
+    vectors: Mapping[int, Array],
+    reset_carry: Leaves | None,
+    carry: Leaves,
+    inputs: Leaves,
+    live: Array | None,
+    clear: Array | None,
+    *,
+    parts: Parts,
+    options: LoopOptions,
+) -> Results:
+    first, target, reverse = inputs[0], options.target, options.reverse
+    batch_rank = first.ndim - 2
+    shared = _share(constants, vectors, reset_carry, first, target)
+    spec = sharding.batch_spec(target.mesh, first, range(1, 1 + batch_rank))[:-1]
+    steps, *batch_shape = sharding.local_shape(target.mesh, first.shape[:-1], spec)
+    symbolic = any(map(jax.export.is_symbolic_dim, first.shape))
+    chunk = options.checkpoint_every
+    chunk = None if symbolic or chunk is None or chunk >= steps else chunk
+    batch, step = math.prod(batch_shape), _step_or_obstacle(parts, shared, options)
+
+    @functools.cache
+    def plan_for(batch: int) -> Plan:
+        sizes, requested = offers.Sizes(chunk or steps, batch), options.implementation
+        # Chunks are copies in time-major order, whatever the caller's layout.
+        layout = {"time_major": options.time_major or chunk is not None}
+        kernels = offers.for_step(
+            step, sizes, target, requested, **layout, gpu_config=options.gpu_config
+        )
+        return choose(options.op, requested, target, (*sizes, *parts.carry_sizes), **kernels)
+
+    plan = plan_for(batch)
+    args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
+    static = {"parts": parts, "reverse": reverse}
+    chunked = functools.partial(in_chunks, batch_rank=batch_rank, reverse=reverse)
+    recompute = (isinstance(step, str) or parts.is_in_pieces) and not parts.cell.has_effects
+    plain = functools.partial(reference.loop, **static, batch_rank=batch_rank, recompute=recompute)
+    # On XLA, a loop of one step has nothing to hoist, and a step in pieces is slow to compile.
+    prefers_plain = steps in (0, 1) or batch == 0 or parts.is_in_pieces
+    if isinstance(step, str) or (plan.kernel is None and prefers_plain):
+        return chunked(plain, chunk)(*args)
+
+    passes, guard = _passes(plan_for, batch, step, options)
+    # Chunks inside the derivative rule save x twice. Outside it, devices would sum at each chunk.
+    inner, outer = (chunk, None) if sharding.can_shard(target.mesh) else (None, chunk)
+    fast = functools.partial(
+        fused.loop, **static, passes=passes, guard=guard, spec=spec, chunk=inner
+    )
+    plain = chunked(plain, inner)
+    if guard:
+        other = Choice(options.op, "xla", "a plain scan gives forward-mode and higher derivatives")
+        return chunked(with_reference(fast, plain, choice=other), outer)(*args)
+    loop = chunked(with_reference(fast, sharding.as_typed(plain, *args)), outer)
+    return sharding.auto_sharded(loop, (PartitionSpec(*spec[1:]), PartitionSpec(*spec)))(*args)
+
+
+def _passes(
+    plan_for: Callable[[int], Plan], batch: int, step: Step, options: LoopOptions
+) -> tuple[fused.Passes, Guard | None]:
+    """The chosen implementation, and its guard if it is a kernel."""
+    plan, static = plan_for(batch), {"step": step, "reverse": options.reverse}
+    on_xla = functools.partial(xla.recurrent, **static, platform=options.target.platform)
+
+    def passes_for(batch: int) -> fused.Passes:
+        kernel = offers.passes_of(plan_for(batch))
+        return functools.partial(kernel, **static) if kernel else on_xla
+
+    def for_each_example(operands: Operands, *, wanted: Wanted) -> Any:
+        choice = Choice(options.op, "xla", "a backward pass under a vmap that shares the weights")
+        carry = [record(choice, operands.carry[0]), *operands.carry[1:]]
+        return on_xla(operands._replace(carry=carry), wanted=wanted)
+
+    if plan.implementation != "simd":
+        return passes_for(batch), plan.guard(on_xla) if plan.is_pallas else None
+    passes = sharing_weights(passes_for, batch, None if plan.requested else for_each_example)
+    return passes, plan.guard(on_xla)
+
+
+def _step_or_obstacle(parts: Parts, shared: Shared, options: LoopOptions) -> Step | str:
+    if isinstance(parts.fused, str):
+        return parts.fused
+    step = fused.step_for(parts.fused, shared)
+    is_narrow = sum(node.width for node in step.nodes) < _NARROWEST_PIECES * len(step.nodes)
+    if options.implementation is None and parts.is_in_pieces and is_narrow:
+        return "features, which lie in many narrow pieces"
+    return step
+
+
+def _share(
+    constants: Mapping[int, Array],
+    vectors: Mapping[int, Array],
+    reset_carry: Leaves | None,
+    first: Array,
+    target: Target,
+) -> Shared:
+    """Sort the vectors by whether a `vmap` has made one of their batch axes longer than 1."""
+    batch_shape = first.shape[1:-1]
+    rank, shared, own = len(batch_shape), dict(constants), {}
+    for var, vector in vectors.items():
+        if math.prod(vector.shape[:rank]) == 1:
+            shared[var] = vector.squeeze(tuple(range(rank)))
+        else:
+            own[var] = jnp.broadcast_to(vector, (*batch_shape, *vector.shape[rank:]))
+    spec = PartitionSpec(*sharding.explicit_spec(first)[1:-1])
+    return Shared(shared, sharding.reshard(target.mesh, own, spec), reset_carry)
