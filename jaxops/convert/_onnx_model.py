@@ -38,8 +38,9 @@ class ONNXNode(NamedTuple):
 def from_onnx_model(model: "str | os.PathLike[str] | onnx.ModelProto") -> tuple[ONNXNode, ...]:
     """Every `LSTM` and `GRU` node of an ONNX model, in the order of the file. It needs `onnx`.
 
-    It looks in subgraphs and functions too. The weights may be stored in any way, or computed from
-    constants. States and lengths that arrive at run time are the caller's to pass.
+    It looks in subgraphs and functions too. The weights may be initializers, `Constant` nodes or
+    external data, or be computed from those. States and lengths that arrive at run time are the
+    caller's to pass.
 
     It raises `ValueError` if there is no such node, or if one has what we cannot express: `clip`,
     `input_forget`, weights that arrive at run time, or activations that differ between the
