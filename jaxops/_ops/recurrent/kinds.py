@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     """The weights are two kernels, a bias, and a fourth array that may be None."""
 
     name: str
-    record: type[LSTMWeights] | type[GRUWeights]
+    record: Any  # `LSTMWeights` or `GRUWeights`.
     gates: int
     option: str  # The argument that asks for the fourth array,
     rows: tuple[int, ...]  # and that array's axes before H.
