@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from rich.progress import Progress
 
 import jaxops.linen
@@ -161,7 +162,8 @@ def train(agent: Agent, updates: int, report: Callable[[], None], key: Array) ->
     carry = jnp.zeros((ENVIRONMENTS, HIDDEN))
     episodes = jax.vmap(new_episode)(jax.random.split(episode_key, ENVIRONMENTS))
     blank = jnp.zeros((1, ENVIRONMENTS, CUES + 2))
-    params = agent.init(init_key, carry, blank, episodes.is_first[None])
+    # Batched by vmap, the orthogonal initialisers' QRs can deadlock jaxlib on a CPU with few cores.
+    params = sequential_vmap(agent.init)(init_key, carry, blank, episodes.is_first[None])
     start = (params, optimizer.init(params)), (carry, episodes)
     return lax.scan(update, start, jax.random.split(update_key, updates))[1]
 
