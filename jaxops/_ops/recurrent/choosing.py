@@ -57,7 +57,7 @@ def choose_and_run(
         kernels = offers.for_step(
             step, sizes, target, requested, **layout, gpu_config=options.gpu_config
         )
-        return choose(options.op, requested, target, (*sizes, *parts.carry_sizes), **kernels)
+        return choose(options.op, requested, target, (*sizes, *parts.sizes), **kernels)
 
     plan = plan_for(batch)
     args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
