@@ -77,9 +77,15 @@ def reshard(mesh: AbstractMesh, tree: PyTree, specs: PyTree) -> PyTree:
     if not mesh.explicit_axes or not can_shard(mesh):
         return tree
     shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), specs)
+    return jax.tree.map(lambda to, part: jax.reshard(part, to), shardings, onto(mesh, tree))
+
+
+def onto(mesh: AbstractMesh, tree: PyTree) -> PyTree:
+    """`tree` as it is sharded, but with an explicit `mesh` in the type of each leaf."""
+    if not mesh.explicit_axes or not can_shard(mesh):
+        return tree
     with jax.sharding.use_abstract_mesh(mesh):
-        tree = jax.tree.map(_onto_mesh, tree)
-    return jax.tree.map(lambda to, part: jax.reshard(part, to), shardings, tree)
+        return jax.tree.map(_onto_mesh, tree)
 
 
 def replicated(x: Array) -> Array:

@@ -70,7 +70,7 @@ def _run(
     reset_carry = None if clear is None else reset_carry
 
     parts = cell_parts.take_apart(cell, len(carry), rough_logistic=options.rough_logistic)
-    known = dict(zip(cell.constants, constants, strict=True))
+    known = dict(zip(cell.constants, sharding.onto(options.target.mesh, constants), strict=True))
     inputs = _before_the_loop(parts, known, x, live, options.reverse)
     known = dict(zip(parts.constants, cell.evaluate(parts.constants, known), strict=True))
     function = functools.partial(choose_and_run, parts=parts, options=options)
