@@ -24,6 +24,7 @@ WEIGHTS = {"W": normal(I, H), "U": normal(H, H) / 2, "b": normal(H), "table": no
 
 
 @pytest.mark.parametrize("name", CELLS)
+@pytest.mark.version_independent(except_for="simd")
 def test_a_named_cell_with_every_rule(name, implementation):
     reverse = list(CELLS).index(name) % 2 == 1
     assert_matches_scan(named_case(name, reverse=reverse, **EVERY_RULE), implementation)
@@ -39,11 +40,13 @@ def test_a_named_cell_with_every_rule(name, implementation):
     ],
     ids=["defaults", "time-major resets", "chunks", "one step"],
 )
+@pytest.mark.version_independent(except_for="simd")
 def test_the_options_on_a_cell_with_two_products(options, implementation):
     assert_matches_scan(named_case("GRU, reset before", **options), implementation)
 
 
 @pytest.mark.parametrize("name", CELLS)
+@pytest.mark.version_independent(except_for="simd")
 def test_less_is_saved_than_by_scan_and_in_proportion_to_time(name, implementation):
     def saved(steps, loop):
         case = named_case(name, steps=steps, batch=8, hidden=16, in_features=16)
@@ -187,6 +190,7 @@ def _unusual(step, carry=STATE, x=X):
 
 
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.version_independent(except_for="simd")
 def test_an_unusual_cell_is_fused(name, implementation):
     assert_matches_scan(_unusual(*FUSED[name]), implementation)
 

@@ -8,6 +8,8 @@ import pytest
 from tests.support.cells import EVERY_RULE, assert_matches_scan, case_of
 from tests.support.matrix_cases import normal
 
+pytestmark = pytest.mark.version_independent(except_for="simd")
+
 X, STATE = normal(5, 6, 3), normal(5, 4)
 
 

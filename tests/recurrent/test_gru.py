@@ -16,6 +16,8 @@ from tests.support.matrix_cases import normal
 from tests.support.programs import quick_jit
 from tests.support.transforms import loss
 
+pytestmark = [pytest.mark.optimize(False), pytest.mark.version_independent(except_for="simd")]
+
 X, STATE = normal(5, 6, 3), normal(5, 7)
 AFTER = jaxops.GRUWeights(normal(3, 21), normal(7, 21) / 3, normal(21), normal(7))
 BEFORE = AFTER._replace(recurrent_bias=None)

@@ -10,6 +10,7 @@ _FIXTURES_HOLD_NO_STATE = [hypothesis.HealthCheck.function_scoped_fixture]
 
 
 @pytest.mark.long
+@pytest.mark.version_independent(except_for="simd")
 @hypothesis.settings(max_examples=15, suppress_health_check=_FIXTURES_HOLD_NO_STATE)
 @hypothesis.given(case=cell_cases())
 def test_a_random_cell_matches_its_scan(case, implementation):

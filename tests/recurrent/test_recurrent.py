@@ -16,6 +16,8 @@ from tests.support.matrix_cases import normal
 from tests.support.programs import compilations, quick_jit
 from tests.support.transforms import loss
 
+pytestmark = pytest.mark.optimize(False)
+
 X, STATE, W, U = normal(4, 6, 3), normal(4, 5), normal(3, 5), normal(5, 5) / 2
 
 
