@@ -72,7 +72,8 @@ add_library(common OBJECT
   ${src}/team.cc
   ${src}/recurrent/handlers.cc
   ${src}/recurrent/program.cc
-  ${src}/recurrent/schedule.cc)
+  ${src}/recurrent/schedule.cc
+  ${src}/recurrent/sets.cc)
 target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
 
 set(vector_sources
@@ -111,10 +112,10 @@ endfunction()
 # src/cpu.cc tells the loader which of these a processor can run.
 add_width(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_width(avx2 -mavx2 -mfma)
+  add_width(avx2 -mavx2 -mfma -mf16c)  # Every processor with AVX2 has F16C.
   if(JAXOPS_PORTABLE_AVX512)
     target_compile_definitions(queries PRIVATE JAXOPS_PORTABLE_AVX512)
-    add_width(avx512 -mavx2 -mfma -Wno-psabi
+    add_width(avx512 -mavx2 -mfma -mf16c -Wno-psabi
       -include ${PROJECT_SOURCE_DIR}/tests/simd/portable_avx512.h)
   else()
     add_width(avx512 -mavx512f -mfma)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxops._cell import lowering, primitives, trace
 from jaxops._cell.builder import UnsupportedError
@@ -111,8 +111,8 @@ def take_apart(cell: Trace, carry_leaves: int, *, rough_logistic: bool = False) 
     return Parts(cell, carry, x, inputs, constants, fused)
 
 
-def join(matrix: Matrix, constants: Mapping[int, Array]) -> Array:
-    """One of a step's matrices. If it is a constant as it stands, it is that very array."""
+def blocks_of(matrix: Matrix, constants: Mapping[int, Array]) -> list[Array]:
+    """The columns of one of a step's matrices. A constant that fits as it stands is not copied."""
 
     def cut(block: Block) -> Array:
         array = constants[block.constant]
@@ -121,7 +121,7 @@ def join(matrix: Matrix, constants: Mapping[int, Array]) -> Array:
         is_whole = (block.start, block.stop) == (0, len(array))
         return (array if is_whole else array[block.start : block.stop]).astype(matrix.dtype)
 
-    return lax.concatenate(list(map(cut, matrix.blocks)), 1)
+    return list(map(cut, matrix.blocks))
 
 
 def _can_hoist(cell: Trace, operation: Operation) -> bool:

@@ -10,6 +10,8 @@ from jaxops._simd import fusion
 from jaxops._simd.layout import Layout
 from jaxops._simd.program import Program, Space
 
+Widths = tuple[tuple[int, ...], ...]
+
 
 class Programs(NamedTuple):
     forward: Program
@@ -19,19 +21,22 @@ class Programs(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def assemble(step: Step, wanted: Wanted | None) -> Programs:
-    """Both take the literals, matrices, vectors and inputs, and then the arrays named below."""
+def assemble(step: Step, wanted: Wanted | None, blocks: Widths = ()) -> Programs:
+    """Both take the literals, matrices, vectors and inputs, and then the arrays named below.
+
+    If no gradient is wanted, each matrix may come as `blocks` of so many columns.
+    """
     if wanted is None:
-        return Programs(_forward(step, ()))
+        return Programs(_forward(step, (), blocks))
     backward = passes.backward(step, wanted)
     lags = tuple(leaf for leaf in backward.lags if leaf is not None)
     programs = _forward(step, backward.saved), _backward(step, backward)
     return Programs(*programs, width(backward.saved), lags)
 
 
-def _forward(step: Step, saved: Value) -> Program:
+def _forward(step: Step, saved: Value, blocks: Widths = ()) -> Program:
     """The carry, the outputs, and what is saved."""
-    layout = _start(step, step.nodes, [*step.carry, *step.outputs, saved])
+    layout = _start(step, step.nodes, [*step.carry, *step.outputs, saved], blocks)
     new_carry = _declare_carry(layout, "carry", step)
     for value in step.outputs:
         layout.store(value)
@@ -66,10 +71,12 @@ def _backward(step: Step, backward: passes.Backward) -> Program:
     return layout.finish()
 
 
-def _start(step: Step, nodes: Sequence[Node], results: Sequence[Value]) -> Layout:
+def _start(
+    step: Step, nodes: Sequence[Node], results: Sequence[Value], blocks: Widths = ()
+) -> Layout:
     layout = Layout(fusion.fuse(step, nodes, results))
     for k, (_, columns) in enumerate(step.matrix_shapes):
-        layout.declare_leaf("matrix", k, Space.MATRIX, columns)
+        layout.declare_matrix(blocks[k] if blocks else [columns])
     for k, value in enumerate(step.d_vectors):
         layout.declare_leaf("vector", k, Space.VECTOR, width(value))
     # A step with no inputs still gets one, of width 1.

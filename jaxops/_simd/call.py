@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxops._simd import library
@@ -17,17 +16,20 @@ def call(
     args: Any,
     options: Mapping[str, Any],
     in_place: Mapping[int, int] | None = None,
+    *,
+    takes_vmap: bool = False,
 ) -> Any:
     """Return a pytree with the shapes and types of `like`.
 
     The kernel gets the leaves in order, with None as an empty array. `in_place` maps the position
-    of an argument to that of a result that starts as its copy.
+    of an argument to that of a result that starts as its copy. Under `vmap` the kernel is called
+    once for each example, unless it `takes_vmap`'s axes: see src/recurrent/sets.h.
     """
     results, tree = jax.tree.flatten(like, is_leaf=_is_none)
     function = jax.ffi.ffi_call(
         library.target(kernel, width),
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in map(_or_empty, results)],
-        vmap_method="sequential",
+        vmap_method="expand_dims" if takes_vmap else "sequential",
         input_output_aliases=dict(in_place or {}),
     )
     operands = [_or_empty(leaf) for leaf in jax.tree.leaves(args, is_leaf=_is_none)]
@@ -35,21 +37,6 @@ def call(
     return tree.unflatten(
         None if result is None else array for result, array in zip(results, arrays, strict=True)
     )
-
-
-def call_in_float32(
-    kernel: str, width: str, like: Any, args: Any, options: Mapping[str, Any]
-) -> Any:
-    """`call`, for a kernel that takes and gives every float as float32."""
-
-    def wide(x: Any) -> Any:
-        return jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
-
-    wide_like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, wide(x)), like)
-    results = call(
-        kernel, width, wide_like, jax.tree.map(lambda x: x.astype(wide(x)), args), options
-    )
-    return jax.tree.map(lambda result, x: result.astype(x.dtype), results, like)
 
 
 def _or_empty(array: Any) -> Any:

@@ -26,6 +26,7 @@ class Layout:
         self.one = (graph.add(Operation("literal", 1, param=1.0, phase=Phase.BEFORE)),)
         self._buffers = [Buffer(Space.VECTOR, 0)]
         self._leaves: dict[tuple[str, int], Operand] = {}
+        self._matrices: list[list[int]] = []  # The buffers of each one's blocks.
         self._homes: dict[int, Operand] = {}  # Of the operations that write to an array.
         self._members: dict[int, tuple[int, int]] = {}  # Of a join: which, and at what column.
         self._joins: dict[Value, Value] = {}
@@ -36,6 +37,9 @@ class Layout:
 
     def declare_leaf(self, op: str, index: int, space: Space, columns: int) -> None:
         self._leaves[op, index] = Operand(self.declare(space, columns))
+
+    def declare_matrix(self, widths: Sequence[int]) -> None:
+        self._matrices.append([self.declare(Space.MATRIX, columns) for columns in widths])
 
     def declare_saved(self, widths: Sequence[int]) -> None:
         buffer = self.declare(Space.SAVED, sum(widths))
@@ -82,7 +86,7 @@ class Layout:
         )
         self._add_in_place(order)
         self._place_scratch(order, times)
-        instructions = tuple(map(self._instruction, order))
+        instructions = tuple(i for n in order for i in self._instructions(n))
         return Program(tuple(self._buffers), instructions, literals)
 
     def _add(self, op: str, part: Part, earliest: Phase) -> Part:
@@ -172,18 +176,34 @@ class Layout:
         buffer, column = self._homes[owner]
         return Operand(buffer, column + offset + part.start)
 
-    def _instruction(self, n: int) -> Instruction:
+    def _instructions(self, n: int) -> list[Instruction]:
         op, columns, args, param, phase = self.graph[n]
         sources = [self._operand(part) for [part] in args]
+        result = self._operand(Part(n, 0, 0))
+        if op == "product":
+            return self._products(phase, self._matrices[param], result, *sources)
         if op in _LOADED:
             op, sources = "load", [self._leaves[op, param]]
         elif op == "sum_lagged":
             sources.append(param)
-        elif op in ("product", "transposed_product"):
-            sources.insert(1, self._leaves["matrix", param])
+        elif op == "transposed_product":
+            [matrix] = self._matrices[param]
+            sources.insert(1, Operand(matrix))
         elif op.startswith("reduce_"):
             columns = width(args[0])
-        return Instruction(phase, op, columns, self._operand(Part(n, 0, 0)), tuple(sources))
+        return [Instruction(phase, op, columns, result, tuple(sources))]
+
+    def _products(
+        self, phase: Phase, blocks: list[int], result: Operand, left: Operand, *addend: Operand
+    ) -> list[Instruction]:
+        """One for each block of a matrix."""
+        instructions, start = [], 0
+        for block in blocks:
+            to, *terms = (Operand(buffer, column + start) for buffer, column in (result, *addend))
+            columns, sources = self._buffers[block].width, (left, Operand(block), *terms)
+            instructions.append(Instruction(phase, "product", columns, to, sources))
+            start += columns
+        return instructions
 
 
 def _schedule(graph: Graph) -> dict[int, _Time]:

@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._cell.graph import Operands, Step, Wanted, width
 from jaxops._simd import library
 from jaxops._simd.assembler import Programs, assemble
-from jaxops._simd.call import call_in_float32
+from jaxops._simd.call import call
 from jaxops._simd.program import Program
 
 # The multiply-adds that pay for waking a thread, and for a team's barrier in every round.
@@ -30,6 +30,9 @@ _SINGLE_STEP_GROUP = 64  # The sequences that a group needs if it has only one r
 # this many floats (64 MiB), but one copy is allowed at any size.
 _MAX_COPIES_SIZE = 2**24
 
+# Over more steps, wider products repay joining a matrix's blocks.
+_MOST_STEPS_IN_BLOCKS = 4
+
 _BLOCK_SIZE = 512  # The floats of one operand in a block of rows.
 
 
@@ -42,6 +45,7 @@ class SimdRecurrentConfig(NamedTuple):
     max_team: int  # and then up to this many share each group, counting threads that join late.
     chunk_steps: int  # The most steps in a chunk, over all its sequences.
     block_rows: int  # The most rows that an elementwise instruction takes at a time.
+    sets_per_thread: int = 1  # Under a `vmap` over weights, the sets that pay for a thread.
 
 
 def plan(
@@ -73,6 +77,7 @@ def plan(
         max_team=min(max(team, 1), threads),
         chunk_steps=chunk if steps * batch > 2 * chunk else 2 * chunk,
         block_rows=max(1, _BLOCK_SIZE // max(map(width, step.carry))),
+        sets_per_thread=-(-_WORK_PER_THREAD // max(steps * work, 1)),
     )
 
 
@@ -86,6 +91,10 @@ def recurrent(
 ) -> tuple[tuple[list[Array], list[Array]], Any]:
     """The results, and a pullback if any gradient is `wanted`. 16-bit types compute in float32."""
     programs = assemble(step, wanted)
+    if operands.blocks and wanted is None and len(operands.inputs[0]) <= _MOST_STEPS_IN_BLOCKS:
+        widths = tuple(tuple(b.shape[1] for b in blocks) for blocks in operands.blocks)
+        programs = assemble(step, None, widths)
+        operands = operands._replace(matrices=jax.tree.leaves(operands.blocks))
     steps, batch, _ = operands.inputs[0].shape
     outputs = [
         jax.ShapeDtypeStruct((steps, batch, width(value)), dtype)
@@ -94,10 +103,11 @@ def recurrent(
     # In the kernel's own order, which depends on the number of groups.
     saved = jax.ShapeDtypeStruct((steps * batch, programs.saved_width), jnp.float32)
     groups = jax.ShapeDtypeStruct((1,), jnp.int32)
-    like = groups, list(operands.carry), outputs, [saved] if programs.saved_width else []
     carry = _with_resets(operands)
+    like = groups, [leaf for leaf, _ in carry], outputs, [saved] if programs.saved_width else []
     run = functools.partial(_run_pass, reverse=reverse, config=config)
     groups, last, outputs, saved = run("forward", programs.forward, operands, like, (), carry)
+    last = [new.astype(old.dtype) for new, old in zip(last, operands.carry, strict=True)]
     if wanted is None:
         return (last, outputs), None
     if not step.d_inputs:
@@ -120,18 +130,24 @@ def _backward(
     arrays = operands.inputs, operands.matrices, operands.vectors
     like = [{k: x for k, x in enumerate(xs) if on[k]} for xs, on in zip(arrays, flags, strict=True)]
     carry = _with_resets(operands)
-    more = d_last, d_outputs, saved, [carry[leaf] for leaf in programs.lags]
+    more = _wide(d_last), d_outputs, saved, [carry[leaf] for leaf in programs.lags]
     like = [pair[::-1] for pair in carry], like
     carry, found = run("backward", programs.backward, operands, like, groups, more)
     inputs, matrices, vectors = (
         [*map(gradients.get, range(len(xs)))] for xs, gradients in zip(arrays, found, strict=True)
     )
     d_reset = operands.reset_carry and [d for d, _ in carry]
-    return Operands(matrices, vectors, [d for _, d in carry], d_reset, inputs, None, None)
+    gradients = Operands(matrices, vectors, [d for _, d in carry], d_reset, inputs, None, None)
+    return operands.as_gradients(gradients)
 
 
 def _with_resets(operands: Operands) -> list[tuple[Array, Array | None]]:
-    return list(itertools.zip_longest(operands.carry, operands.reset_carry or ()))
+    return _wide(list(itertools.zip_longest(operands.carry, operands.reset_carry or ())))
+
+
+def _wide(tree: Any) -> Any:
+    """The kernel takes a vector or a carry only in float32."""
+    return jax.tree.map(lambda a: a.astype(jnp.float32), tree)
 
 
 def _run_pass(
@@ -159,7 +175,9 @@ def _run_pass(
     attributes |= {key: np.int64(size) for key, size in sizes.items() if key != "width"}
     # Give the flags a third axis, so that `swap_layout` transposes them too.
     flags = jax.tree.map(lambda flags: flags[..., None], (operands.live, operands.clear))
-    arrays = program.literals, operands.matrices, operands.vectors, operands.inputs, more
+    arrays = program.literals, operands.matrices, _wide(operands.vectors), operands.inputs, more
     args = swap_layout((program.encode(), flags, groups, arrays))
     like = jax.eval_shape(swap_layout, like)
-    return swap_layout(call_in_float32(f"recurrent_{name}", config.width, like, args, attributes))
+    return swap_layout(
+        call(f"recurrent_{name}", config.width, like, args, attributes, takes_vmap=True)
+    )

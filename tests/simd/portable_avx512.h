@@ -12,6 +12,7 @@
 #define _mm512_maskz_loadu_ps portable::maskz_loadu_ps
 #define _mm512_mask_storeu_ps portable::mask_storeu_ps
 #define _mm512_maskz_cvtepu16_epi32 portable::maskz_cvtepu16_epi32
+#define _mm512_maskz_cvtph_ps portable::maskz_cvtph_ps
 #define _mm512_maskz_max_ps portable::maskz_max_ps
 #define _mm512_maskz_min_ps portable::maskz_min_ps
 
@@ -37,6 +38,14 @@ inline __m512i maskz_cvtepu16_epi32(__mmask16 mask, __m256i halves) {
     if (mask >> lane & 1) x[lane] = __v16hu(halves)[lane];
   }
   return __m512i(x);
+}
+
+inline __m512 maskz_cvtph_ps(__mmask16 mask, __m256i halves) {
+  __m512 x = {};
+  for (int lane = 0; lane < 16; ++lane) {
+    if (mask >> lane & 1) x[lane] = _cvtsh_ss(__v16hu(halves)[lane]);
+  }
+  return x;
 }
 
 inline __m512 maskz_max_ps(__mmask16 mask, __m512 a, __m512 b) {

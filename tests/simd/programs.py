@@ -7,7 +7,7 @@ from jaxops._simd import library
 from jaxops._simd.call import call
 from jaxops._simd.program import Buffer, Instruction, Operand, Phase, Program, Space
 
-OPTIONS = {"max_groups": 1, "max_team": 1, "chunk_steps": 64, "block_rows": 5}
+OPTIONS = {"max_groups": 1, "max_team": 1, "chunk_steps": 64, "block_rows": 5, "sets_per_thread": 1}
 
 
 def run_pass(name, args, like, *, width=None, **sizes):

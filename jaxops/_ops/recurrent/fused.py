@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.sharding import PartitionSpec
 
 from jaxops._cell.graph import Operands, Step, Wanted
-from jaxops._cell.parts import Fused, Parts, join
+from jaxops._cell.parts import Fused, Parts, blocks_of
 from jaxops._dispatch import sharding
 from jaxops._dispatch.guard import Guard, guarded
 from jaxops._ops.recurrent.chunks import in_chunks
@@ -72,8 +72,10 @@ def loop(
             return a.reshape(*a.shape[:-2], *batch_shape, a.shape[-1])
 
         def run(weights: tuple, carry: Leaves, inputs: Leaves, live: Any, clear: Any) -> Results:
-            matrices, vectors, reset_carry = weights
-            operands = Operands(matrices, vectors, list(carry), reset_carry, inputs, live, clear)
+            matrices, blocks, vectors, reset_carry = weights
+            operands = Operands(
+                matrices, vectors, list(carry), reset_carry, inputs, live, clear, blocks
+            )
             return _with_gradients(passes, guard)(sharding.vary_alike(operands))
 
         chunked = in_chunks(run, chunk, 1, reverse)
@@ -84,8 +86,10 @@ def loop(
     out_specs = rows, sequences
     run = sharding.per_device(on_one_device, in_specs, out_specs) if guard else on_one_device
     constants, per_sequence, reset_carry = shared
+    blocks = [blocks_of(matrix, constants) for matrix in fused.matrices]
     weights = (
-        [join(matrix, constants) for matrix in fused.matrices],
+        [lax.concatenate(each, 1) for each in blocks],
+        lax.stop_gradient(blocks) if guard and any(len(each) > 1 for each in blocks) else None,
         flat([constants[v] for v in fused.vectors if v in constants], 0),
         reset_carry and flat(reset_carry, 0),
     )
@@ -105,7 +109,7 @@ def _with_gradients(passes: Passes, guard: Guard | None) -> Callable[[Operands],
         return guarded(results_of(passes), guard and guard.map(results_of), operands)
 
     def forward(primals: Operands) -> tuple[Results, tuple]:
-        operands = custom_vjp_primal_tree_values(primals)
+        operands = custom_vjp_primal_tree_values(primals._replace(blocks=None))
         groups = primals.matrices, primals.vectors, primals.inputs
         wanted = Wanted(*(tuple(x.perturbed for x in group) for group in groups))
         saving = functools.partial(passes, wanted=wanted)

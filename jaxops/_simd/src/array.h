@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -13,6 +14,10 @@ namespace jaxops {
 
 using Type = XLA_FFI_DataType;
 
+// halves.h converts these.
+enum class BFloat16 : std::uint16_t {};
+enum class Float16 : std::uint16_t {};
+
 // XLA's enum value for T.
 template <class T>
 constexpr Type kTypeOf = XLA_FFI_DataType_INVALID;
@@ -22,6 +27,10 @@ template <>
 inline constexpr Type kTypeOf<std::int32_t> = XLA_FFI_DataType_S32;
 template <>
 inline constexpr Type kTypeOf<float> = XLA_FFI_DataType_F32;
+template <>
+inline constexpr Type kTypeOf<BFloat16> = XLA_FFI_DataType_BF16;
+template <>
+inline constexpr Type kTypeOf<Float16> = XLA_FFI_DataType_F16;
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void refuse(const char* name) {
   throw std::invalid_argument(
@@ -44,9 +53,14 @@ struct Array {
   void* data = nullptr;
   Type type = XLA_FFI_DataType_INVALID;
   Index rows = 0, cols = 0;
-  Index item_size = 0;  // In bytes.
+  Index item_size = 0;                // In bytes.
+  std::span<const Index> shape = {};  // As XLA has it.
 
   Index size() const { return rows * cols; }
+  char* bytes(Index row, Index col = 0) const {
+    return static_cast<char*>(data) + (row * cols + col) * item_size;
+  }
+  bool is_half() const { return type == kTypeOf<BFloat16> || type == kTypeOf<Float16>; }
 
   // The same elements in rows of `width`, as for a table whose rows have several axes.
   Array with_cols(Index width) const {

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 
+#include "halves.h"
+
 namespace jaxops {
 namespace {
 
-// These two copy `depth` rows of b, starting at `from`, into a panel. Zeros follow the `width`.
-void pack_rows(const float* from, Index row_stride, Index depth, int width, float* panel) {
-  const Lanes left = {0, std::min(width, kLanes)}, right = {left.count, width - left.count};
+// These copy `depth` rows of b, starting at `from`, into a panel. Zeros follow the `width`.
+template <class T>
+void pack_rows(const T* from, Index row_stride, Index depth, int width, float* panel) {
+  const int left = std::min(width, kLanes), right = width - left;
   for (Index k = 0; k < depth; ++k, from += row_stride, panel += kPanel) {
-    store(panel, left.load(from));
-    store(panel + kLanes, right.load(from));
+    store(panel, left == kLanes ? load(from) : load_first(from, left));
+    store(panel + kLanes, right == kLanes ? load(from + left) : load_first(from + left, right));
   }
 }
 
@@ -29,7 +32,14 @@ void pack_columns(const float* from, Index col_stride, Index depth, int width, f
   }
 }
 
-Panels consecutive_panels(const float* data, Range depth) {
+template <class Half>
+void pack_columns(const Half* from, Index col_stride, Index depth, int width, float* panel) {
+  alignas(kCacheLine) float wide[kPanel][kBlockDepth];
+  for (int j = 0; j < width; ++j) load_row(wide[j], from + j * col_stride, depth);
+  pack_columns(static_cast<const float*>(wide[0]), kBlockDepth, depth, width, panel);
+}
+
+Panels<float> consecutive_panels(const float* data, Range depth) {
   return {data, kPanel, depth.size() * kPanel};
 }
 
@@ -38,9 +48,8 @@ Index packed_offset(const Factor& b, Range depth, Range cols) {
   return depth.first * round_up(b.cols, kPanel) + cols.first * depth.size();
 }
 
-}  // namespace
-
-Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
+template <class T>
+void pack_panels(const Factor& b, Range depth, Range cols, float* to) {
   const bool by_rows = b.col_stride == 1;
   // Read in memory order: a few rows across all panels, or a few columns from top to bottom.
   const Index band = by_rows ? 8 : depth.size();
@@ -50,12 +59,18 @@ Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
       float* panel = to + (col - cols.first) * depth.size() + (first - depth.first) * kPanel;
       const int width = std::min<Index>(kPanel, cols.last - col);
       if (by_rows) {
-        pack_rows(b.at(first, col), b.row_stride, rows, width, panel);
+        pack_rows(b.at<T>(first, col), b.row_stride, rows, width, panel);
       } else {
-        pack_columns(b.at(first, col), b.col_stride, rows, width, panel);
+        pack_columns(b.at<T>(first, col), b.col_stride, rows, width, panel);
       }
     }
   }
+}
+
+}  // namespace
+
+Panels<float> pack_block(const Factor& b, Range depth, Range cols, float* to) {
+  with_float_type(b.type, [&]<class T>(T) { pack_panels<T>(b, depth, cols, to); });
   return consecutive_panels(to, depth);
 }
 
@@ -72,7 +87,7 @@ Floats pack(Team& team, Factor& b) {
   return memory;
 }
 
-Panels find_packed_block(const Factor& b, Range depth, Range cols) {
+Panels<float> find_packed_block(const Factor& b, Range depth, Range cols) {
   return consecutive_panels(b.packed + packed_offset(b, depth, cols), depth);
 }
 

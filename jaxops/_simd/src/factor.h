@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "array.h"
 #include "matrix.h"
 #include "memory.h"
 #include "team.h"
@@ -16,13 +17,19 @@ namespace jaxops {
 constexpr int kPanel = 2 * kLanes;
 constexpr Index kBlockDepth = 256, kBlockCols = 128;
 
-// One operand of a product: a matrix or its transpose.
+// One operand of a product: a matrix or its transpose. A right-hand one may have 16 bits.
 struct Factor {
   Factor(ConstMatrix m) : data(m.data), rows(m.rows), cols(m.cols), row_stride(m.stride) {}
   Factor(Matrix m) : Factor(ConstMatrix(m)) {}
+  Factor(const Array& a)
+      : data(a.data), type(a.type), rows(a.rows), cols(a.cols), row_stride(a.cols) {}
 
-  const float* at(Index row, Index col) const { return data + row * row_stride + col * col_stride; }
+  template <class T = float>
+  const T* at(Index row, Index col) const {
+    return static_cast<const T*>(data) + row * row_stride + col * col_stride;
+  }
 
+  // Of floats only.
   Factor columns(Range range) const {
     Factor part = *this;
     part.data = at(0, range.first);
@@ -30,7 +37,8 @@ struct Factor {
     return part;
   }
 
-  const float* data;
+  const void* data;
+  Type type = kTypeOf<float>;
   Index rows, cols;
   Index row_stride, col_stride = 1;
   const float* packed = nullptr;  // See `pack`.
@@ -43,8 +51,9 @@ inline Factor transposed(Factor factor) {
 }
 
 // A block of a right-hand factor: element (k, j) is in row k of panel j / kPanel.
+template <class T>
 struct Panels {
-  const float* data;
+  const T* data;
   Index row_stride, panel_stride;
 };
 
@@ -65,14 +74,14 @@ struct ColumnParts {
   Index cols, count;
 };
 
-// Copies a block of b into consecutive panels, and pads the last panel with zeros.
-Panels pack_block(const Factor& b, Range depth, Range cols, float* to);
+// Copies a block of b into consecutive panels of floats, and pads the last panel with zeros.
+Panels<float> pack_block(const Factor& b, Range depth, Range cols, float* to);
 
 // Packs all of b in advance, which is worthwhile if several products read b. Afterwards, b is valid
 // only as long as the returned memory.
 [[nodiscard]] Floats pack(Team& team, Factor& b);
 
 // Where `pack` put a block.
-Panels find_packed_block(const Factor& b, Range depth, Range cols);
+Panels<float> find_packed_block(const Factor& b, Range depth, Range cols);
 
 }  // namespace jaxops

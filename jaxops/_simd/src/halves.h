@@ -12,14 +12,6 @@
 
 namespace jaxops {
 
-enum class BFloat16 : std::uint16_t {};
-enum class Float16 : std::uint16_t {};
-
-template <>
-inline constexpr Type kTypeOf<BFloat16> = XLA_FFI_DataType_BF16;
-template <>
-inline constexpr Type kTypeOf<Float16> = XLA_FFI_DataType_F16;
-
 // Calls body(T{}), where T is the C++ type for one of XLA's float types.
 template <class Body>
 void with_float_type(Type type, const Body& body) {
@@ -72,6 +64,13 @@ template <class Half>
 JAXOPS_INLINE Vector load(const Half* from) {
   Halves x;
   std::memcpy(&x, from, sizeof(x));
+  if constexpr (std::is_same_v<Half, Float16>) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
+#elif defined(__F16C__) && defined(__AVX2__)
+    return _mm256_cvtph_ps(__m128i(x));
+#endif
+  }
   return widen(Half{}, zero_extend(x));
 }
 
@@ -102,6 +101,14 @@ JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
   Index i = 0;
   for (; i + kLanes <= size; i += kLanes) store(sum + i, load(sum + i) + value * load(row + i));
   for (; i < size; ++i) sum[i] += value * to_float(row[i]);
+}
+
+template <class T>
+inline void load_row(float* to, const T* row, Index size) {
+  for_each_vector(size, [=](Lanes at) {
+    const T* from = row + at.offset;
+    at.store(to, at.count == kLanes ? load(from) : load_first(from, at.count));
+  });
 }
 
 // Rounds a row of floats to T.

@@ -21,10 +21,15 @@ T checked(ffi::ErrorOr<T> value) {
 
 Array as_array(const ffi::AnyBuffer& buffer) {
   const Index size = buffer.element_count();
-  if (size == 0) return {};
-  const Index cols = buffer.dimensions().size() ? buffer.dimensions().back() : 1;
-  return {buffer.untyped_data(), static_cast<Type>(buffer.element_type()), size / cols, cols,
-          static_cast<Index>(buffer.size_bytes()) / size};
+  const std::span<const Index> shape(buffer.dimensions().begin(), buffer.dimensions().size());
+  if (size == 0) return {.shape = shape};
+  const Index cols = shape.empty() ? 1 : shape.back();
+  return {buffer.untyped_data(),
+          static_cast<Type>(buffer.element_type()),
+          size / cols,
+          cols,
+          static_cast<Index>(buffer.size_bytes()) / size,
+          shape};
 }
 
 class XlaCall final : public Call {

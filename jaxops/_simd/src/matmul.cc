@@ -5,12 +5,15 @@
 
 #include <algorithm>
 
+#include "halves.h"
 #include "vector.h"
 
 namespace jaxops {
 namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
+template <class T>
+constexpr int kTileRowsOf = std::is_same_v<T, float> ? kTileRows : kFewRows;
 constexpr Index kPrefetchRows = 16;           // The prefetch distance within a panel.
 constexpr Index kStreamDepth = 16;            // The depth of a block that is read only once.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
@@ -19,19 +22,20 @@ constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this ar
 constexpr int panels_in_tile(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 // The operands of a product over one block.
+template <class T>
 struct Block {
   Matrix out;
   ConstMatrix addend;
   Factor a;
-  Panels b;
+  Panels<T> b;
 };
 
 // The loops over the tile are unrolled so that each sum has a register of its own.
-template <int kRows, int kPanels>
-void multiply_tile(const Block& block, Index row, Index col) {
+template <int kRows, int kPanels, class T>
+void multiply_tile(const Block<T>& block, Index row, Index col) {
   constexpr int kVectors = 2 * kPanels;
   const float* a = block.a.at(row, 0);
-  const float* b = block.b.data + col / kPanel * block.b.panel_stride;
+  const T* b = block.b.data + col / kPanel * block.b.panel_stride;
   const Index a_row_stride = block.a.row_stride, a_step = block.a.col_stride;
   const Index b_panel_stride = block.b.panel_stride, b_step = block.b.row_stride;
   const Matrix out = block.out;
@@ -84,8 +88,8 @@ void multiply_tile(const Block& block, Index row, Index col) {
 }
 
 // Computes kRows rows from column `col` on, with narrower tiles for the last columns.
-template <int kRows, int kPanels = panels_in_tile(kRows)>
-[[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
+template <int kRows, int kPanels = panels_in_tile(kRows), class T>
+[[gnu::noinline]] void multiply_strip(const Block<T>& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
     multiply_tile<kRows, kPanels>(block, row, col);
   }
@@ -93,23 +97,25 @@ template <int kRows, int kPanels = panels_in_tile(kRows)>
 }
 
 // Dispatches to the `multiply_strip` that is compiled for this many rows.
-template <int kRows = kTileRows>
-void multiply_rows(const Block& block, Range rows) {
+template <int kRows, class T>
+void multiply_rows(const Block<T>& block, Range rows) {
   if (rows.size() == kRows) return multiply_strip<kRows>(block, rows.first);
   if constexpr (kRows > 1) multiply_rows<kRows - 1>(block, rows);
 }
 
-void multiply_block(const Block& block) {
+template <class T>
+void multiply_block(const Block<T>& block) {
   // Balance the strips' heights: 16 rows run faster as 5 + 5 + 6 than as 6 + 6 + 4.
-  const Index rows = block.out.rows, strips = ceil_div(rows, kTileRows);
+  const Index rows = block.out.rows, strips = ceil_div(rows, kTileRowsOf<T>);
   for (Index strip = 0; strip < strips; ++strip) {
-    multiply_rows(block, even_part(rows, strips, strip));
+    multiply_rows<kTileRowsOf<T>>(block, even_part(rows, strips, strip));
   }
 }
 
 // One product's operands, from which its blocks are cut.
 struct Product {
-  Block block(Range depth, Range cols, Panels panels) const {
+  template <class T>
+  Block<T> block(Range depth, Range cols, Panels<T> panels) const {
     const ConstMatrix so_far = depth.first == 0 ? addend : out;
     return {out.columns(cols), so_far ? so_far.columns(cols) : so_far, a.columns(depth), panels};
   }
@@ -125,10 +131,12 @@ struct Product {
   multiply_block(p.block(depth, cols, pack_block(p.b, depth, cols, buffer)));
 }
 
+template <class T>
 void multiply_in_place(const Product& p, Range depth, Range cols) {
   // Pack a partial last panel, because reading it in place would overrun the row.
   const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
-  multiply_block(p.block(depth, whole, {p.b.at(depth.first, cols.first), p.b.row_stride, kPanel}));
+  multiply_block(
+      p.block(depth, whole, Panels<T>{p.b.at<T>(depth.first, cols.first), p.b.row_stride, kPanel}));
   if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
 }
 
@@ -145,8 +153,10 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
               const ConstMatrix& addend, bool from_the_right) {
   // Packing costs more than it saves if b is read only once, or if its rows are close together.
   const bool row_major = !b.packed && b.col_stride == 1;
-  const bool read_once = row_major && out.rows <= kTileRows;
-  const bool in_place = read_once || (row_major && b.row_stride <= kLongestStrideInPlace);
+  const bool is_wide = b.type == kTypeOf<float>;
+  const bool read_once = row_major && out.rows <= (is_wide ? kTileRows : kFewRows);
+  const bool in_place =
+      read_once || (row_major && is_wide && b.row_stride <= kLongestStrideInPlace);
   // If b is read only once, streaming a few whole rows at a time is fastest.
   const Index block_depth = read_once ? kStreamDepth : kBlockDepth;
   const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
@@ -160,7 +170,7 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
       if (b.packed) {
         multiply_block(product.block(depth, cols, find_packed_block(b, depth, cols)));
       } else if (in_place) {
-        multiply_in_place(product, depth, cols);
+        with_float_type(b.type, [&]<class T>(T) { multiply_in_place<T>(product, depth, cols); });
       } else {
         pack_and_multiply(product, depth, cols);
       }

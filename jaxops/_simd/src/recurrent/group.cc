@@ -1,6 +1,7 @@
 #include "recurrent/group.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "matmul.h"
 
@@ -19,16 +20,19 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
   for (Index n = 0; n < std::ssize(program_.buffers); ++n)
     buffers_.push_back(allocate(n, is_first));
   const auto place = [&](Operand operand) {
-    if (!operand) return Place{};
+    if (!operand || !buffers_[operand.buffer].matrix) return Place{};
     const Matrix matrix = buffers_[operand.buffer].matrix;
     return Place{matrix.data + operand.column, matrix.stride,
                  program_.buffers[operand.buffer].space};
   };
   for (const Instruction& in : program_.instructions) {
     const Index n = linked_.size();
-    linked_.push_back({function_of(in.op), in.width, place(in.result), {}});
+    const auto [buffer, column] = in.op == kLoad ? in.sources[0] : in.result;
+    const Array& array = program_.buffers[buffer].array;
+    linked_.push_back(
+        {function_of(in.op, array.type), in.width, place(in.result), {}, array, column});
     std::transform(in.sources.begin(), in.sources.end(), linked_[n].sources.begin(), place);
-    if (in.op == kLoad) inputs_.push_back(buffers_[in.sources[0].buffer].matrix);
+    if (in.op == kLoad) inputs_.push_back(array);
     std::vector<Range>& stretches = stretches_[int(in.phase)];
     if (stretches.empty() || in.is_product() || program_.instructions[n - 1].is_product()) {
       stretches.push_back({n, n});
@@ -49,13 +53,14 @@ Group::Storage Group::allocate(Index number, bool is_first) {
   const Index size = schedule_.size(), slots = schedule_.largest_chunk;
   switch (buffer.space) {
     case Space::kVector:
-      return {{buffer.array.data, 1, buffer.width, 0}};
+      return {{buffer.array.as<float>().data, 1, buffer.width, 0}};
     case Space::kSum:
-      return {buffer.array, Sum(buffer.array, !is_first, schedule_.positions.size())};
+      return {{},
+              Sum(buffer.array, !is_first || buffer.array.is_half(), schedule_.positions.size())};
     case Space::kStart:
       return {scratch(slots + size)};
     case Space::kSaved:
-      saved_ = buffer.array.slice({schedule_.first_row, buffer.array.rows});
+      saved_ = buffer.array.as<float>().slice({schedule_.first_row, buffer.array.rows});
       return {saved_};
     case Space::kCarry:
       return {scratch(2 * size), {}, std::vector<double>(program_.is_backward * buffer.reset.cols)};
@@ -68,7 +73,7 @@ Group::Storage Group::allocate(Index number, bool is_first) {
     case Space::kBlock:
       return {scratch(max_parts_ * block_rows_)};
     default:
-      return {buffer.array};
+      return {};
   }
 }
 
@@ -200,20 +205,21 @@ void Group::hold_first_round() {
 // Narrow rows are too short for the hardware prefetcher. So this fetches the start of what a later
 // round saves, and of the inputs that the next chunk loads.
 void Group::prefetch_ahead(Range slots) const {
-  const auto fetch = [](const float* row, Index size) {
-    for (Index j = 0; j < size; j += kFloatsPerLine) prefetch(row, j);
+  const auto fetch = [](const void* row, Index bytes, Index most_lines) {
+    bytes = std::min<Index>(bytes, most_lines * kCacheLine);
+    for (Index j = 0; j < bytes; j += kCacheLine) prefetch(static_cast<const char*>(row), j);
     asm volatile("");  // GCC drops a function that does nothing else.
   };
   const Index direction = program_.is_backward ? -1 : 1, count = schedule_.positions.size();
   const Index later = slots.first + 2 * direction * slots.size();
   if (saved_ && 0 <= later && later < count) {
-    fetch(saved_[later], std::min(slots.size() * saved_.cols, 64 * kFloatsPerLine));
+    fetch(saved_[later], slots.size() * saved_.cols * sizeof(float), 64);
   }
   const Index first = slots.first + direction * schedule_.largest_chunk;
   const Index last = std::min(first + std::min<Index>(slots.size(), 16), count);
-  for (const Matrix& input : inputs_) {
+  for (const Array& input : inputs_) {
     for (Index slot = std::max<Index>(first, 0); slot < last; ++slot) {
-      fetch(input[schedule_.positions[slot]], std::min(input.cols, 4 * kFloatsPerLine));
+      fetch(input.bytes(schedule_.positions[slot]), input.cols * input.item_size, 4);
     }
   }
 }
@@ -258,12 +264,14 @@ void Group::finish() {
   const std::vector<Index>& padding = schedule_.padding;
   for (Index n = 0; n < std::ssize(buffers_); ++n) {
     const Space space = program_.buffers[n].space;
-    const Matrix matrix = buffers_[n].matrix;
+    const Array& array = program_.buffers[n].array;
     if (space == Space::kOutput) {
-      team_.for_each(padding.size(), [&](Index i) { zero_row(matrix, padding[i]); });
+      team_.for_each(padding.size(), [&](Index i) {
+        std::memset(array.bytes(padding[i]), 0, array.cols * array.item_size);
+      });
     } else if (space == Space::kSaved && !program_.is_backward) {
       const Index slots = schedule_.positions.size();
-      team_.for_each(padding.size(), [&](Index i) { zero_row(matrix, slots + i); });
+      team_.for_each(padding.size(), [&](Index i) { zero_row(buffers_[n].matrix, slots + i); });
     } else if (space == Space::kSum) {
       buffers_[n].sum->finish(team_);
     }

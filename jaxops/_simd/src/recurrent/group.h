@@ -25,7 +25,8 @@ struct Pass {
 // The constructor allocates all that `run` needs.
 class Group {
  public:
-  // The first group sums into the program's own arrays, and any other into copies.
+  // The first group sums into the program's own arrays if they hold floats, and any other into
+  // copies.
   Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule, bool is_first);
 
   Team& team() { return team_; }
@@ -76,7 +77,7 @@ class Group {
   Index chunk_ = 0;  // The one at hand.
   // What to prefetch.
   Matrix saved_;
-  std::vector<Matrix> inputs_;
+  std::vector<Array> inputs_;
 };
 
 }  // namespace jaxops::recurrent

@@ -4,6 +4,7 @@
 
 #include "handler.h"
 #include "recurrent/loop.h"
+#include "recurrent/sets.h"
 
 namespace jaxops {
 namespace {
@@ -11,8 +12,10 @@ namespace {
 using namespace recurrent;
 
 void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_backward) {
-  const auto bind = [&](Matrix array, Index rows, const char* name) {
-    require(array && has_shape(array, rows ? rows : array.rows, buffer.width), name);
+  const auto bind = [&](const Array& array, Index rows, const char* name) {
+    const bool may_be_half = buffer.space <= Space::kSum && buffer.space != Space::kVector;
+    require(array.type == kTypeOf<float> || (may_be_half && array.is_half()), name);
+    require(has_shape(array, rows ? rows : array.rows, buffer.width), name);
     buffer.array = array;
   };
   const Index positions = sequences.steps * sequences.batch, any = 0;
@@ -64,7 +67,14 @@ Index count_groups(const ThreadPool& pool, Call& call, Index batch, bool is_back
   return *groups.data;
 }
 
-void handle_pass(const ThreadPool& pool, Call& call, bool is_backward) {
+// One set's call.
+struct Job {
+  Program program;
+  Sequences sequences;
+  Options options;
+};
+
+Job read_job(const ThreadPool& pool, Call& call, bool is_backward) {
   Program program = {is_backward, read_buffers(call.input()), read_instructions(call.input())};
   const Sequences sequences = read_sequences(call);
   const Options options = {.groups = count_groups(pool, call, sequences.batch, is_backward),
@@ -78,7 +88,24 @@ void handle_pass(const ThreadPool& pool, Call& call, bool is_backward) {
   const auto is_input = [](const Buffer& buffer) { return buffer.space == Space::kInput; };
   require(std::any_of(program.buffers.begin(), program.buffers.end(), is_input), "an input");
   check(program);
-  run_loop(pool, program, sequences, options);
+  return {std::move(program), sequences, options};
+}
+
+// Threads go first to separate sets, which share nothing. Each set gets an equal part of the pool.
+void handle_pass(const ThreadPool& pool, Call& call, bool is_backward) {
+  Sets sets(call);
+  const Index sets_per_thread = call.int64_attribute("sets_per_thread");
+  require(sets_per_thread > 0, "the number of threads");
+  Team team(pool, pool.threads_for(sets.count(), sets_per_thread));
+  const ThreadPool part = {pool.size / team.size(), pool.schedule};
+  std::vector<Job> jobs;
+  for (Index set = 0; set < sets.count(); ++set) {
+    sets.select(set);
+    jobs.push_back(read_job(part, sets, is_backward));
+  }
+  for_each_set(team, sets.count(), [&](Index set) {
+    run_loop(part, jobs[set].program, jobs[set].sequences, jobs[set].options);
+  });
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 namespace jaxops::recurrent {
 namespace {
 
+constexpr Index kLargestCached = 1 << 18;  // The floats that stay in an L2 cache.
+
 // Fills `pass.factors`, and packs those that a group will read often enough.
 std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
                                     const std::vector<Schedule>& schedules) {
@@ -20,18 +22,33 @@ std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
   for (const Instruction& in : pass.program.instructions) {
     Factor& factor = pass.factors.emplace_back(Matrix{});
     if (in.op != kProduct && in.op != kTransposedProduct) continue;
-    const Matrix matrix = pass.program.buffers[in.sources[1].buffer].array;
+    const Factor matrix = pass.program.buffers[in.sources[1].buffer].array;
     factor = in.op == kProduct ? matrix : transposed(matrix);
+    // Packed, a large 16-bit matrix would take twice as long to read.
+    const bool is_streamed = in.op == kProduct && in.phase == Phase::kRound &&
+                             matrix.type != kTypeOf<float> && schedules[0].size() <= kFewRows &&
+                             matrix.rows * matrix.cols > kLargestCached;
+    if (is_streamed) continue;
     if (in.phase == Phase::kRound ? has_rounds : has_chunks) memory.push_back(pack(team, factor));
   }
   return memory;
+}
+
+void round_into(Team& team, const Array& result, ConstMatrix sum) {
+  with_float_type(result.type, [&]<class T>(T) {
+    const View<T> to = result;
+    team.for_each(sum.rows, [&](Index row) { store_row(to[row], sum[row], sum.cols); });
+  });
 }
 
 void add_up(Team& team, const Program& program, const std::deque<Group>& groups) {
   for (Index n = 0; n < std::ssize(program.buffers); ++n) {
     const Buffer& buffer = program.buffers[n];
     for (Index g = 1; buffer.space == Space::kSum && g < std::ssize(groups); ++g) {
-      add_matrix(team, buffer.array, groups[g].sum(n));
+      add_matrix(team, groups[0].sum(n), groups[g].sum(n));
+    }
+    if (buffer.space == Space::kSum && buffer.array.is_half()) {
+      round_into(team, buffer.array, groups[0].sum(n));
     }
     const bool has_d_reset = program.is_backward && buffer.space == Space::kCarry;
     for (Index j = 0; has_d_reset && j < buffer.reset.cols; ++j) {
@@ -65,7 +82,12 @@ void run_loop(const ThreadPool& pool, const Program& program, const Sequences& s
     own.team().run_joinable([&] { own.run(); });
     for (Group& other : groups) other.team().join_late();
   });
-  add_up(leaders, program, groups);
+  const auto needs_rounding = [](const Buffer& b) {
+    return b.space == Space::kSum && b.array.is_half();
+  };
+  Team rounders(pool,
+                count == 1 && std::ranges::any_of(program.buffers, needs_rounding) ? team_size : 1);
+  add_up(count == 1 ? rounders : leaders, program, groups);
 }
 
 }  // namespace jaxops::recurrent

@@ -30,17 +30,25 @@ template <class F, int... n>
 
 constexpr auto kCopy = [](Vector x) { return x; };
 
+template <class T>
 [[gnu::flatten]] void load_rows(const Linked& in, const Rows& rows) {
-  const Matrix to = in.result.at(rows, in.width), from = in.sources[0].at(rows, in.width);
+  const Matrix to = in.result.at(rows, in.width);
+  const View<const T> from = {static_cast<const T*>(in.array.data) + in.column, 0, in.array.cols};
   for (Index row = 0; row < to.rows; ++row) {
     map_row(kCopy, to.cols, to[row], from[rows.positions[row]]);
   }
 }
 
+template <class T>
 [[gnu::flatten]] void store_rows(const Linked& in, const Rows& rows) {
-  const Matrix to = in.result.at(rows, in.width), from = in.sources[0].at(rows, in.width);
-  for (Index row = 0; row < to.rows; ++row) {
-    map_row(kCopy, to.cols, to[rows.positions[row]], from[row]);
+  const View<T> to = {static_cast<T*>(in.array.data) + in.column, 0, in.array.cols};
+  const Matrix from = in.sources[0].at(rows, in.width);
+  for (Index row = 0; row < from.rows; ++row) {
+    if constexpr (std::is_same_v<T, float>) {
+      map_row(kCopy, from.cols, to[rows.positions[row]], from[row]);
+    } else {
+      store_row(to[rows.positions[row]], from[row], from.cols);
+    }
   }
 }
 
@@ -179,7 +187,7 @@ int count_sources(Op op) {
   return n < std::ssize(kElementwise) ? kElementwise[n].sources : 0;
 }
 
-Linked::Function* function_of(Op op) {
+Linked::Function* function_of(Op op, Type type) {
   switch (op) {
     case kProduct:
     case kTransposedProduct:
@@ -187,9 +195,11 @@ Linked::Function* function_of(Op op) {
     case kSumLagged:
       return nullptr;
     case kLoad:
-      return load_rows;
-    case kStore:
-      return store_rows;
+    case kStore: {
+      Linked::Function* move = nullptr;
+      with_float_type(type, [&]<class T>(T) { move = op == kLoad ? load_rows<T> : store_rows<T>; });
+      return move;
+    }
     case kBroadcast:
       return broadcast_rows;
     case kReduceSum:

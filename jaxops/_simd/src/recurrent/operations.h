@@ -33,8 +33,11 @@ struct Linked {
   Index width;
   Place result;
   std::array<Place, kMaxSources> sources;
+  Array array = {};  // What a kLoad reads or a kStore writes, from this column on.
+  Index column = 0;
 };
 
-Linked::Function* function_of(Op op);
+// `type` is that of the `array`.
+Linked::Function* function_of(Op op, Type type);
 
 }  // namespace jaxops::recurrent

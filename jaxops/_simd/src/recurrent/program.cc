@@ -40,7 +40,7 @@ class Checker {
   int visit_product(const Instruction& in) {
     const auto& [a, b, c, unused] = in.sources;
     if (in.is_sum()) {
-      const Matrix sum = whole(in.result, Space::kSum);
+      const Array& sum = whole(in.result, Space::kSum);
       require(program_.is_backward && in.phase == Phase::kAfter && in.width == sum.cols, "a sum");
       read(in, a, sum.rows);
       read(in, b, sum.cols);
@@ -50,7 +50,7 @@ class Checker {
       require(whole(c, Space::kStart).cols == sum.rows, "a sum");
       return 3;
     }
-    const Matrix matrix = whole(b, Space::kMatrix);
+    const Array& matrix = whole(b, Space::kMatrix);
     const bool is_plain = in.op == kProduct;
     require(in.width == (is_plain ? matrix.cols : matrix.rows), "the width of a product");
     read(in, a, is_plain ? matrix.rows : matrix.cols);
@@ -121,7 +121,7 @@ class Checker {
     return range;
   }
 
-  Matrix whole(Operand operand, Space expected) const {
+  const Array& whole(Operand operand, Space expected) const {
     require(space(operand) == expected, "the space of an operand");
     require(operand.column == 0, "a column");
     return program_.buffers[operand.buffer].array;

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "matrix.h"
+#include "array.h"
 
 namespace jaxops::recurrent {
 
@@ -51,10 +51,11 @@ constexpr int kMaxSources = 4;
 // How many sources an elementwise operation has, or 0 if there is no such operation.
 int count_sources(Op op);
 
+// The array of a kMatrix, kInput, kOutput or kSum may have 16 bits. All the others hold floats.
 struct Buffer {
   Space space;
   Index width;
-  Matrix array = {};  // Absent for scratch. For kCarry the first value, for kNewCarry the last.
+  Array array = {};   // Absent for scratch. For kCarry the first value, for kNewCarry the last.
   Matrix reset = {};  // For kCarry and kStart, if present: the reset carry, or its gradient.
 };
 

@@ -16,8 +16,8 @@ inline void add_matrix(Team& team, Matrix sum, ConstMatrix term) {
 class Sum {
  public:
   // It sums into `result`, or else into a matrix of its own with that shape.
-  Sum(Matrix result, bool is_own, Index most_terms) : total_(result) {
-    if (is_own) total_ = allocate_like(result, memory_[0]);
+  Sum(const Array& result, bool is_own, Index most_terms) {
+    total_ = is_own ? allocate_like(result, memory_[0]) : result.as<float>();
     if (most_terms > kTermsPerPart) earlier_ = allocate_like(result, memory_[1]);
   }
 
@@ -46,7 +46,7 @@ class Sum {
   // `multiply` adds to its result as often as once in 16 terms, so a longer part would drift.
   static constexpr Index kTermsPerPart = 1 << 15;
 
-  static Matrix allocate_like(Matrix like, Floats& memory) {
+  static Matrix allocate_like(const Array& like, Floats& memory) {
     memory = allocate_floats(like.rows * like.cols);
     return {memory.get(), like.rows, like.cols};
   }
