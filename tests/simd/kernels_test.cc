@@ -20,10 +20,11 @@ struct Buffer {
   Type type = XLA_FFI_DataType_INVALID;
   Index rows = 0, cols = 0;
   std::string bytes = {};
+  std::vector<Index> shape = {};
 
   Array view() {
     if (bytes.empty()) return {};
-    return {bytes.data(), type, rows, cols, std::ssize(bytes) / (rows * cols)};
+    return {bytes.data(), type, rows, cols, std::ssize(bytes) / (rows * cols), shape};
   }
   bool operator==(const Buffer&) const = default;
 };
@@ -43,6 +44,13 @@ Buffer floats(Index rows, Index cols) {
 
 Buffer bfloat16s(Index rows, Index cols) {
   return {XLA_FFI_DataType_BF16, rows, cols, std::string(rows * cols * 2, 0x3e)};
+}
+
+// As under a `vmap`.
+Buffer stacked(const Buffer& one, Index sets) {
+  Buffer all = {one.type, sets * one.rows, one.cols, {}, {sets, one.rows, one.cols}};
+  for (Index set = 0; set < sets; ++set) all.bytes += one.bytes;
+  return all;
 }
 
 Buffer ints(Index count, const std::function<std::int32_t(Index)>& element) {
@@ -111,17 +119,26 @@ Buffer encode(const Table& table, Index cols) {
 //
 // Sequence 0 is far longer than the others. So with several groups, the threads of the other groups
 // finish early and join its group.
-void check_recurrent(const char* name, Index max_groups, Index max_team) {
+void check_recurrent(const char* name, Index max_groups, Index max_team, Index sets = 1,
+                     Buffer (*numbers)(Index, Index) = floats) {
   using namespace recurrent;
   constexpr int kSteps = 24, kBatch = 6, kWidth = 19, kRows = kSteps * kBatch;
   const Attributes attributes = {
-      {"steps", kSteps},          {"batch", kBatch},      {"reverse", 0},     {"time_major", 1},
-      {"max_groups", max_groups}, {"max_team", max_team}, {"chunk_steps", 8}, {"block_rows", 2}};
-  const Buffer matrix = floats(kWidth, kWidth), vector = floats(1, kWidth);
-  const Buffer carry = floats(kBatch, kWidth), x = floats(kRows, kWidth);
+      {"steps", kSteps},  {"batch", kBatch},          {"reverse", 0},
+      {"time_major", 1},  {"max_groups", max_groups}, {"max_team", max_team},
+      {"chunk_steps", 8}, {"block_rows", 2},          {"sets_per_thread", 1}};
+  const Buffer matrix = numbers(kWidth, kWidth), vector = floats(1, kWidth);
+  const Buffer carry = floats(kBatch, kWidth), x = numbers(kRows, kWidth);
   const Buffer live =
       filled<bool>(kSteps, kBatch, [](Index i) { return i % kBatch == 0 || i < 4 * kBatch; });
   const Buffer clear = filled<bool>(kSteps, kBatch, [](Index i) { return i % 17 == 0; });
+
+  // The sets share all their arguments, but for those that come from the forward pass.
+  const auto check_sets = [&](Case c) {
+    for (Buffer& input : c.inputs) input = input.shape.empty() ? stacked(input, 1) : input;
+    for (Buffer& output : c.outputs) output = stacked(output, sets);
+    return check(c);
+  };
 
   enum { kW, kX, kY, kSaved, kOld, kNew, kChunk, kRound, kBlock, kStart, kSum, kLagged };
   Table buffers;
@@ -144,12 +161,12 @@ void check_recurrent(const char* name, Index max_groups, Index max_team) {
   add(Phase::kRound, copy, {kSaved, kOld});
   add(Phase::kRound, kStore, {kY, kNew});
   const Table forward_buffers(buffers.begin(), buffers.begin() + kStart);
-  const std::vector<Buffer> results = check(
+  const std::vector<Buffer> results = check_sets(
       {name,
        handle_recurrent_forward,
        attributes,
        {encode(forward_buffers, 2), encode(program, 13), live, clear, matrix, x, carry, vector},
-       {ints(1, [](Index) { return 0; }), x, x, carry}});
+       {ints(1, [](Index) { return 0; }), x, floats(kRows, kWidth), carry}});
 
   program.clear();
   add(Phase::kRound, kLoad, {kBlock, kX});
@@ -158,12 +175,12 @@ void check_recurrent(const char* name, Index max_groups, Index max_team) {
   add(Phase::kAfter, kSumOuter, {kSum, kSaved, kChunk});
   add(Phase::kAfter, kSumLagged, {kLagged, kSaved, kChunk, kStart});
   add(Phase::kAfter, kStore, {kY, kChunk});
-  check({"  and its backward pass",
-         handle_recurrent_backward,
-         attributes,
-         {encode(buffers, 2), encode(program, 13), live, clear, results[0], matrix, x, results[2],
-          carry, carry, vector},
-         {x, vector, carry, matrix, matrix}});
+  check_sets({"  and its backward pass",
+              handle_recurrent_backward,
+              attributes,
+              {encode(buffers, 2), encode(program, 13), live, clear, results[0], matrix, x,
+               results[2], carry, carry, vector},
+              {x, vector, carry, matrix, matrix}});
 }
 
 void check_reductions() {
@@ -247,6 +264,9 @@ int main() {
   check_recurrent("time loop, a thread for each group", kThreads, 1);
   check_recurrent("time loop, groups that threads join late", kThreads, 3);
   check_recurrent("time loop, groups with teams that threads join late", 2, kThreads);
+  check_recurrent("time loop, a thread for each set of weights", 1, 1, 7);
+  check_recurrent("time loop, sets with groups and teams", 2, kThreads, 2);
+  check_recurrent("time loop in bfloat16", 1, kThreads, 1, bfloat16s);
   check_reductions();
   check_sparse();
   std::puts("The kernels passed.");

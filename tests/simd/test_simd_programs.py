@@ -76,7 +76,7 @@ ARGS = {
     },
 }
 RESULTS = {"output": SEQUENCE, "sum": floats(WIDTH, WIDTH), "d_reset": floats(WIDTH), "last": CARRY}
-SIZES = {"steps": STEPS, "batch": BATCH, "max_team": 1, "block_rows": 1}
+SIZES = {"steps": STEPS, "batch": BATCH, "max_team": 1, "block_rows": 1, "sets_per_thread": 1}
 
 # What replaces parts of the valid call, and what the error names.
 FAULTS = [
@@ -135,7 +135,13 @@ FAULTS = [
     ({"groups": np.int32([BATCH + 1])}, "the number of groups"),
     ({"steps": 2**62}, "the sizes"),
     ({"max_team": 0}, "the number of threads"),
+    ({"sets_per_thread": 0}, "the number of threads"),
     ({"block_rows": 0}, "block_rows"),
+    ({"matrix": np.ones((WIDTH, WIDTH), np.int16)}, "a matrix"),
+    ({"input": SEQUENCE.astype(np.int8)}, "an input"),
+    ({"vector": np.ones(WIDTH, np.float16)}, "a vector"),
+    ({"saved": SEQUENCE.astype(np.float16)}, "saved"),
+    ({"last": CARRY.astype(np.float16)}, "the last carry"),
 ]
 
 
@@ -152,6 +158,22 @@ def test_a_fault_is_named_and_the_valid_call_then_runs():
             run(changes)
     # Every step is a reset, so only the last one has a carry of ones.
     np.testing.assert_array_equal(run({})[0][:, 0, 0], [5, 5, 9])
+
+
+def test_the_axes_of_a_vmap_must_agree():
+    def stack(arrays, sets):
+        return {name: np.stack([array] * sets) for name, array in arrays.items()}
+
+    valid = stack(ARGS, 1) | stack(RESULTS, 2)
+    for changes in (
+        stack({"carry": CARRY}, 3),
+        stack({"last": CARRY}, 1),
+        {"vector": floats(1)},
+        {"buffers": ARGS["buffers"].reshape(*[1] * 5, -1, 2)},
+    ):
+        with pytest.raises(ERRORS, match="the axes of a vmap"):
+            run(valid | changes)
+    np.testing.assert_array_equal(run(valid)[0][:, :, 0, 0], [[5, 5, 9]] * 2)
 
 
 def test_a_program_with_any_one_number_changed_is_refused_or_runs():

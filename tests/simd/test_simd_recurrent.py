@@ -219,6 +219,75 @@ def test_a_product_rounds_its_operand_to_the_type_of_the_matrix():
     np.testing.assert_array_equal(ys, 1 + 2**-6)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("sizes", [(1, 3, 70, 67), (12, 1, 5, 270), (7, 11, 263, 19)], ids=str)
+@pytest.mark.version_independent
+def test_16_bit_arrays_give_the_rounded_results_of_wide_ones(sizes, dtype):
+    step, operands, (d_last, d_outputs) = make_problem(named_step("LSTM", *sizes[2:]), *sizes[:2])
+
+    def run(stored, **config):
+        arrays = operands.matrices, operands.vectors, operands.inputs, d_outputs
+        matrices, vectors, inputs, d = jax.tree.map(
+            lambda a: a.astype(dtype).astype(stored), arrays
+        )
+        new = operands._replace(matrices=matrices, vectors=vectors, inputs=inputs)
+        typed = step._replace(output_dtypes=(np.dtype(stored),))
+        return run_kernel(Problem(typed, new, (d_last, d)), **config)
+
+    def check(actual, expected):
+        rounding = float(jnp.finfo(actual.dtype).eps) / 2
+        np.testing.assert_allclose(np.float32(actual), expected, rounding, 2e-5, equal_nan=False)
+
+    expected = run(np.float32)
+    for n, vector_width in enumerate(library.widths()):
+        actual = run(dtype, width=vector_width, max_groups=1 + n % 2, max_team=2)
+        assert actual[0][1][0].dtype == actual[1].matrices[0].dtype == dtype
+        jax.tree.map(check, actual, expected)
+
+
+@pytest.mark.parametrize("sets_per_thread", [1, 100])
+def test_nested_vmaps_over_weights_and_data_are_one_call_for_each_pass(sets_per_thread):
+    step = named_step("LSTM", 5, 19)
+    problems = [make_problem(step, 4, 5, seed=seed) for seed in range(3)]
+    matrices = jax.tree.map(lambda *a: np.stack(a), *(p.operands.matrices for p in problems))
+    data = jax.tree.map(lambda *a: np.stack(a), *(p[1:] for p in problems[:2]))
+
+    def one(run, matrices, data):
+        return run(Problem(step, data[0]._replace(matrices=matrices), data[1]))
+
+    def every(run):
+        return jax.jit(jax.vmap(jax.vmap(functools.partial(one, run), (0, None)), (None, 0)))
+
+    kernel = every(functools.partial(run_kernel, max_groups=2, sets_per_thread=sets_per_thread))
+    assert_close(kernel(matrices, data), every(run_xla)(matrices, data))
+    text = kernel.lower(matrices, data).as_text()
+    assert (text.count("custom_call"), text.count("while")) == (2, 0)
+
+
+@pytest.mark.parametrize("name", ["LSTM", "GRU"])
+@pytest.mark.version_independent
+def test_a_short_call_reads_the_blocks_instead_of_the_matrices(name):
+    step, operands, _ = problem = make_problem(named_step(name, 5, 21), 2, 7)
+    blocks = [np.split(matrix, [3, 40], axis=1) for matrix in operands.matrices]
+    operands = operands._replace(matrices=[m * np.nan for m in operands.matrices], blocks=blocks)
+    config = recurrent.plan(step=step, steps=2, batch=7)._replace(max_team=2)
+    results, _ = recurrent.recurrent(operands, step=step, reverse=False, wanted=None, config=config)
+    assert_close(results, run_xla(problem)[0])
+
+
+def test_one_step_does_not_join_the_matrices_of_its_gates():
+    def run(gates, h):
+        def cell(h, x):
+            return jnp.tanh(h @ gates[0]) * (h @ gates[1]) + x, ()
+
+        return jaxops.recurrent(cell, h, h[:, None], implementation="simd")[0]
+
+    gates, h = [np.eye(19, dtype=np.float32) * k for k in (1, 2)], np.ones((3, 19), np.float32)
+    compiled = jax.jit(run).lower(gates, h).compile()
+    assert "f32[19,38]" not in compiled.as_text()
+    assert_close(compiled(gates, h), h * (2 * np.tanh(1) + 1))
+
+
 def test_unwanted_gradients_are_skipped():
     problem = make_problem(step := named_step("LSTM", 5, 3), 6, 2)
     wanted = Wanted(matrices=(False, True), vectors=(False,), inputs=(False,))

@@ -15,7 +15,7 @@ constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
 template <class T>
 constexpr int kTileRowsOf = std::is_same_v<T, float> ? kTileRows : kFewRows;
 constexpr Index kPrefetchRows = 16;           // The prefetch distance within a panel.
-constexpr Index kStreamDepth = 16;            // The depth of a block that is read only once.
+constexpr Index kStreamDepth = 16;            // The depth of a block that one or two rows read.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
 
 // Few rows need a wide tile to keep enough sums in flight.
@@ -158,7 +158,8 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
   const bool in_place =
       read_once || (row_major && is_wide && b.row_stride <= kLongestStrideInPlace);
   // If b is read only once, streaming a few whole rows at a time is fastest.
-  const Index block_depth = read_once ? kStreamDepth : kBlockDepth;
+  // More rows of a need a deeper block to repay loading and storing their sums.
+  const Index block_depth = !read_once ? kBlockDepth : kStreamDepth * (out.rows > 2 ? 2 : 1);
   const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
 
   const Product product = {out, a, b, addend};

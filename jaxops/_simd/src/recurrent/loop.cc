@@ -13,8 +13,10 @@ constexpr Index kLargestCached = 1 << 18;  // The floats that stay in an L2 cach
 // Fills `pass.factors`, and packs those that a group will read often enough.
 std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
                                     const std::vector<Schedule>& schedules) {
-  // A transpose is the more costly to read unpacked.
-  const bool has_rounds = pass.sequences.steps > (pass.program.is_backward ? 1 : 4);
+  // A transpose is the most costly to read unpacked, and a few rows lose the least.
+  const bool has_few_rows = schedules[0].size() <= kFewRows;
+  const Index most_unpacked = pass.program.is_backward ? 1 : has_few_rows ? 10 : 4;
+  const bool has_rounds = pass.sequences.steps > most_unpacked;
   const bool has_chunks = schedules[0].chunks.size() > 1;
   Team team(pool, has_rounds ? std::min(pool.size, std::ssize(schedules) * pass.team_size) : 1);
   std::vector<Floats> memory;
@@ -26,7 +28,7 @@ std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
     factor = in.op == kProduct ? matrix : transposed(matrix);
     // Packed, a large 16-bit matrix would take twice as long to read.
     const bool is_streamed = in.op == kProduct && in.phase == Phase::kRound &&
-                             matrix.type != kTypeOf<float> && schedules[0].size() <= kFewRows &&
+                             matrix.type != kTypeOf<float> && has_few_rows &&
                              matrix.rows * matrix.cols > kLargestCached;
     if (is_streamed) continue;
     if (in.phase == Phase::kRound ? has_rounds : has_chunks) memory.push_back(pack(team, factor));
