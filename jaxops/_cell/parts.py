@@ -79,6 +79,12 @@ class Parts(NamedTuple):
         return has_many_nodes or len(self.fused.matrices) > names.count("dot_general") + 2
 
     @property
+    def transposes_weights(self) -> bool:
+        """Whether a matrix is a copy of a constant with its axes moved, as for `w @ h`."""
+        matrices = self.fused.matrices if isinstance(self.fused, Fused) else ()
+        return any(block.axes != ((0,), ()) for matrix in matrices for block in matrix.blocks)
+
+    @property
     def computes_inputs(self) -> bool:
         """Whether the inputs are more than x rearranged."""
         equations = self.cell.needed(self.inputs, self.x)

@@ -24,7 +24,8 @@ _WORK_PER_COLUMN = 2  # An elementwise operation takes about as long as this man
 # Each group reads all the weights in every round, so it needs enough sequences to pay for that.
 _MAX_CACHED_SIZE = 2**16  # Up to here the weights stay in the cache, and one sequence is enough.
 _SIDE_PER_SEQUENCE = 64  # Beyond it, a group needs a sequence for every so many in its square root.
-_SINGLE_STEP_GROUP = 64  # The sequences that a group needs if it has only one round.
+# The sequences that a group needs if it has only one round, with cached weights and without.
+_SINGLE_STEP_GROUPS = 16, 64
 
 # Each group after the first sums its own copy of the weights' gradients. Together they may take
 # this many floats (64 MiB), but one copy is allowed at any size.
@@ -66,7 +67,7 @@ def plan(
     team = max(batch, 4) * (recurrent_size if steps > 1 else weights_size) // _WORK_PER_ROUND
     is_cached = recurrent_size <= _MAX_CACHED_SIZE
     smallest_group = 1 if is_cached else int(recurrent_size**0.5) // _SIDE_PER_SEQUENCE
-    groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUP)
+    groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUPS[not is_cached])
     copies = max(1, _MAX_COPIES_SIZE // max(weights_size, 1))
     # Short chunks fit the L2 cache beside small weights. Long chunks reread large weights less.
     chunk = 96 if weights_size <= 2**17 else 512

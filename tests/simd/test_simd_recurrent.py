@@ -324,6 +324,24 @@ def test_a_long_loop_of_a_tiny_cell_runs_on_xla(steps, batch, hidden, expected):
 
 
 @pytest.mark.parametrize(
+    ("batch", "hidden", "transposed", "expected"),
+    [
+        (1, 1024, False, "simd"),
+        (1, 1024, True, "xla"),
+        (16, 256, True, "simd"),
+        (16, 64, False, "xla"),
+    ],
+)
+def test_one_step_must_repay_the_call_and_any_transpose(batch, hidden, transposed, expected):
+    def cell(w, h, x):
+        return jnp.tanh((w @ h if transposed else h @ w) + x), ()
+
+    h = np.zeros((batch, hidden), np.float32)
+    case = case_of(cell, np.zeros((hidden, hidden), np.float32), h, h[:, None])
+    assert case.explain().implementation == expected
+
+
+@pytest.mark.parametrize(
     ("in_features", "hidden", "max_groups"),
     [
         (128, 128, 64),  # Weights of 0.5 MiB: a group for every sequence.

@@ -52,10 +52,14 @@ def choose_and_run(
     @functools.cache
     def plan_for(batch: int) -> Plan:
         sizes, requested = offers.Sizes(chunk or steps, batch), options.implementation
-        # Chunks are copies in time-major order, whatever the caller's layout.
-        layout = {"time_major": options.time_major or chunk is not None}
         kernels = offers.for_step(
-            step, sizes, target, requested, **layout, gpu_config=options.gpu_config
+            step,
+            sizes,
+            target,
+            requested,
+            time_major=options.time_major or chunk is not None,  # Chunks are time-major copies.
+            gpu_config=options.gpu_config,
+            copies_weights=parts.transposes_weights,
         )
         return choose(options.op, requested, target, (*sizes, *parts.sizes), **kernels)
 

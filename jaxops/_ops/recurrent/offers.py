@@ -12,8 +12,9 @@ from jaxops._dispatch.plan import Offer, Plan
 from jaxops._dispatch.target import Target
 from jaxops._ops.recurrent.gpu import offers as gpu
 
-# A single step on a CPU must repay packing the weights.
-_FEWEST_CPU_ROWS, _FEWEST_CPU_MULTIPLY_ADDS = 16, 2**21
+# A single step on a CPU must repay the cost of a call, which a `vmap` over weights pays for each
+# set, and any copy of the weights. See the `acting` table of benchmarks/cpu/in_programs.py.
+_FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**18, 16
 # XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
 # That tells only over this many steps, counting all sequences.
 _FEWEST_TINY_STEPS = 512
@@ -34,6 +35,7 @@ def for_step(
     *,
     time_major: bool,
     gpu_config: gpu.Config,
+    copies_weights: bool,
 ) -> dict[str, Any]:
     """The arguments of `choose` that describe the kernels."""
     if isinstance(step, str):
@@ -44,7 +46,7 @@ def for_step(
         offer = gpu.offer(step, *sizes, gpu_config)
         return {"obstacle" if isinstance(offer, str) else "gpu": offer}
     problem = {"step": step, **sizes._asdict(), "time_major": time_major}
-    return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes))}
+    return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes, copies_weights))}
 
 
 def passes_of(plan: Plan) -> Callable[..., Any] | None:
@@ -56,10 +58,11 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
     return functools.partial(loop.recurrent, kernel)
 
 
-def _against_cpu(step: Step, sizes: Sizes) -> str | None:
+def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool) -> str | None:
     weights = sum(rows * columns for rows, columns in step.matrix_shapes)
     work, widest = sizes.batch * weights, max(map(width, step.carry))
-    if sizes.steps == 1 and (sizes.batch < _FEWEST_CPU_ROWS or work < _FEWEST_CPU_MULTIPLY_ADDS):
+    repays_copy = not copies_weights or sizes.batch >= _FEWEST_ROWS_FOR_A_COPY
+    if sizes.steps == 1 and not (repays_copy and work >= _FEWEST_CPU_MULTIPLY_ADDS):
         return "one small step is faster on XLA"
     if weights:
         is_tiny = weights < 512 and (sizes.batch == 1 or widest <= 2)
