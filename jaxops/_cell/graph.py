@@ -114,8 +114,8 @@ class Operands(NamedTuple):
     inputs: Sequence[Any]  # [T, B, W]. There is at least one, even if the step has none.
     live: Array | None  # [T, B]. None is all true.
     clear: Array | None  # [T, B]. None is all false.
-    # The columns that each matrix was joined from, or None. If a loop reads these instead, XLA drops
-    # the join, which it would repeat at every step of a caller's scan. They have no gradient.
+    # The columns that each matrix was joined from, or None. If a loop reads these instead, XLA
+    # drops the join, which it would repeat at every step of a caller's scan. They have no gradient.
     blocks: Sequence[Sequence[Any]] | None = None
 
     def as_gradients(self, gradients: "Operands") -> "Operands":
