@@ -66,6 +66,8 @@ def plan(
     threads = max(1, steps * work // _WORK_PER_THREAD)
     team = max(batch, 4) * (recurrent_size if steps > 1 else weights_size) // _WORK_PER_ROUND
     is_cached = recurrent_size <= _MAX_CACHED_SIZE
+    if steps == 1 and is_cached:  # It would end before a helper had caught up.
+        team = 1
     smallest_group = 1 if is_cached else int(recurrent_size**0.5) // _SIDE_PER_SEQUENCE
     groups = batch // (smallest_group if steps > 1 else _SINGLE_STEP_GROUPS[not is_cached])
     copies = max(1, _MAX_COPIES_SIZE // max(weights_size, 1))

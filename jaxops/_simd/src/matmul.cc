@@ -14,8 +14,9 @@ namespace {
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
 template <class T>
 constexpr int kTileRowsOf = std::is_same_v<T, float> ? kTileRows : kFewRows;
-constexpr Index kPrefetchRows = 16;           // The prefetch distance within a panel.
-constexpr Index kStreamDepth = 16;            // The depth of a block that one or two rows read.
+constexpr Index kPrefetchRows = 16;  // The prefetch distance within a panel.
+constexpr Index kPrefetchCols = 64;  // And along the rows of a block that is read only once.
+constexpr Index kStreamDepth = 16;   // The depth of a block that one or two rows read.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
 
 // Few rows need a wide tile to keep enough sums in flight.
@@ -28,6 +29,7 @@ struct Block {
   ConstMatrix addend;
   Factor a;
   Panels<T> b;
+  bool is_streamed = false;  // No later strip reads b.
 };
 
 // The loops over the tile are unrolled so that each sum has a register of its own.
@@ -40,6 +42,7 @@ void multiply_tile(const Block<T>& block, Index row, Index col) {
   const Index b_panel_stride = block.b.panel_stride, b_step = block.b.row_stride;
   const Matrix out = block.out;
   const ConstMatrix addend = block.addend;
+  const bool is_streamed = block.is_streamed;
 
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -58,7 +61,11 @@ void multiply_tile(const Block<T>& block, Index row, Index col) {
       sums[r][v] +=
           broadcast(a[r * a_row_stride]) * load(b + v / 2 * b_panel_stride + v % 2 * kLanes);
     }
-    if (kPanels == 1) prefetch(b, kPrefetchRows * b_step);
+    if (kPanels == 1 && is_streamed) {
+      for (int j = 0; j < kPanel; j += kFloatsPerLine) prefetch(b, kPrefetchCols + j);
+    } else if (kPanels == 1) {
+      prefetch(b, kPrefetchRows * b_step);
+    }
   }
 
   if (col + kPanels * kPanel <= out.cols) {
@@ -135,8 +142,10 @@ template <class T>
 void multiply_in_place(const Product& p, Range depth, Range cols) {
   // Pack a partial last panel, because reading it in place would overrun the row.
   const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
-  multiply_block(
-      p.block(depth, whole, Panels<T>{p.b.at<T>(depth.first, cols.first), p.b.row_stride, kPanel}));
+  const Panels<T> panels = {p.b.at<T>(depth.first, cols.first), p.b.row_stride, kPanel};
+  Block<T> block = p.block(depth, whole, panels);
+  block.is_streamed = p.out.rows <= kTileRows;
+  multiply_block(block);
   if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
 }
 
@@ -159,7 +168,8 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
       read_once || (row_major && is_wide && b.row_stride <= kLongestStrideInPlace);
   // If b is read only once, streaming a few whole rows at a time is fastest.
   // More rows of a need a deeper block to repay loading and storing their sums.
-  const Index block_depth = !read_once ? kBlockDepth : kStreamDepth * (out.rows > 2 ? 2 : 1);
+  const Index stream_depth = kStreamDepth * (out.rows > 4 ? 4 : out.rows > 2 ? 2 : 1);
+  const Index block_depth = read_once ? stream_depth : kBlockDepth;
   const ColumnParts parts(b, team, read_once ? b.cols : kBlockCols);
 
   const Product product = {out, a, b, addend};
