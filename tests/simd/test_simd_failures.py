@@ -17,7 +17,7 @@ import jax, jax.numpy as jnp, jaxops
 hidden = 4096  # The packed copy of the recurrent kernel takes 256 MiB.
 gates = 4 * hidden
 weights = jaxops.LSTMWeights(jnp.ones((1, gates)), jnp.zeros((hidden, gates)), jnp.zeros(gates))
-x = jnp.ones((1, 5, 1))  # Fewer steps would not pack it.
+x = jnp.ones((1, 11, 1))  # Fewer steps would not pack it.
 
 def run():
     return jaxops.lstm(weights, x, implementation="simd")[1].block_until_ready()
