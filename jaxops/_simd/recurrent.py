@@ -25,7 +25,7 @@ _WORK_PER_COLUMN = 2  # An elementwise operation takes about as long as this man
 _MAX_CACHED_SIZE = 2**16  # Up to here the weights stay in the cache, and one sequence is enough.
 _SIDE_PER_SEQUENCE = 64  # Beyond it, a group needs a sequence for every so many in its square root.
 # The sequences that a group needs if it has only one round, with cached weights and without.
-_SINGLE_STEP_GROUPS = 16, 64
+_SINGLE_STEP_GROUPS = 8, 64
 
 # Each group after the first sums its own copy of the weights' gradients. Together they may take
 # this many floats (64 MiB), but one copy is allowed at any size.
