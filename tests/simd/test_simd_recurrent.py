@@ -328,7 +328,7 @@ def test_a_long_loop_of_a_tiny_cell_runs_on_xla(steps, batch, hidden, expected):
     [
         (1, 1024, False, "simd"),
         (1, 1024, True, "xla"),
-        (16, 256, True, "simd"),
+        (16, 512, True, "simd"),
         (16, 64, False, "xla"),
     ],
 )

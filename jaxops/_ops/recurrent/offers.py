@@ -14,7 +14,7 @@ from jaxops._ops.recurrent.gpu import offers as gpu
 
 # A single step on a CPU must repay the cost of a call, which a `vmap` over weights pays for each
 # set, and any copy of the weights. See the `acting` table of benchmarks/cpu/in_programs.py.
-_FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**18, 16
+_FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**19, 16
 # XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
 # That tells only over this many steps, counting all sequences.
 _FEWEST_TINY_STEPS = 512
@@ -60,7 +60,8 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
 
 def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool) -> str | None:
     weights = sum(rows * columns for rows, columns in step.matrix_shapes)
-    work, widest = sizes.batch * weights, max(map(width, step.carry))
+    # One row takes as long as two: the time goes on reading the weights.
+    work, widest = max(sizes.batch, 2) * weights, max(map(width, step.carry))
     repays_copy = not copies_weights or sizes.batch >= _FEWEST_ROWS_FOR_A_COPY
     if sizes.steps == 1 and not (repays_copy and work >= _FEWEST_CPU_MULTIPLY_ADDS):
         return "one small step is faster on XLA"
