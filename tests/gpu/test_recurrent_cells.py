@@ -112,3 +112,16 @@ def test_an_lstm_saves_its_gates_and_its_carry_and_no_more(dtype, bytes_per_unit
     saved = jax.eval_shape(lambda *args: jax.vjp(lstm, *args)[1], case.weights, case.x)
     stacks = [a for a in jax.tree.leaves(saved) if steps in a.shape and a.shape[-1] >= hidden]
     assert sum(a.size * a.dtype.itemsize for a in stacks) == steps * batch * hidden * bytes_per_unit
+
+
+def test_large_sums_are_not_rounded_before_an_exponential(kernel):
+    def step(w, h, x):
+        dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+        sums = dot(x.astype(jnp.bfloat16), w["W"]) + dot(h.astype(jnp.bfloat16), w["U"]) + w["b"]
+        return (jnp.exp(sums - jnp.maximum(sums, 40 + h)),) * 2
+
+    w, h, _, x = gpu_case("Elman").floats
+    w = {"W": w["W"].astype(jnp.bfloat16), "U": w["U"].astype(jnp.bfloat16), "b": w["b"] + 40}
+    case = case_of(step, w, h, x)
+    expected = case.expected(*case.floats)[1]
+    np.testing.assert_allclose(case.run(kernel, *case.floats)[1], expected, rtol=1e-2)

@@ -300,3 +300,15 @@ def test_a_maximum_is_found_again_however_the_compiler_rounds(activate, implemen
         lambda _, h, x: _same(activate(0.7 * (h + x))), (), normal(7, 19), normal(7, 50, 19)
     )
     assert_matches_scan(case, implementation, jit=jax.jit)
+
+
+def test_a_narrow_matrix_does_not_round_a_wide_ones_gradient(implementation):
+    def step(w, h, x):
+        return _same(jnp.tanh(h @ w[0] + jnp.dot(x, w[1], preferred_element_type=jnp.float32)))
+
+    def gradient(run):
+        return jax.grad(lambda w: 1e-8 * run(w, *case.floats[1:])[1].sum())(case.floats[0])[0]
+
+    weights = WEIGHTS["U"], WEIGHTS["W"].astype(np.float16)
+    case = case_of(step, weights, STATE, X.astype(np.float16))
+    assert_close(gradient(functools.partial(case.run, implementation)), gradient(case.expected))

@@ -151,6 +151,13 @@ def test_recurrent_dropout_drops_rows_of_the_recurrent_kernel(weights, time_majo
     assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", [np.int32, bool])
+def test_recurrent_dropout_on_inputs_that_are_not_floats(dtype, cpu):
+    run = functools.partial(jaxops.stacked_gru, [(AFTER,)], recurrent_dropout=0.25)
+    x, key = (2 * X).astype(dtype), jax.random.key(0)
+    assert_same(run(x, key=key), run(x.astype(np.float32), key=key))
+
+
 def test_each_layer_and_direction_has_its_own_recurrent_mask(cpu):
     layers = [[jaxops.gru_init(jax.random.key(0), i, 32)] * 2 for i in (3, 64)]
 

@@ -39,6 +39,11 @@ def test_gradients_of_the_inputs(transform, requested, is_one_call):
     assert (" while(" not in text) == is_one_call
 
 
+def test_no_examples():
+    gradient = jax.grad(transforms.loss(of_x(transforms.lstm_on(None))))
+    assert quick_jit(jax.vmap(gradient))(XS[:0]).shape == XS[:0].shape
+
+
 def test_a_pullback_may_leave_the_vmap():
     def gradient(lstm, xs):
         results, pullbacks = jax.vmap(functools.partial(jax.vjp, of_x(lstm)))(xs)

@@ -50,16 +50,21 @@ def forward_streams(
 def to_stack(step: Step, backward: Backward) -> dict[Value, Any]:
     """What the backward loop must stack for `gradients`, and in which type."""
     nodes, stacked = backward.nodes, {}
+
+    def stack(value: Value, dtype: Any) -> None:
+        """Matrices of different types may share a value."""
+        stacked[value] = jnp.promote_types(stacked.get(value, dtype), dtype)
+
     for k, dtype in enumerate(step.matrix_dtypes):
         if (operand := backward.operands[k]) and (d_product := backward.d_products[k]):
-            stacked[d_product] = dtype
+            stack(d_product, dtype)
             if any(nodes[part.node].op not in ("input", "saved") for part in operand):
-                stacked[operand] = dtype
+                stack(operand, dtype)
     late = _after_the_loop(step, backward)
     reads = [part for value in backward.d_inputs for part in value or ()]
     for n in late:
         if nodes[n].op == "transposed_product":
-            stacked[nodes[n].args] = step.matrix_dtypes[nodes[n].param]
+            stack(nodes[n].args, step.matrix_dtypes[nodes[n].param])
         else:
             reads += nodes[n].args
     return stacked | {whole(nodes, p.node): step.dtype for p in reads if p.node not in late}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops._checks import check
+from jaxops._checks import check, dtypes
 from jaxops._dispatch.target import find_target
 from jaxops._ops.recurrent import kinds
 from jaxops._ops.recurrent.cells.options import CellOptions
@@ -121,7 +121,9 @@ def _sequence(
     _, batch_shape = split_axes(x, options.time_major)
     weights, carry, reset_carry, x = promote(weights, carry, reset_carry, x, batch_shape)
     if keep is not None:
-        keep = jnp.expand_dims(keep, 0 if options.time_major else -2)
+        keep = jnp.expand_dims(
+            keep.astype(dtypes.accumulator(x.dtype)), 0 if options.time_major else -2
+        )
         keep = jnp.broadcast_to(keep, (*x.shape[:-1], keep.shape[-1]))
     options = options._replace(rough_logistic=not cell.is_custom)
     return run(step, weights, carry, reset_carry, (x, keep), flags, options)

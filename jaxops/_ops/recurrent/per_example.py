@@ -50,14 +50,14 @@ def sharing_weights(
         def forward_rule(size: int, mapped: Any, operands: Operands) -> Any:
             # XLA drops these calls, unless a backward pass outside the `vmap` reads what they save.
             results, saved = _vmap(saving, mapped, operands)
-            if _shares_weights(mapped[0]):
+            if size and _shares_weights(mapped[0]):
                 rows = _join(size, operands, mapped[0], _BATCH_AXES)
                 results = _split(size, joined(size)(rows, wanted=None)[0], (0, 1))
             return results, saved
 
         def backward_rule(size: int, mapped: Any, saved: Any, *args: Any) -> Operands:
             sums_rows = any((*wanted.matrices, *wanted.vectors)) or args[0].reset_carry
-            if not _shares_weights(mapped[1]) or (sums_rows and on_xla is None):
+            if not (size and _shares_weights(mapped[1])) or (sums_rows and on_xla is None):
                 return _vmap(from_saved, mapped, saved, *args)
             # With only the cotangents mapped, XLA runs the forward pass just once.
             if on_xla and (sums_rows or not any(jax.tree.leaves(mapped[1]))):

@@ -207,5 +207,6 @@ def _drop(x: Array, key: Array, rate: float) -> Array:
 @functools.partial(jax.jit, static_argnames=("rate", "hidden", "time_major"))
 def _recurrent_mask(x: Array, key: Array, rate: float, hidden: int, time_major: bool) -> Array:
     """[*batch, H], scaled, and sharded as the batch axes of x are."""
-    rows = jnp.ones_like(x, dtypes.accumulator(x.dtype))[..., :0].sum((0 if time_major else -2, -1))
-    return _drop(jnp.broadcast_to(rows[..., None] + 1, (*rows.shape, hidden)), key, rate)
+    wide = jnp.float64 if x.dtype == jnp.float64 else jnp.float32
+    zeros = jnp.zeros_like(x, wide).sum((0 if time_major else -2, -1))
+    return _drop(jnp.broadcast_to(zeros[..., None] + 1, (*zeros.shape, hidden)), key, rate)

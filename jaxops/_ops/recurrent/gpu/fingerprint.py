@@ -41,7 +41,8 @@ def fingerprint(blocked: Blocked) -> str:
             names.append(_digest(op, param if op in _ORDERED else None, tiles([args])))
     in_order = map(tiles, (step.carry, step.outputs, step.d_carry))
     any_order = (sorted(tiles(values)) for values in (step.d_products, step.d_vectors))
-    return _digest(*in_order, *any_order, sorted(map(str, step.matrix_dtypes)))
+    d_inputs = sorted({names[part.node] for value in step.d_inputs for part in value})
+    return _digest(*in_order, *any_order, d_inputs, sorted(map(str, step.matrix_dtypes)))
 
 
 def _digest(*parts: object) -> str:

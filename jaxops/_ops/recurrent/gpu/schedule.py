@@ -12,6 +12,8 @@ from jaxops._ops.recurrent import around
 from jaxops._ops.recurrent.gpu.blocks import Blocked, depends_on
 
 _JUMPS = *COMPARISONS, "sign", "round"
+# These do not saturate, so the rounding of a large argument would show in full.
+_SENSITIVE = "exp", "exp2", "expm1", "sin", "cos"
 
 
 class Stream(NamedTuple):
@@ -158,6 +160,8 @@ def _rounded(blocked: Blocked) -> dict[Part, Any] | None:
 def _narrow_type(blocked: Blocked, n: int) -> Any:
     """A product may be kept in its matrix's type, also with terms added that lack the carry."""
     step, node = blocked.step, blocked.step.nodes[n]
+    if any(other.op in _SENSITIVE for other in step.nodes):
+        return step.dtype
     if node.op == "product":
         return step.matrix_dtypes[node.param]
     others = tuple(part for part in node.args if part.node != step.product(blocked.matrix))
