@@ -288,17 +288,22 @@ def test_a_cell_built_from_lstm_cell(implementation):
 
 
 @pytest.mark.parametrize(
-    "activate",
+    ("activate", "by_index"),
     [
-        lambda a: a / (1 + jnp.abs(a - 0.13).max()),
-        lambda a: jnp.maximum(0.3 * a + 0.1, 0.9 * a - 0.2),
+        (UNARY["over the maximum"], BY_INDEX["over the maximum"]),
+        (
+            lambda a: jnp.maximum(0.3 * a + 0.1, 0.9 * a - 0.2),
+            lambda a: jnp.where(a < 0.5, 0.3 * a + 0.1, 0.9 * a - 0.2),
+        ),
     ],
     ids=["along the features", "elementwise"],
 )
-def test_a_maximum_is_found_again_however_the_compiler_rounds(activate, implementation):
-    case = case_of(
-        lambda _, h, x: _same(activate(0.7 * (h + x))), (), normal(7, 19), normal(7, 50, 19)
-    )
+def test_a_maximum_is_found_again_however_the_compiler_rounds(activate, by_index, implementation):
+    def step(activate, _, h, x):
+        return _same(activate(0.7 * (h + x)))
+
+    case = case_of(functools.partial(step, activate), (), normal(7, 19), normal(7, 50, 19))
+    case = case._replace(by_index=functools.partial(step, by_index))
     assert_matches_scan(case, implementation, jit=jax.jit)
 
 

@@ -22,6 +22,9 @@ class CellCase(NamedTuple):
     floats: tuple  # weights, carry, reset_carry and x, which all get gradients.
     flags: dict[str, np.ndarray]  # Any of mask and resets.
     options: dict[str, Any]
+    # The same step, for the oracle. Under jit, JAX's own derivative of a maximum can be wrong: it
+    # looks for the maximum among values that XLA has computed again, with another rounding.
+    by_index: Callable | None = None
 
     def run(self, implementation, weights, carry, reset_carry, x):
         def lay_out(tree):
@@ -56,7 +59,7 @@ class CellCase(NamedTuple):
         def step(old, here):
             origin, x = here
             old = jax.tree.map(lambda a, s: jnp.where(origin < 0, a, s[origin]), old, starts)
-            new, y = self.step(weights, old, x)
+            new, y = (self.by_index or self.step)(weights, old, x)
             return new, (new, y)
 
         xs = jax.tree.map(lambda a: a[rows, times], x)

@@ -45,12 +45,16 @@ UNARY = {
     "steep sine": _steep_sine,
     "stop gradient": lax.stop_gradient,
     "normalize": lambda a: (a - a.mean()) * lax.rsqrt(a.var() + 0.3),
-    "over the maximum": lambda a: a / (1 + jnp.abs(a - 0.13).max()),
+    "over the maximum": lambda a, largest=jnp.max: a / (1 + largest(jnp.abs(a - 0.13))),
     "mean": lambda a: a.mean(keepdims=True),
     "minimum": lambda a: a.min(keepdims=True),
     "front": lambda a: a[: (len(a) + 1) // 2],
     "back": lambda a: a[len(a) // 3 :],
     "rotate": lambda a: jnp.roll(a, 2),
+}
+BY_INDEX = UNARY | {
+    "over the maximum": lambda a: UNARY["over the maximum"](a, lambda b: b[b.argmax()]),
+    "minimum": lambda a: a[a.argmin()][None],
 }
 # The second operand is first fitted to the width of the first.
 BINARY = {
@@ -71,13 +75,13 @@ def _fit(a, width):
     return jnp.broadcast_to(a, width) if len(a) == 1 else jnp.tile(a, -(-width // len(a)))[:width]
 
 
-def _step(program, results, weights, carry, x):
+def _step(unary, program, results, weights, carry, x):
     values = [*x, *carry]
     for n, (name, first, second, width) in enumerate(program):
         a, b = values[~first % len(values)], values[second % len(values)]
         matrix, vector = weights[n % 3]
-        if name in UNARY:
-            values.append(UNARY[name](a))
+        if name in unary:
+            values.append(unary[name](a))
         elif name in BINARY:
             values.append(BINARY[name](a, _fit(b, len(a))))
         elif name == "join":
@@ -109,10 +113,11 @@ def cell_cases(draw):
     def normal(*shape):
         return rng.normal(size=shape).astype(np.float32)
 
-    return case_of(
-        functools.partial(_step, program, results),
+    case = case_of(
+        functools.partial(_step, UNARY, program, results),
         [(normal(_LARGEST, _LARGEST), normal(_LARGEST)) for _ in range(3)],
         [normal(batch, width) for width in carry],
         [normal(batch, steps, width) for width in inputs],
         **{name: draw(st.booleans()) for name in options},
     )
+    return case._replace(by_index=functools.partial(_step, BY_INDEX, program, results))
