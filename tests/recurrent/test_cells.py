@@ -16,6 +16,7 @@ from tests.support.cases import assert_close
 from tests.support.cells import CELLS, EVERY_RULE, assert_matches_scan, case_of, named_case
 from tests.support.matrix_cases import normal
 from tests.support.programs import quick_jit, saved_numbers
+from tests.support.random_cells import BY_INDEX, UNARY
 
 B, T, I, H = 5, 6, 3, 4  # noqa: E741
 X, STATE = normal(B, T, I), normal(B, H)
