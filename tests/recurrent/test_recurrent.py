@@ -148,8 +148,14 @@ def test_a_rule_that_closes_over_a_traced_value(cpu):
         cell = functools.partial(elman, activate=step)
         return jax.grad(lambda x: loop(cell, STATE, x)[1].sum())(X)
 
-    actual = jax.jit(functools.partial(gradient, jaxops.recurrent))(0.3)
-    assert_close(actual, gradient(scan, 0.3))
+    expected = gradient(scan, 0.3)
+    try:
+        jax.jit(functools.partial(gradient, scan))(0.3)
+    except jax.errors.UnexpectedTracerError:  # From jax 0.12.2, its own scan refuses such a rule.
+        with pytest.raises(jax.errors.UnexpectedTracerError):
+            jax.jit(functools.partial(gradient, jaxops.recurrent))(0.3)
+    else:
+        assert_close(jax.jit(functools.partial(gradient, jaxops.recurrent))(0.3), expected)
 
 
 @pytest.mark.parametrize(
