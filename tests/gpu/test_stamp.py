@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+import jaxops
 import pallas_kernels
 from jaxops._dispatch import stamp
 from jaxops._ops.dense.activations import IN_KERNELS
@@ -73,9 +74,11 @@ def test_a_change_in_an_activation_that_the_kernel_traces_makes_its_list_stale()
 
 @pytest.mark.oldest_jax
 def test_a_change_in_how_jaxops_builds_a_step_reaches_the_time_loops_stamp(monkeypatch):
+    activations = jaxops.ACTIVATIONS["sigmoid"], jaxops.ACTIVATIONS["tanh"]
+
     def program():
         jax.clear_caches()
-        return stamp.fingerprint(lambda: loop_probes._gru("float16", 33))
+        return stamp.fingerprint(lambda: loop_probes._gru("float16", 33, *activations))
 
     assert stamp._source(IN_KERNELS, GPU_RULE.builders) != stamp._source(IN_KERNELS, ())
     before = program()
