@@ -162,9 +162,11 @@ def ancestors(
     return sorted(needed.difference(known))
 
 
-def descendants(nodes: Sequence[Node], ops: Collection[str]) -> set[int]:
-    """The nodes with one of these operations, and all that depend on them."""
-    found: set[int] = set()
+def descendants(
+    nodes: Sequence[Node], ops: Collection[str] = (), *, of: Iterable[int] = ()
+) -> set[int]:
+    """The nodes with one of these `ops`, those in `of`, and all that depend on either."""
+    found = set(of)
     for n, node in enumerate(nodes):
         if node.op in ops or any(part.node in found for part in node.args):
             found.add(n)

@@ -16,7 +16,7 @@ _LONGEST_UNROLLED = 32
 
 def body(operation: Operation) -> Opened:
     """Of a function with a custom derivative."""
-    return trace.flatten(operation.source.params["call_jaxpr"], with_rules=False)
+    return trace.flatten(trace.body(operation.source), with_rules=False)
 
 
 def pushforward(operation: Operation, active: Sequence[int]) -> Opened:

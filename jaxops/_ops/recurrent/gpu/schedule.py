@@ -73,7 +73,8 @@ def forward(blocked: Blocked, saved: Value) -> ForwardSchedule:
 
     vectors = _with_ops(nodes, ancestors(nodes, [*results, operand]), "vector")
     inputs, ahead = streams(results, [product]), streams([operand], [])
-    early = _frontier(nodes, [*step.carry, *step.outputs], _after(nodes, product), [product])
+    late = descendants(nodes, of=[product])
+    early = _frontier(nodes, [*step.carry, *step.outputs], late, [product])
     held = [*step.carry, *(whole(nodes, n) for n in (*vectors, *ahead))]
     early = [part for part in early if nodes[part.node].op != "carry"]
     tiles = len(tiles_of(held, hidden)) + len(early)
@@ -86,7 +87,7 @@ def backward(blocked: Blocked, wanted: Wanted) -> BackwardSchedule:
     graph = _graph(step, wanted)
     nodes, product = graph.nodes, transposed_product(graph.nodes, graph.d_carry, matrix)
     assert product is not None
-    closing, operand = _after(nodes, product), nodes[product].args
+    closing, operand = descendants(nodes, of=[product]), nodes[product].args
     multiplied = {*graph.operands, *(n.args for n in nodes if n.op == "transposed_product")}
     types = [(operand, step.matrix_dtypes[matrix]), *around.to_stack(step, graph).items()]
     streams = [Stream(value, dtype, value in multiplied) for value, dtype in dict.fromkeys(types)]
@@ -171,15 +172,6 @@ def _narrow_type(blocked: Blocked, n: int) -> Any:
 
 def _with_ops(nodes: Sequence[Node], among: Iterable[int], *ops: str) -> list[int]:
     return [n for n in among if nodes[n].op in ops]
-
-
-def _after(nodes: Sequence[Node], first: int) -> set[int]:
-    """This node, and all that depend on it."""
-    found = {first}
-    for n, node in enumerate(nodes):
-        if any(part.node in found for part in node.args):
-            found.add(n)
-    return found
 
 
 def _frontier(
