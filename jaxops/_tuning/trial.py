@@ -16,6 +16,9 @@ from jaxops._tuning.agreement import ContenderSpec, compile_and_check
 from jaxops._tuning.clock import Jitted
 from jaxops._tuning.jobs import Step, Steps, gpu_step
 
+# Autotuning XLA pauses every other job, so it is skipped where the kernel loses or wins by this.
+_CLEAR_WIN = 3
+
 
 class Trial(NamedTuple):
     """`run` is a job that returns "xla_ms", and "kernel_ms" for each `timed` configuration.
@@ -53,11 +56,17 @@ class Trial(NamedTuple):
             for n, c in enumerate(self.timed or [{}])
         }
         xla = Jitted(functools.partial(function, "xla"), *args)
-        passed, _ = yield from compile_and_check(xla, kernels, autotune=timing, strict=True)
+        passed, _ = yield from compile_and_check(xla, kernels, autotune=False, strict=True)
         if not timing:
             return {}
         yield gpu_step("timing")
         times = timer(passed)
+        if any(1 < times.ratio("XLA", name) < _CLEAR_WIN for name in kernels):
+            yield Step("autotuning XLA", exclusive=True)
+            xla.compile(autotune=True)
+            yield gpu_step("timing")
+            xla()
+            times = timer(passed)
         kernel_ms = [times.milliseconds(name) for name in kernels]
         return {"xla_ms": times.milliseconds("XLA"), "kernel_ms": kernel_ms}
 
