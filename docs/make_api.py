@@ -52,8 +52,10 @@ FAMILIES = {
     "Activation functions": "sigmoid relu tanh linear ACTIVATIONS Activation",
     "Tables": "embedding_lookup embedding_bag embedding_scatter_add update_rows hash_ids",
     "Sparse matrices": "CSR CSC sparse_matmul sampled_matmul sparse_add_stored sparse_top_k",
-    "Scores": "top_k classification_error softmax sequence_softmax cosine_similarity",
-    "Losses": "cross_entropy cross_entropy_with_logits multi_label_cross_entropy",
+    "Scores": "top_k matmul_top_k classification_error softmax sequence_softmax cosine_similarity",
+    "Losses": (
+        "cross_entropy cross_entropy_with_logits linear_cross_entropy multi_label_cross_entropy"
+    ),
     "Reductions and maps": "reduce_sum reduce_max reduce_min apply aggregate",
     "Tensors": "concat add_n fill_any_like fill_zeros_like batch_transpose vol2col col2vol",
     "Implementations": "explain Choice",

@@ -12,6 +12,7 @@ from jaxops._ops.dense.batch_fc import batch_fc
 from jaxops._ops.dense.cosine_similarity import cosine_similarity
 from jaxops._ops.dense.per_channel import add_shared_bias, prelu
 from jaxops._ops.losses.cross_entropy import cross_entropy, cross_entropy_with_logits
+from jaxops._ops.losses.linear_cross_entropy import linear_cross_entropy
 from jaxops._ops.losses.multi_label import multi_label_cross_entropy
 from jaxops._ops.losses.sequence_softmax import sequence_softmax
 from jaxops._ops.losses.softmax import softmax
@@ -38,6 +39,7 @@ from jaxops._ops.tensors.arrays import (
 )
 from jaxops._ops.tensors.patches import col2vol, vol2col
 from jaxops._ops.top_k.classification_error import classification_error
+from jaxops._ops.top_k.matmul import matmul_top_k
 from jaxops._ops.top_k.top_k import top_k
 from jaxops._simd import loading as _loading
 
@@ -76,12 +78,14 @@ __all__ = [
     "gru_init",
     "hash_ids",
     "linear",
+    "linear_cross_entropy",
     "lstm",
     "lstm_block_cell",
     "lstm_block_time_loop",
     "lstm_cell",
     "lstm_init",
     "lstm_zero_carry",
+    "matmul_top_k",
     "multi_label_cross_entropy",
     "prelu",
     "recurrent",

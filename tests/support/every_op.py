@@ -14,7 +14,7 @@ import optax
 
 import jaxops
 from tests.support.matrix_cases import normal
-from tests.support.programs import quick_jit
+from tests.support.programs import quick_jit, small_tiles
 
 BATCH = 8
 
@@ -136,6 +136,14 @@ def _sparse_methods(x, w):
     return again.todense(), s.sum(1), s @ w
 
 
+def _linear_cross_entropy(x, labels, kernel, bias):
+    return jaxops.linear_cross_entropy(x, kernel, labels, bias=bias, label_smoothing=0.1)
+
+
+def _matmul_top_k(queries, items):
+    return jaxops.matmul_top_k(queries, items, 2)
+
+
 CALLS = {
     "add_n": Call(lambda x, y: jaxops.add_n([x, y]), (X, PROBS)),
     "add_shared_bias": Call(jaxops.add_shared_bias, (X,), (normal(2),)),
@@ -172,6 +180,10 @@ CALLS = {
     "fill_any_like": Call(lambda x: jaxops.fill_any_like(x, 3), (X,)),
     "fill_zeros_like": Call(jaxops.fill_zeros_like, (X,)),
     "linear": Call(jaxops.linear, (X,)),
+    "linear_cross_entropy": Call(_linear_cross_entropy, (X, LABELS), (normal(6, 8), normal(8))),
+    "linear_cross_entropy in tiles": Call(
+        small_tiles()(_linear_cross_entropy), (STATE, LABELS), (normal(2, 12), normal(12))
+    ),
     "gru": Call(_gru, (CUBE, LENGTHS), WEIGHTS),
     "gru_cell": Call(_gru_cell, (X, STATE), WEIGHTS),
     "stacked_gru": Call(_stacked_gru, (CUBE, LENGTHS), WEIGHTS),
@@ -185,6 +197,8 @@ CALLS = {
     "lstm_block_time_loop": Call(_lstm_block_time_loop, (CUBE, STATE), BLOCK_WEIGHTS),
     "lstm_cell": Call(_lstm_cell, (X, STATE), WEIGHTS),
     "recurrent": Call(_recurrent, (CUBE, STATE, LENGTHS), WEIGHTS),
+    "matmul_top_k": Call(_matmul_top_k, (X,), (TABLE,)),
+    "matmul_top_k in tiles": Call(small_tiles()(_matmul_top_k), (STATE,), (normal(12, 2),)),
     "multi_label_cross_entropy": Call(jaxops.multi_label_cross_entropy, (PROBS, X > 0)),
     "prelu": Call(jaxops.prelu, (X,), (normal(2),)),
     "reduce_max": Call(lambda x: jaxops.reduce_max(x, 1), (CUBE,)),

@@ -30,6 +30,20 @@ def quick_compiles():
     return mock.patch.object(compiler, "get_compile_options", get_quick_options)
 
 
+@contextlib.contextmanager
+def small_tiles():
+    """Cut even a tiny output layer into tiles, of up to 3 rows and 12 scores on each device.
+
+    JAX caches by shape, so give a call in here a shape that no call outside has.
+    """
+    with (
+        mock.patch("jaxops._ops.dense.tiles._CPU_SCORES", (12, 0)),
+        mock.patch("jaxops._ops.losses.linear_cross_entropy._MOST_ROWS", 3),
+        mock.patch("jaxops._ops.top_k.matmul._MOST_ROWS", 3),
+    ):
+        yield
+
+
 def simd_passes(text):
     """The passes of the SIMD time loop that are called in a lowered or compiled program."""
     return set(re.findall(r'(?:@|custom_call_target=")jaxops_recurrent_(forward|backward)', text))

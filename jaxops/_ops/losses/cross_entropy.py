@@ -50,7 +50,7 @@ def cross_entropy_with_logits(
     [0.693, 0.0]
     """
     logits, labels = _scores_and_labels("logits", logits, labels)
-    return _cross_entropy_with_logits(logits, labels, _smoothing(label_smoothing))
+    return _cross_entropy_with_logits(logits, labels, check_smoothing(label_smoothing))
 
 
 def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple[Array, Array]:
@@ -60,7 +60,7 @@ def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple
     return scores, check.shaped("labels", labels, scores.shape[:-1], f"one a row of {name}")
 
 
-def _smoothing(value: ArrayLike) -> ArrayLike | None:
+def check_smoothing(value: ArrayLike) -> ArrayLike | None:
     """None for a known 0, which needs no sums."""
     if not isinstance(value, int | float):
         check.shaped("label_smoothing", value, (), "a scalar")
@@ -71,11 +71,19 @@ def _smoothing(value: ArrayLike) -> ArrayLike | None:
     return float(share) or None
 
 
-def _shard_alike(scores: Array, labels: Array) -> list[Array]:
+def smoothing_as(dtype: np.dtype, smoothing: ArrayLike | None) -> Array | None:
+    """A traced value outside [0, 1] becomes NaN."""
+    if smoothing is None:
+        return None
+    smoothing = jnp.asarray(smoothing, dtype)
+    return indexing.spoil((smoothing < 0) | (smoothing > 1), smoothing)
+
+
+def shard_alike_rows(scores: Array, labels: Array) -> list[Array]:
     return shard_alike((scores, range(labels.ndim)), (labels, range(labels.ndim)))
 
 
-def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
+def at_labels(scores: Array, labels: Array, fill: float) -> Array:
     if scores.shape[-1] == 0:
         return jnp.full_like(labels, fill, scores.dtype)
 
@@ -86,7 +94,7 @@ def _at_labels(scores: Array, labels: Array, fill: float) -> Array:
     return jnp.where(index == labels, unchecked(take)(index, scores), fill)
 
 
-def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
+def mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
     return jnp.where(labels < 0, 0, indexing.replace_bad(labels >= classes, losses))
 
 
@@ -94,21 +102,19 @@ def _mask_invalid_labels(losses: Array, labels: Array, classes: int) -> Array:
 def _cross_entropy(probs: Array, labels: Array) -> Array:
     dtype, classes = jnp.result_type(probs, float), probs.shape[-1]
     probs = record_no_kernel("cross_entropy", probs).astype(dtype)
-    probs, labels = _shard_alike(probs, ids.reported("labels", labels, classes))
-    losses = -jnp.log(_at_labels(probs, labels, 1).astype(dtypes.accumulator(dtype)))
-    return _mask_invalid_labels(losses, labels, classes).astype(dtype)
+    probs, labels = shard_alike_rows(probs, ids.reported("labels", labels, classes))
+    losses = -jnp.log(at_labels(probs, labels, 1).astype(dtypes.accumulator(dtype)))
+    return mask_invalid_labels(losses, labels, classes).astype(dtype)
 
 
 @jax.jit
 def _cross_entropy_with_logits(logits: Array, labels: Array, smoothing: ArrayLike | None) -> Array:
     dtype, classes = jnp.result_type(logits, float), logits.shape[-1]
     logits = record_no_kernel("cross_entropy_with_logits", logits).astype(dtype)
-    logits, labels = _shard_alike(logits, ids.reported("labels", labels, classes))
-    if smoothing is not None:
-        smoothing = jnp.asarray(smoothing, dtypes.accumulator(dtype))
-        smoothing = indexing.spoil((smoothing < 0) | (smoothing > 1), smoothing)
-    losses = _from_logits(*vary_alike((logits, labels, smoothing)))
-    return _mask_invalid_labels(losses, labels, classes).astype(dtype)
+    logits, labels = shard_alike_rows(logits, ids.reported("labels", labels, classes))
+    smoothing = smoothing_as(dtypes.accumulator(dtype), smoothing)
+    losses = from_logits(*vary_alike((logits, labels, smoothing)))
+    return mask_invalid_labels(losses, labels, classes).astype(dtype)
 
 
 def _shift_and_total(logits: Array) -> tuple[Array, Array]:
@@ -120,7 +126,7 @@ def _shift_and_total(logits: Array) -> tuple[Array, Array]:
 
 def _gap(logits: Array, labels: Array, shift: Array) -> Array:
     """How far the label's logit lies below the largest."""
-    chosen = _at_labels(lax.optimization_barrier(logits), labels, 0)
+    chosen = at_labels(lax.optimization_barrier(logits), labels, 0)
     return shift - chosen.astype(shift.dtype)[..., None]
 
 
@@ -166,7 +172,7 @@ def _stores_exp(logits: Array) -> bool:
 
 
 @jax.custom_jvp
-def _from_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array:
+def from_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array:
     shift, total = _shift_and_total(logits)
     gap = _gap(logits, labels, shift)
     if smoothing is not None:
@@ -174,7 +180,7 @@ def _from_logits(logits: Array, labels: Array, smoothing: Array | None) -> Array
     return (gap + jnp.log(total))[..., 0]
 
 
-@_from_logits.defjvp
+@from_logits.defjvp
 def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     logits, labels, smoothing = primals
     shift, total = _shift_and_total(logits)

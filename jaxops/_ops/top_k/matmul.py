@@ -1,0 +1,134 @@
+"""The best-scoring items for each query, found tile by tile."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxops._checks import check
+from jaxops._dispatch import sharding
+from jaxops._dispatch.batching import call_with_batch_axes
+from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.derivatives import differentiate_as
+from jaxops._dispatch.target import Target, find_target
+from jaxops._ops.dense import tiles
+from jaxops._ops.dense.tiles import Axis, Block
+from jaxops._ops.tables.lookup import embedding_lookup
+from jaxops._ops.top_k.top_k import check_k, top_k
+from jaxops._ops.top_k.xla import take
+
+_MOST_ROWS = 256
+_MOST_KEPT = 2**18  # By all the rows of a tile. With more, merging would take most of the time.
+
+Best = tuple[Array, Array]  # Values and their indices.
+
+
+class _Options(NamedTuple):
+    k: int
+    largest: bool
+    precision: lax.Precision | None
+    target: Target
+
+
+def matmul_top_k(
+    queries: ArrayLike,
+    items: ArrayLike,
+    k: int,
+    *,
+    largest: bool = True,
+    precision: check.PrecisionLike = None,
+) -> tuple[Array, Array]:
+    """`top_k(queries @ items.T, k)`, without ever holding all the scores.
+
+    The search is exact, and a tie goes to the lower index. If `items` is sharded by rows, each
+    device searches its own.
+
+    Args:
+        queries: [*batch, D].
+        items: [N, D].
+        k: From 0 to N.
+        largest: False gives the smallest scores, smallest first.
+        precision: Of the product: a `lax.Precision`, or its name.
+
+    Returns:
+        The scores and the items' int32 indices, both [*batch, k].
+
+    >>> items = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+    >>> scores, indices = jaxops.matmul_top_k(jnp.array([2.0, 3.0]), items, 2)
+    >>> scores.tolist(), indices.tolist()
+    ([5.0, 3.0], [2, 1])
+    """
+    queries = check.ranked("queries", queries, ("*batch", "D"))
+    items = check.ranked("items", items, ("N", "D"))
+    items = check.shaped("items", items, (items.shape[0], queries.shape[-1]), "to match queries")
+    k = check_k(k, items.shape[0], "the number of items")
+    largest, target = check.boolean("largest", largest), find_target((queries, items))
+    return _matmul_top_k(queries, items, _Options(k, largest, check.precision(precision), target))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _matmul_top_k(queries: Array, items: Array, options: _Options) -> Best:
+    def run(queries: Array, items: Array) -> Best:
+        search = functools.partial(_search, options)
+        return call_with_batch_axes(search, (queries, items), (0, None), (0, 0))
+
+    queries, dtype = record_no_kernel("matmul_top_k", queries), jnp.result_type(queries, items)
+    rows = PartitionSpec(*sharding.explicit_spec(queries)[:-1])
+    args = sharding.vary_alike((queries.astype(dtype), items.astype(dtype)))
+    return sharding.auto_sharded(run, (rows, rows))(*args)
+
+
+def _search(options: _Options, queries: Array, items: Array) -> Best:
+    k, largest, precision, target = options
+    *batch, depth = queries.shape
+    rows, most_rows = math.prod(batch), min(_MOST_ROWS, _MOST_KEPT // max(k, 1) + 1)
+    if k == 0 or not (axes := tiles.cut(target, rows, depth, items.shape[0], most_rows=most_rows)):
+        return top_k(jnp.matmul(queries, items.T, precision=precision), k, largest=largest)
+    (down, across), (flat, fixed) = axes, lax.stop_gradient((queries.reshape(rows, depth), items))
+
+    def search_rows(found: Best, block: Block) -> Best:
+        return jax.tree.map(block.put, found, _best(block.take(flat), fixed, across, options))
+
+    empty = tuple(jnp.zeros_like(flat, dtype, (rows, k)) for dtype in (flat.dtype, jnp.int32))
+    values, indices = (a.reshape(*batch, k) for a in down.fold(search_rows, empty))
+    if jnp.issubdtype(values.dtype, jnp.floating):
+        chosen = functools.partial(_scores_of_chosen, precision=precision)
+        values = differentiate_as(chosen, (queries, items, indices), value=values)
+    return values, indices
+
+
+def _best(queries: Array, items: Array, across: Axis, options: _Options) -> Best:
+    """Each shard keeps its own best so far. Candidates are joined in order, for the ties."""
+
+    def select(values: Array) -> Best:
+        return top_k(values, min(options.k, values.shape[-1]), largest=options.largest)
+
+    def merged(values: Array, indices: Array) -> Best:
+        values, places = select(values)
+        return values, take(indices, places)
+
+    def of_block(block: Block) -> Best:
+        scores = jnp.matmul(queries, block.take(items).T, precision=options.precision)
+        values, places = select(scores.reshape(len(queries), block.shards, block.length))
+        return values, places + block.firsts(len(items))[None, :, None]
+
+    def add_block(best: Best, block: Block) -> Best:
+        return merged(*(jnp.concatenate(a, -1) for a in zip(best, of_block(block), strict=True)))
+
+    # The first block has at least k items, and leaves a whole number of blocks.
+    first = across.size - max(across.size - options.k, 0) // across.length * across.length
+    best = across.fold(add_block, of_block(Block(across.shards, 0, first)), start=first)
+    values, indices = (lax.collapse(a, 1) for a in best)
+    return merged(values, indices) if across.shards > 1 else (values, indices)
+
+
+def _scores_of_chosen(
+    queries: Array, items: Array, indices: Array, precision: lax.Precision | None
+) -> Array:
+    chosen = embedding_lookup(items, indices)
+    return jnp.einsum("...d,...kd->...k", queries, chosen, precision=precision)
