@@ -94,7 +94,7 @@ def _search(options: _Options, queries: Array, items: Array) -> Best:
     def search_rows(found: Best, block: Block) -> Best:
         return jax.tree.map(block.put, found, _best(block.take(flat), fixed, across, options))
 
-    empty = tuple(jnp.zeros_like(flat, dtype, (rows, k)) for dtype in (flat.dtype, jnp.int32))
+    empty = jnp.zeros_like(flat, shape=(rows, k)), jnp.zeros_like(flat, jnp.int32, (rows, k))
     values, indices = (a.reshape(*batch, k) for a in down.fold(search_rows, empty))
     if jnp.issubdtype(values.dtype, jnp.floating):
         chosen = functools.partial(_scores_of_chosen, precision=precision)
