@@ -27,8 +27,10 @@ from jaxops._ops.sparse.entries import sparse_add_stored, sparse_top_k
 from jaxops._ops.sparse.matrix import CSC, CSR
 from jaxops._ops.sparse.products import sampled_matmul, sparse_matmul
 from jaxops._ops.tables.bags import embedding_bag, embedding_scatter_add
+from jaxops._ops.tables.gradients import row_sparse
 from jaxops._ops.tables.hashing import hash_ids
 from jaxops._ops.tables.lookup import embedding_lookup
+from jaxops._ops.tables.training import table_optimizer
 from jaxops._ops.tables.update import update_rows
 from jaxops._ops.tensors.arrays import (
     add_n,
@@ -93,6 +95,7 @@ __all__ = [
     "reduce_min",
     "reduce_sum",
     "relu",
+    "row_sparse",
     "sampled_matmul",
     "sequence_softmax",
     "sigmoid",
@@ -102,6 +105,7 @@ __all__ = [
     "sparse_top_k",
     "stacked_gru",
     "stacked_lstm",
+    "table_optimizer",
     "tanh",
     "top_k",
     "update_rows",

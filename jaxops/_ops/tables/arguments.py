@@ -10,9 +10,9 @@ from jax.typing import ArrayLike
 from jaxops._checks import check, ids
 
 
-def check_table(table: ArrayLike) -> Array:
-    table = check.ranked("table", table, ("V", "*row"))
-    check.within_int32("the number of rows in table", table.shape[0])
+def check_table(table: ArrayLike, name: str = "table") -> Array:
+    table = check.ranked(name, table, ("V", "*row"))
+    check.within_int32(f"the number of rows in {name}", table.shape[0])
     return table
 
 

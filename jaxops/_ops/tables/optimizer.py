@@ -5,7 +5,7 @@ It is traced for a table with symbolic sizes, so that a width is never mistaken 
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxops._checks import dtypes
 from jaxops._dispatch import user_functions
 from jaxops._ops.tables import row_flow
 from jaxops._ops.tables.row_flow import (
+    ACROSS,
     EXTREME,
     GRADIENT,
     PARTIAL,
@@ -45,9 +46,17 @@ class Transformation(Protocol):
     def update(self) -> Any: ...
 
 
-def check_type(tx: Any) -> None:
+class Needs(NamedTuple):
+    """What a step of a transformation must be given."""
+
+    idle_row: bool  # To stand for the rows that are not named, in a maximum or the like.
+    all_rows: bool  # All the named rows at once, as for their norm.
+
+
+def check_type(tx: Any, argument: str = "tx") -> None:
     if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
-        raise TypeError(f"tx must be an optax transformation, such as optax.sgd(0.1), got {tx!r}")
+        expected = "an optax transformation, such as optax.sgd(0.1)"
+        raise TypeError(f"{argument} must be {expected}, got {tx!r}")
 
 
 def snapshot(
@@ -115,11 +124,8 @@ def check_state(tx: Transformation, state: Any, table: Array) -> None:
             )
 
 
-def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any) -> bool:
-    """Raise unless a step on some rows is known to be right.
-
-    Returns whether the step needs an idle row, to stand for the others in a maximum or the like.
-    """
+def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any) -> Needs:
+    """Raise unless a step on some rows is known to be right."""
     rows = _like(table, "rows, ...")
     state = jax.eval_shape(tx.init, rows)
     names = [_name(path) for path, _ in jax.tree.leaves_with_path(state)]
@@ -160,7 +166,8 @@ def check_update(tx: Transformation, table: Array, layout: Any, extra_args: Any)
             "tx must not use a total over the table's weights, such as their norm, since each step "
             f"sees only some rows. Take it within each row instead. {_TRY}"
         )
-    return any(EXTREME in x.sources for x in (updates, *last))
+    sources = updates.sources.union(*(x.sources for x in last))
+    return Needs(idle_row=EXTREME in sources, all_rows=ACROSS in sources)
 
 
 def _check_ignores_height(tx: Transformation, table: Array, extra_args: Any) -> None:

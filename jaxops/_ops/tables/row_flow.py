@@ -19,6 +19,7 @@ GRADIENT, TABLE, ROW_STATE = "gradient", "table", "row state"
 PARTIAL = "a reduction of the table or its state, which misses the rows that are not named"
 EXTREME = "a reduction that one idle row may change, and further ones do not"
 TABLE_SIZE = "a reduction of the weights themselves, other than in a trust ratio"
+ACROSS = "a reduction over the rows, or random numbers drawn for all of them at once"
 UNSCALED = "the weights, not yet multiplied by anything else"
 _ONE_STEP = "a test of equality on a counter, such as count == 0"
 _PERIODIC = "a remainder, which takes each value again and again"
@@ -143,11 +144,13 @@ def _result(equation: JaxprEqn, operands: list[Value]) -> Value:
         # `apply_if_finite` rightly asks only about the rows that it is given.
         if sources & {TABLE, ROW_STATE} and name not in ("reduce_and", "reduce_or"):
             sources |= {PARTIAL, TABLE_SIZE} if UNSCALED in sources else {PARTIAL}
-        return Value(sources)
+        return Value(sources | {ACROSS})
     if any(before + after) and not _keeps_rows_apart(equation, before, after):
         raise NotRowWiseError(f"applies `{name}` to the rows in a way not known to be row-wise")
     if any(after) and name in _RANDOM and not sources:
         raise NotRowWiseError("draws the same random numbers at each step, by a row's place")
+    if any(after) and name in _RANDOM:
+        sources |= {ACROSS}
     if name == "div" and before[1] and _STARTED in operands[1].sources:  # As in ACProp and Adan.
         raise NotRowWiseError("starts a divisor on the first step only, and most rows start later")
     return Value(sources, idle_zero, operands[0].constant if name in _COPIES else None)

@@ -8,8 +8,9 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch import sharding
 from jaxops._dispatch.derivatives import linear
 from jaxops._dispatch.guard import Function
@@ -26,6 +27,23 @@ def merge(plan: Plan, ids: Array, rows: Array, *, limit: int, size: int) -> tupl
         return run(ids.ravel(), rows.reshape(ids.size, *rows.shape[ids.ndim :]))
 
     return sharding.per_device(flat, (REPLICATED, REPLICATED), REPLICATED)(ids, rows)
+
+
+def argsort(plan: Plan, keys: Array, limit: int) -> Array:
+    """The order of a vector of keys in [0, limit].
+
+    On a CPU XLA's sort takes 15 times as long as this radix sort. `merge` orders each digit, with
+    the key's position as the lower part of its id.
+    """
+    order, radix = jnp.arange(keys.size, dtype=jnp.int32), INT32_MAX // keys.size
+    if plan.kernel is None or radix < 16:
+        return lax.sort_key_val(keys, order)[1]
+    positions, no_rows, unit = order, jnp.zeros((keys.size, 1), jnp.float32), 1
+    while unit <= limit:
+        ids = keys[order] // unit % radix * keys.size + positions
+        order = order[merge(plan, ids, no_rows, limit=INT32_MAX, size=keys.size)[0] % keys.size]
+        unit *= radix
+    return order
 
 
 def gather(plan: Plan, ids: Array, table: Array) -> Array:
