@@ -17,7 +17,7 @@ from rich.progress import track
 from scipy.stats import mannwhitneyu
 
 import jaxops
-from jaxops.nnx import BatchFC, Embed, RowOptimizer
+from jaxops.nnx import BatchFC, Embed, row_sparse
 
 if __package__:
     from examples import movielens
@@ -35,58 +35,46 @@ MIN_RATINGS = 1000
 Ids = jax.Array | np.ndarray  # [N, slots]: the single slots, then the genres, padded with -1.
 
 
-class Head(nnx.Module):
-    """Everything after the table."""
-
+class ClickModel(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        slots = SINGLE_SLOTS + 1
+        slots, small = SINGLE_SLOTS + 1, nnx.initializers.normal(0.01)
+        self.table = Embed(TABLE_ROWS, WIDTH, embedding_init=small, rngs=rngs)
         self.per_slot = BatchFC(slots, WIDTH, WIDTH, activation="relu", slot_axis=1, rngs=rngs)
         self.hidden = nnx.Linear(slots * WIDTH, HIDDEN, rngs=rngs)
         self.out = nnx.Linear(HIDDEN, 1, rngs=rngs)
 
-    def __call__(self, rows: jax.Array, ids: Ids) -> jax.Array:
-        """The logit of a click, from the rows that `ids` names."""
-        genre_count = jnp.sum(ids[:, SINGLE_SLOTS:] >= 0, axis=1).clip(min=1)
-        genres = rows[:, SINGLE_SLOTS:].sum(axis=1) / genre_count[:, None]  # Padding reads zeros.
-        slots = jnp.concatenate([rows[:, :SINGLE_SLOTS], genres[:, None]], axis=1)
+    def __call__(self, ids: Ids) -> jax.Array:
+        """The logit of a click."""
+        genres = self.table.bag(ids[:, SINGLE_SLOTS:], combiner="mean")
+        slots = jnp.concatenate([self.table(ids[:, :SINGLE_SLOTS]), genres[:, None]], axis=1)
         features = self.per_slot(slots).reshape(len(ids), -1)
         return self.out(nnx.relu(self.hidden(features)))[:, 0]
 
 
-@nnx.jit(donate_argnames=("table", "row_optimizer"))  # So that their rows change in place.
-def train_step(
-    table: Embed,
-    row_optimizer: RowOptimizer,
-    head: Head,
-    optimizer: nnx.Optimizer,
-    ids: Ids,
-    clicks: np.ndarray,
-) -> None:
-    def loss(head: Head, rows: jax.Array) -> jax.Array:
-        return optax.sigmoid_binary_cross_entropy(head(rows, ids), clicks).mean()
+@nnx.jit(donate_argnames=("model", "optimizer"))  # So that the table's rows change in place.
+def train_step(model: ClickModel, optimizer: nnx.Optimizer, ids: Ids, clicks: np.ndarray) -> None:
+    def loss(model: ClickModel) -> jax.Array:
+        return optax.sigmoid_binary_cross_entropy(model(ids), clicks).mean()
 
-    head_grads, row_grads = nnx.grad(loss, argnums=(0, 1))(head, table(ids))
-    optimizer.update(head, head_grads)
-    row_optimizer.update(table, ids, row_grads)
+    optimizer.update(model, row_sparse(nnx.grad(loss))(model))
 
 
 @nnx.jit
-def predict(table: Embed, head: Head, ids: Ids) -> jax.Array:
-    return nnx.sigmoid(head(table(ids), ids))
+def predict(model: ClickModel, ids: Ids) -> jax.Array:
+    return nnx.sigmoid(model(ids))
 
 
-def train(ids: np.ndarray, clicks: np.ndarray, epochs: int, seed: int) -> tuple[Embed, Head]:
-    rngs, random = nnx.Rngs(seed), np.random.default_rng(seed)
-    table = Embed(TABLE_ROWS, WIDTH, embedding_init=nnx.initializers.normal(0.01), rngs=rngs)
-    head = Head(rngs)
-    row_optimizer = RowOptimizer(table, optax.adagrad(0.1, initial_accumulator_value=1e-4))
-    optimizer = nnx.Optimizer(head, optax.adam(1e-3), wrt=nnx.Param)
+def train(ids: np.ndarray, clicks: np.ndarray, epochs: int, seed: int) -> ClickModel:
+    model, random = ClickModel(nnx.Rngs(seed)), np.random.default_rng(seed)
+    adagrad = optax.adagrad(0.1, initial_accumulator_value=1e-4)
+    tx = jaxops.table_optimizer(adagrad, rest=optax.adam(1e-3))
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
     order = np.concatenate([random.permutation(len(ids)) for _ in range(epochs)])
     batches = order[: len(order) // BATCH * BATCH].reshape(-1, BATCH)
     for batch in track(batches, "Training"):
-        train_step(table, row_optimizer, head, optimizer, ids[batch], clicks[batch])
-    return table, head
+        train_step(model, optimizer, ids[batch], clicks[batch])
+    return model
 
 
 def slot_ids(data: movielens.MovieLens, pairs: list[tuple[str, str]]) -> np.ndarray:
@@ -111,12 +99,12 @@ def area_under_curve(scores: np.ndarray, clicks: np.ndarray) -> float:
     return float(wins / (clicks.sum() * (~clicks).sum()))
 
 
-def recommend(table: Embed, head: Head, data: movielens.MovieLens, user: str, count: int) -> None:
+def recommend(model: ClickModel, data: movielens.MovieLens, user: str, count: int) -> None:
     seen = {rating.movie for rating in data.ratings if rating.user == user}
     unseen = [movie for movie in data.movies if movie not in seen]
     print(f"\nMovies that user {user} has not rated, by the chance of a click:")
     if unseen:
-        chances = predict(table, head, slot_ids(data, [(user, movie) for movie in unseen]))
+        chances = predict(model, slot_ids(data, [(user, movie) for movie in unseen]))
         for chance, index in zip(*jaxops.top_k(chances, min(count, len(unseen))), strict=True):
             line = f"{chance:5.0%}  {data.movies[unseen[index]].title}"
             print(line.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
@@ -155,10 +143,10 @@ def main() -> None:
         sys.exit("The held-out ratings are all high or all low, so they cannot score a model.")
     print(f"Ratings: {len(training):,} to train on, {len(held_out):,} held out")
 
-    table, head = train(ids[training], clicks[training], arguments.epochs, arguments.seed)
-    scores = np.asarray(predict(table, head, ids[held_out]))
+    model = train(ids[training], clicks[training], arguments.epochs, arguments.seed)
+    scores = np.asarray(predict(model, ids[held_out]))
     print(f"Held-out AUC: {area_under_curve(scores, clicks[held_out]):.3f}")
-    recommend(table, head, data, arguments.user, arguments.top)
+    recommend(model, data, arguments.user, arguments.top)
 
 
 if __name__ == "__main__":

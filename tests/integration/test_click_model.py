@@ -66,11 +66,11 @@ def test_the_script_learns_and_recommends_unseen_movies(recbole, data):
 
 
 def test_no_held_out_pair_is_trained_on(recbole, run, monkeypatch):
-    train, predict = Mock(return_value=(None, None)), Mock(return_value=np.arange(10_000))
+    train, predict = Mock(), Mock(return_value=np.arange(10_000))
     for name, mock in {"train": train, "predict": predict, "recommend": Mock()}.items():
         monkeypatch.setattr(click_model, name, mock)
     run(recbole)
-    training, held_out = train.call_args.args[0], predict.call_args.args[2]
+    training, held_out = train.call_args.args[0], predict.call_args.args[1]
     assert (len(training), len(held_out)) == (90_000, 10_000)
     assert not set(map(bytes, training)) & set(map(bytes, held_out))
 

@@ -237,7 +237,7 @@ def test_bags_in_chunks_equal_update_rows(name, implementation, small_chunks):
             new, state = run(new, state, batch)
         results.append(jax.tree.leaves((new, state)))
     assert_same(*results)
-    assert jaxops.explain(step, table, ours.init(table), ids)[-1][:2] == (
+    assert jaxops.explain(step, table, ours.init(table), IDS)[-1][:2] == (
         "update_rows",
         implementation,
     )
@@ -341,7 +341,7 @@ def test_in_a_shard_map_the_gradient_is_summed_over_the_devices():
     [
         (bag, 100_000, ADAM),
         (wrapped(jax.checkpoint, bag), 100_000, ADAM),
-        (scanned(switched(bag, mean)), 100_000, ADAM),
+        (scanned(switched(mean, unread)), 100_000, ADAM),
         (bag, 1000, LAZY["clipped"]),
     ],
     ids=["bag", "remat", "scan of cond", "clipped"],

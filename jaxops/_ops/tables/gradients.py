@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any, NoReturn, ParamSpec
 
 import jax
-from jax import Array
-from jax.core import Tracer
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
+from jaxops._cell.trace import is_float
+from jaxops._dispatch.target import find_mesh
 from jaxops._ops.tables import scatters
 from jaxops._ops.tables.scatters import Scatter
 
@@ -42,21 +44,19 @@ def row_sparse(grad_fn: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(grad_fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
-        paths, leaves, trees = [], [], []
+        layout = {}
 
-        def traced() -> list[Array]:
+        def arrays() -> list[Array]:
             """The arguments are closed over and only arrays return, so nothing else is traced."""
-            found, tree = jax.tree.flatten_with_path(grad_fn(*args, **kwargs))
-            paths.extend(path for path, _ in found)
-            leaves.extend(None if isinstance(x, Array | Tracer) else x for _, x in found)
-            trees.append(tree)
-            return [x for _, x in found if isinstance(x, Array | Tracer)]
+            found, layout["tree"] = jax.tree.flatten_with_path(grad_fn(*args, **kwargs))
+            layout["leaves"] = [(path, None if isinstance(x, Array) else x) for path, x in found]
+            return [x for _, x in found if isinstance(x, Array)]
 
-        results = zip(*scatters.evaluate(jax.make_jaxpr(traced)()), strict=True)
-        return trees[0].unflatten(
-            _as_rows(path, *next(results)) if leaf is None else leaf
-            for path, leaf in zip(paths, leaves, strict=True)
-        )
+        results = zip(*scatters.evaluate(jax.make_jaxpr(arrays)()), strict=True)
+        leaves = [
+            _as_rows(path, *next(results)) if x is None else x for path, x in layout["leaves"]
+        ]
+        return layout["tree"].unflatten(_rows_last(leaves))
 
     return wrapped
 
@@ -68,11 +68,30 @@ def check_function(grad_fn: Any) -> None:
 
 
 def _as_rows(path: KeyPath, value: Any, total: scatters.Sum | None) -> Any:
-    value = value if isinstance(value, Array) else jax.numpy.asarray(value)  # From a literal.
+    value = value if isinstance(value, Array) else jnp.asarray(value)  # From a literal.
     # A table that this loss does not read has a gradient of zeros, and no row to train.
     if total and (total.scatters or (is_embedding(path) and value.ndim)):
         return RowGradient(list(total.scatters), value)
     return value
+
+
+def _rows_last(leaves: list[Any]) -> list[Any]:
+    """Make the ids wait for the other results, such as the gradient of a bag's weights.
+
+    Those may read a table, and XLA copies one that it could be updating meanwhile.
+    """
+    rows = {i: x.scatters for i, x in enumerate(leaves) if isinstance(x, RowGradient)}
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array) and is_float(x)}
+    if not (rows and arrays):
+        return leaves
+    if find_mesh((rows, arrays)).empty:  # On a CPU, jax 0.10 drops a barrier too early.
+        firsts = (x.ravel()[:1] for x in arrays.values())
+        padding = -1 - sum(jnp.isnan(x).sum(dtype=jnp.int32) for x in firsts)  # Any negative id.
+        rows = {i: [x._replace(ids=jnp.maximum(x.ids, padding)) for x in rows[i]] for i in rows}
+    else:
+        rows, arrays = lax.optimization_barrier((rows, arrays))
+    gradients = {i: RowGradient(rows[i], leaves[i].todense()) for i in rows}
+    return list((dict(enumerate(leaves)) | arrays | gradients).values())
 
 
 def name_of(path: KeyPath) -> str:
@@ -121,3 +140,4 @@ class RowGradient:
 
     __array__ = __jax_array__ = __neg__ = __pow__ = __truediv__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = astype = _refuse
+    real = property(_refuse)  # The first thing that optax's norms ask for.
