@@ -162,8 +162,12 @@ def main() -> None:
             "dense": contender(model, *with_optax(dense, lambda f: f, model)),
         }
         check_agreement({name: [run(), run(), run()] for name, (run, _) in runs.items()}, 1e-3)
-        times = args.timer({name: run for name, (run, _) in runs.items()}, tolerance=None)
-        ratios = times.ratio("glue", "ours"), times.ratio("dense", "ours")
+        # In pairs, since whatever follows the dense step finds the caches empty.
+        times, with_dense = (
+            args.timer({name: runs[name][0] for name in ("ours", other)}, tolerance=None)
+            for other in ("glue", "dense")
+        )
+        ratios = times.ratio("glue", "ours"), with_dense.ratio("dense", "ours")
         print_row(case, times.milliseconds("ours"), *ratios, runs["ours"][1], runs["glue"][1])
 
 

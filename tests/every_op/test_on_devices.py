@@ -35,7 +35,7 @@ BY_BATCH = {
 }
 # These calls build a sparse matrix from the batch, which has no axis to shard, or use `vmap`.
 GATHERING = {"embedding_scatter_add", "sampled_matmul", "sequence_softmax", "update_rows"} | {
-    name for name in CALLS if name.startswith("sparse_")
+    name for name in CALLS if name.startswith(("row_sparse", "sparse_"))
 }
 
 

@@ -113,27 +113,35 @@ def test_nnx_with_its_optimizer_keeps_the_state_that_the_loss_changes(jit):
             grad_fn = wrap(nnx.value_and_grad(lambda m, ids, _: jax.nn.logsumexp(m(ids))))
             value, grads = grad_fn(model, ids, "not an array")
             optimizer.update(model, grads)
+            is_dense[:] = (isinstance(g, jax.Array) for g in jax.tree.leaves(grads["tables"]))
             return value
 
-        model = NNXModel()
+        model, is_dense = NNXModel(), []
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         values = [step(model, optimizer, ids) for ids in (IDS, IDS[::-1] - 1)]
-        state = nnx.state(model, nnx.Not(nnx.RngKey))
-        return (values, state), lambda: dense_tables(step, model, optimizer, IDS)
+        return (values, nnx.state(model, nnx.Not(nnx.RngKey))), is_dense
 
-    found, dense = train(SPARSE, jaxops.nnx.row_sparse, jit)
+    found, is_dense = train(SPARSE, jaxops.nnx.row_sparse, jit)
     assert_same(found, train(DENSE, lambda f: f, nnx.jit)[0], 1e-4)
-    assert dense() == ["tables/2/embedding"]
+    assert is_dense == [False, False, True]
 
 
-def test_nnx_keeps_what_the_loss_sows():
+def test_nnx_keeps_a_variable_that_the_loss_adds():
     def loss(embed):
-        embed.sow(nnx.Intermediate, "rows", embed(IDS))
+        embed.rows = nnx.Intermediate(embed(IDS))
         return embed(IDS).sum()
 
     embed = jaxops.nnx.Embed(12, 4, rngs=nnx.Rngs(0))
     jaxops.nnx.row_sparse(nnx.grad(loss))(embed)
-    assert_same(embed.rows.get_value(), (embed(IDS),))
+    assert_same(embed.rows[...], embed(IDS))
+    assert isinstance(embed.rows, nnx.Intermediate)
+
+
+def test_the_example_of_the_nnx_function():
+    function = jaxops.nnx.row_sparse
+    names = {"jnp": jnp, "jaxops": jaxops, "nnx": nnx, "optax": optax, "row_sparse": function}
+    (example,) = doctest.DocTestFinder().find(function, globs=names)
+    assert not doctest.DocTestRunner(verbose=False).run(example).failed
 
 
 def test_the_plain_function_does_not_lose_an_nnx_models_state_silently():

@@ -72,6 +72,7 @@ def test_no_operation_is_left_out():
         "gru_init",
         "lstm_init",
         "lstm_zero_carry",
+        "table_optimizer",  # It is in the call of row_sparse.
     }
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(on_one_device()[1]))
 

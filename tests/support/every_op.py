@@ -130,6 +130,18 @@ def _update_rows(ids, rows, table):
     return jaxops.embedding_lookup(table, ids)
 
 
+def _row_sparse_step(ids, weights, table):
+    def loss(table):
+        pooled = jaxops.embedding_bag(table, ids, weights=weights)
+        return jnp.sum(pooled * jaxops.embedding_lookup(table, ids).sum(0))
+
+    # A table of this example's own, or `shard_map` would sum the devices' gradients.
+    table = jaxops.embedding_scatter_add(table, ids, jaxops.embedding_lookup(table, ids))
+    tx = jaxops.table_optimizer(optax.adagrad(0.1))
+    updates, _ = tx.update(jaxops.row_sparse(jax.grad(loss))(table), tx.init(table), table)
+    return jaxops.embedding_lookup(optax.apply_updates(table, updates), ids)
+
+
 def _sparse_methods(x, w):
     s = _sparse(x).tocsc()
     again = jaxops.CSR.from_coo(*s.to_coo(), s.shape, capacity=s.capacity + 1)
@@ -205,6 +217,7 @@ CALLS = {
     "reduce_min": Call(lambda x: jaxops.reduce_min(x, 2), (CUBE,)),
     "reduce_sum": Call(lambda x: jaxops.reduce_sum(x, 1), (CUBE,)),
     "relu": Call(jaxops.relu, (X,)),
+    "row_sparse": Call(jax.vmap(_row_sparse_step, (0, 0, None)), (IDS, STATE), (TABLE,)),
     "sampled_matmul": Call(_sampled_matmul, (X,), (normal(6, 6),)),
     "sequence_softmax": Call(_sequence_softmax, (X,)),
     "sigmoid": Call(jaxops.sigmoid, (X,)),

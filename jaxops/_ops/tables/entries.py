@@ -16,7 +16,7 @@ from jaxops._ops.tables import as_sparse, row_operations
 from jaxops._ops.tables.scatters import Scatter
 
 # The numbers in a chunk. A CPU keeps them in its cache, and a GPU pays for each turn of a loop.
-_CPU_CHUNK, _OTHER_CHUNK = 2**16, 2**22
+_CPU_CHUNK, _OTHER_CHUNK = 2**17, 2**22
 
 
 def count(scatters: Sequence[Scatter]) -> int:
