@@ -10,7 +10,6 @@ import optax
 import pytest
 from flax import nnx, serialization
 from flax.training.train_state import TrainState
-from jax import P
 
 import jaxops
 from tests.support.cases import assert_same
@@ -126,6 +125,19 @@ def test_nnx_with_its_optimizer_keeps_the_state_that_the_loss_changes(jit):
     assert is_dense == [False, False, True]
 
 
+def test_nnx_with_a_partition():
+    def train(tx, wrap):
+        rngs = nnx.Rngs(0)
+        model = nnx.Sequential(jaxops.nnx.Embed(12, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        grad_fn = wrap(nnx.grad(lambda model: model(IDS).sum()))
+        nnx.jit(lambda model, optimizer: optimizer.update(model, grad_fn(model)))(model, optimizer)
+        return nnx.state(model)
+
+    tx = optax.partition({"True": jaxops.table_optimizer(TABLES), "False": REST}, labels)
+    assert_same(train(tx, jaxops.nnx.row_sparse), train(DENSE, lambda f: f))
+
+
 def test_nnx_keeps_a_variable_that_the_loss_adds():
     def loss(embed):
         embed.rows = nnx.Intermediate(embed(IDS))
@@ -140,7 +152,8 @@ def test_nnx_keeps_a_variable_that_the_loss_adds():
 def test_the_example_of_the_nnx_function():
     function = jaxops.nnx.row_sparse
     names = {"jnp": jnp, "jaxops": jaxops, "nnx": nnx, "optax": optax, "row_sparse": function}
-    (example,) = doctest.DocTestFinder().find(function, globs=names)
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, "nnx", None, None)
+    assert example.examples
     assert not doctest.DocTestRunner(verbose=False).run(example).failed
 
 
@@ -150,15 +163,16 @@ def test_the_plain_function_does_not_lose_an_nnx_models_state_silently():
 
 
 @pytest.mark.parametrize("kind", MESH_TYPES, ids=str)
-def test_an_nnx_tables_state_is_sharded_as_it_is_and_stays_so(kind):
+@pytest.mark.parametrize(("key", "rows"), [("out_sharding", 3), ("optimizer_sharding", 12)])
+def test_an_nnx_tables_state_is_sharded_as_its_metadata_says(kind, key, rows):
     @nnx.jit
     def step(embed, optimizer):
         optimizer.update(embed, jaxops.nnx.row_sparse(nnx.grad(lambda e: e(IDS).sum()))(embed))
 
     with jax.set_mesh(make_mesh(kind, x=4)):
-        metadata = {"out_sharding": ("x", None)}
+        metadata = {key: ("x", None)}
         embed = jaxops.nnx.Embed(12, 4, embedding_metadata=metadata, rngs=nnx.Rngs(0))
         both = embed, nnx.Optimizer(embed, SPARSE, wrt=nnx.Param)
         step(*both)
         assert dense_tables(step, *both) == []
-    assert [len(x.addressable_shards[0].data) for x in jax.tree.leaves(both) if x.ndim] == [3, 3]
+    assert [len(x.addressable_shards[0].data) for x in jax.tree.leaves(both) if x.ndim] == [rows, 3]

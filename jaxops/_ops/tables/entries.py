@@ -1,5 +1,6 @@
 """From a sum of scatters to the gradient of each row, with no array of a bag's entries x width."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.sharding import vary_alike
 from jaxops._dispatch.target import Target
 from jaxops._ops.tables import as_sparse, row_operations
+from jaxops._ops.tables.row_operations import take
 from jaxops._ops.tables.scatters import Scatter
 
 # The numbers in a chunk. A CPU keeps them in its cache, and a GPU pays for each turn of a loop.
@@ -69,7 +71,8 @@ class Chunks:
         order = row_operations.argsort(plan, keys, limit)
 
         def cut(x: Array, padding: int) -> Array:
-            return jnp.pad(x[order], (0, -x.size % size), constant_values=padding).reshape(-1, size)
+            x = take(order, x)
+            return jnp.pad(x, (0, -x.size % size), constant_values=padding).reshape(-1, size)
 
         self.entries = cut(keys, limit), cut(sources, 0), cut(weights, 0)
 
@@ -79,18 +82,18 @@ class Chunks:
 
         def step(carries: tuple[Any, Array], chunk: Any) -> tuple[Any, Any]:
             (carry, begun), (keys, sources, weights, next_key) = carries, chunk
-            terms = _weighted(weights, self.rows[sources], self.table)
+            terms = _weighted(weights, take(sources, self.rows), self.table)
             ids, grads = row_operations.merge(self.plan, keys, terms, limit=limit, size=self.size)
             # An id that goes on in the next chunk is that one's first, so hand its sum on.
-            grads = lax.dynamic_update_index_in_dim(grads, grads[0] + begun, 0, 0)
+            grads = jnp.where(jnp.arange(self.size)[:, None] == 0, grads + begun, grads)
             goes_on = ids == next_key
-            begun = jnp.where(goes_on.any(), grads[jnp.argmax(goes_on)], 0)
+            begun = take(jnp.where(goes_on, jnp.arange(self.size), -1).max(keepdims=True), grads)
             grads = jnp.where(goes_on[:, None], 0, grads).reshape(self.size, *row_shape)
             carry, result = function(carry, jnp.where(goes_on, _padding(self.size), ids), grads)
             return (carry, begun), result
 
         next_keys = jnp.pad(self.entries[0][1:, 0], (0, 1), constant_values=limit)
-        begun = jnp.zeros(self.rows.shape[1], dtypes.accumulator(self.table.dtype))
+        begun = jnp.zeros((1, self.rows.shape[1]), dtypes.accumulator(self.table.dtype))
         carries, *_ = vary_alike(((carry, begun), self.entries, self.rows))
         (carry, _), results = lax.scan(step, carries, (*self.entries, next_keys))
         return carry, results
@@ -99,15 +102,15 @@ class Chunks:
         """What `merge` gives for all the entries."""
 
         def append(carry: Any, ids: Array, grads: Array) -> tuple[Any, None]:
-            end, *arrays = carry
-            put = lax.dynamic_update_slice_in_dim
-            arrays = (put(x, new, end, 0) for x, new in zip(arrays, (ids, grads), strict=True))
-            return (end + jnp.sum(ids >= 0, dtype=jnp.int32), *arrays), None
+            end, all_ids, all_grads = carry
+            places = jnp.where(ids < 0, ids, end + jnp.arange(self.size, dtype=jnp.int32))
+            put = functools.partial(row_operations.scatter, self.plan, places)
+            end += jnp.sum(ids >= 0, dtype=jnp.int32)
+            return (end, put(all_ids, ids), put(all_grads, grads)), None
 
-        room, wide = size + self.size, dtypes.accumulator(self.table.dtype)
-        empty = jnp.int32(0), _padding(room), jnp.zeros((room, *self.table.shape[1:]), wide)
-        (_, ids, grads), _ = self.scan(append, empty)
-        return jnp.where(ids[:size] < 0, _padding(size), ids[:size]), grads[:size]
+        zeros = jnp.zeros((size, *self.table.shape[1:]), dtypes.accumulator(self.table.dtype))
+        (_, ids, grads), _ = self.scan(append, (jnp.int32(0), _padding(size), zeros))
+        return ids, grads
 
 
 def _padding(size: int) -> Array:

@@ -40,10 +40,16 @@ def argsort(plan: Plan, keys: Array, limit: int) -> Array:
         return lax.sort_key_val(keys, order)[1]
     positions, no_rows, unit = order, jnp.zeros((keys.size, 1), jnp.float32), 1
     while unit <= limit:
-        ids = keys[order] // unit % radix * keys.size + positions
-        order = order[merge(plan, ids, no_rows, limit=INT32_MAX, size=keys.size)[0] % keys.size]
+        ids = take(order, keys) // unit % radix * keys.size + positions
+        ids, _ = merge(plan, ids, no_rows, limit=INT32_MAX, size=keys.size)
+        order = take(ids % keys.size, order)
         unit *= radix
     return order
+
+
+def take(positions: Array, x: Array) -> Array:
+    """`gather` on XLA, which fuses it, for an array of the batch."""
+    return sharding.auto_sharded(xla.gather)(positions, x)
 
 
 def gather(plan: Plan, ids: Array, table: Array) -> Array:

@@ -20,7 +20,7 @@ from jaxops._cell.trace import Operation, is_float
 from jaxops._checks import dtypes
 
 _LOOK_UPS = "embedding_bag", "embedding_scatter_add"  # A look-up's gradient is planned as the last.
-_COPIES = "broadcast_in_dim", "convert_element_type", "copy", "reshard", "sharding_constraint"
+_COPIES = "convert_element_type", "copy", "reshard", "sharding_constraint"
 _LINEAR = "add", "add_any", "reshape", *_COPIES
 
 
@@ -81,6 +81,8 @@ def _sum(equation: JaxprEqn, args: list[Any], sums: Sums) -> Sum | None:
     if _is_scatter(equation):
         operands = equation.params["product"].restore(args)
         return Sum((Scatter(operands.indices, operands.first, operands.second),))
+    if name == "broadcast_in_dim":
+        return sums[0] if sums[0] and sums[0].is_zero else None
     if name in ("div", "mul"):
         return _scaled(name, args, sums)
     total = _total(sums) if name in _LINEAR else None

@@ -173,7 +173,8 @@ def _has_rows(gradient: Any) -> bool:
 
 def _is_box(node: Any) -> bool:
     """Whether it is an array with metadata: Linen's `Partitioned` or an NNX variable."""
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+    has_metadata = hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+    return has_metadata and len(jax.tree.leaves(node)) == 1  # `optax.partition` empties some.
 
 
 def _unboxed(node: Any) -> Any:
