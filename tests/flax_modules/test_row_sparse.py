@@ -131,7 +131,7 @@ def test_nnx_with_a_partition():
         model = nnx.Sequential(jaxops.nnx.Embed(12, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         grad_fn = wrap(nnx.grad(lambda model: model(IDS).sum()))
-        nnx.jit(lambda model, optimizer: optimizer.update(model, grad_fn(model)))(model, optimizer)
+        optimizer.update(model, grad_fn(model))
         return nnx.state(model)
 
     tx = optax.partition({"True": jaxops.table_optimizer(TABLES), "False": REST}, labels)
