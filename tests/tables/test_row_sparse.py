@@ -118,6 +118,13 @@ DENSE = {
     "normalised": on_table(lambda table: table / jnp.linalg.norm(table), look),
     "sliced": on_table(lambda table: table[::-1], look),
     "reshaped": on_table(lambda table: table.reshape(3, -1).T, look),
+    "sparse product": lambda ops, p, ids: (
+        look(ops, p, ids)
+        + jnp.sin(jaxops.CSR.fromdense(np.eye(2, ROWS, 20, "f")) @ p["embedding"]).sum()
+    ),
+    "stacked": lambda ops, p, ids: jax.vmap(
+        lambda table, ids: look(ops, p | {"embedding": table}, ids)
+    )(p["embedding"].reshape(4, -1, 3), ids % 13).sum(),
     "custom rule": on_table(clip_gradient, look),
     "tied in jit": lambda *args: look(*args) + wrapped(jax.jit, tied)(*args),
     "tied in scan": scanned(lambda *args: look(*args) + tied(*args)),
