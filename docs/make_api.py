@@ -50,7 +50,8 @@ FAMILIES = {
     "The block form": "lstm_block_cell lstm_block_time_loop LSTMBlock",
     "Dense layers": "batch_fc add_shared_bias prelu",
     "Activation functions": "sigmoid relu tanh linear ACTIVATIONS Activation",
-    "Tables": "embedding_lookup embedding_bag embedding_scatter_add update_rows hash_ids",
+    "Tables": "embedding_lookup embedding_bag embedding_scatter_add hash_ids",
+    "Row-sparse training": "row_sparse table_optimizer update_rows",
     "Sparse matrices": "CSR CSC sparse_matmul sampled_matmul sparse_add_stored sparse_top_k",
     "Scores": "top_k matmul_top_k classification_error softmax sequence_softmax cosine_similarity",
     "Losses": (
