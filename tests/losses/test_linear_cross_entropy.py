@@ -85,6 +85,11 @@ def test_padding_may_hold_nan_and_a_bad_label_spoils_only_its_loss(request, in_t
     assert_same(found, with_gradients(unfused)(normal(7), X, kernel, bias, 0.1, labels))
 
 
+def test_padding_may_have_every_class_ruled_out(tiled):
+    args = X, KERNEL, np.full(11, -np.inf, np.float32), 0.1, np.full(7, -1, np.int32)
+    assert not any(x.any() for x in with_gradients(fused)(normal(7), *args))
+
+
 @pytest.mark.parametrize(
     ("dtypes", "result"),
     [
@@ -119,18 +124,36 @@ def test_a_kernel_sharded_by_classes_is_not_gathered(tiled, kind, rows):
     assert (5, 104) not in shapes_in(text)
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_the_temporaries_stay_flat(mapped):
+@pytest.mark.parametrize("rows", [P("a"), P(None, "a"), P(None, "b")], ids=str)
+def test_on_an_explicit_mesh_no_loop_gathers(tiled, rows):
+    def step(x, kernel, labels):
+        return jax.grad(lambda *xs: jaxops.linear_cross_entropy(*xs, labels).sum(), (0, 1))(
+            x, kernel
+        )
+
+    args = normal(4, 6, 5), normal(5, 104), np.arange(24, dtype=np.int32).reshape(4, 6)
+    mesh = make_mesh(jax.sharding.AxisType.Explicit, a=2, b=2)
+    found, text = run_sharded(step, mesh, args, (rows, P(None, "b"), rows))
+    assert_same(found, quick_jit(step)(*args))
+    loops, _ = text.split("\nENTRY")
+    assert set(exchanged(loops)) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("mapped", "dtype"), [(False, np.float16), (True, np.float32)])
+def test_the_temporaries_stay_flat(mapped, dtype):
     def temporaries(rows, classes):
         def loss(x, kernel, labels):
             layer = jaxops.linear_cross_entropy
             return (jax.vmap(layer, (0, None, 0)) if mapped else layer)(x, kernel, labels).mean()
 
-        args = [jax.ShapeDtypeStruct(s, np.float32) for s in ((rows, 256), (256, classes))]
+        args = (
+            jax.ShapeDtypeStruct((rows, 256), np.float32),
+            jax.ShapeDtypeStruct((256, classes), dtype),
+        )
         step = jax.jit(jax.value_and_grad(loss, (0, 1)))
         compiled = step.lower(*args, jax.ShapeDtypeStruct((rows,), np.int32)).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
-    usual = temporaries(2048, 32_000)
+    usual = temporaries(4096, 32_000)  # The fewest rows that need both loops.
     assert usual < 4 * 2048 * 32_000 / 5
-    assert max(temporaries(20_480, 32_000), temporaries(2048, 320_000)) < 1.25 * usual
+    assert max(temporaries(40_960, 32_000), temporaries(4096, 320_000)) < 1.25 * usual

@@ -37,7 +37,7 @@ def small_tiles():
     JAX caches by shape, so give a call in here a shape that no call outside has.
     """
     with (
-        mock.patch("jaxops._ops.dense.tiles._CPU_SCORES", (12, 0)),
+        mock.patch.multiple("jaxops._ops.dense.tiles", _CPU_TILE=12, _FEW_TILES=0),
         mock.patch("jaxops._ops.losses.linear_cross_entropy._MOST_ROWS", 3),
         mock.patch("jaxops._ops.top_k.matmul._MOST_ROWS", 3),
     ):

@@ -79,14 +79,16 @@ def test_items_sharded_by_rows_are_not_gathered(tiled, kind, rows, shards, k):
     assert "collective-permute" not in exchanged(text)
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-def test_the_temporaries_stay_flat(mapped):
-    def temporaries(*counts):
+@pytest.mark.parametrize(("mapped", "dtype"), [(False, np.int8), (True, np.float32)])
+def test_the_temporaries_stay_flat(mapped, dtype):
+    def temporaries(rows, count):
         search = functools.partial(jaxops.matmul_top_k, k=100)
         search = jax.jit(jax.vmap(search, (0, None)) if mapped else search)
-        compiled = search.lower(
-            *(jax.ShapeDtypeStruct((n, 32), np.float32) for n in counts)
-        ).compile()
+        args = (
+            jax.ShapeDtypeStruct((rows, 32), np.float32),
+            jax.ShapeDtypeStruct((count, 32), dtype),
+        )
+        compiled = search.lower(*args).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     usual = temporaries(256, 10**6)

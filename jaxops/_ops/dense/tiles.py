@@ -11,14 +11,18 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._dispatch import sharding
-from jaxops._dispatch.target import Target
+from jaxops._dispatch.sharding import MeshAxes
+from jaxops._dispatch.target import Target, find_mesh
 
 State = TypeVar("State")
 
-# The scores in a tile, and the most that are computed at once. A CPU's cache holds either.
-_CPU_SCORES, _ACCELERATOR_SCORES = (2**22, 2**23), (2**26, 2**26)
+_CPU_TILE, _ACCELERATOR_TILE = 2**22, 2**26  # Scores. A CPU's stay in its cache.
+_FEW_TILES = 2  # Up to here, the product is computed at once.
+# Automatic mesh axes may not shard a tile, so it grows with at most this many of their devices.
+_MOST_GUESSED = 8
 
 
 class Block(NamedTuple):
@@ -69,25 +73,54 @@ class Axis(NamedTuple):
         return body(state, Block(self.shards, self.size - rest, rest)) if rest else state
 
 
-def cut(
-    target: Target, rows: int, depth: int, columns: int, *, most_rows: int
-) -> tuple[Axis, Axis] | None:
-    """Tiles for `[rows, depth] @ [depth, columns]`, or None if it is best computed at once.
+class Placement(NamedTuple):
+    """Where a product runs, and the explicit mesh axes that shard its rows and its columns."""
 
-    On each device, a tile has at most `most_rows` rows unless it spans all the columns.
-    """
-    tile, at_once = _CPU_SCORES if target.platform == "cpu" else _ACCELERATOR_SCORES
-    if any(map(jax.export.is_symbolic_dim, (rows, depth, columns))) or rows * columns <= at_once:
-        return None
-    devices = target.mesh.size if sharding.can_shard(target.mesh) else 1
+    target: Target
+    rows: MeshAxes
+    columns: MeshAxes
 
-    def axis(size: int, most: int) -> Axis:
-        shards = math.gcd(size, devices)
-        return Axis(shards, size // shards, _block_length(size // shards, max(most // shards, 1)))
+    @staticmethod
+    def of(left: Array, right: Array, column_axis: int, target: Target) -> "Placement":
+        """A mesh axis that shards both operands stays with the right one."""
+        columns = sharding.explicit_spec(right)[column_axis]
+        rows = tuple(name for names in sharding.explicit_spec(left)[:-1] for name in names)
+        return Placement(target, sharding.without(rows, [columns]), columns)
 
-    down = axis(rows, max(most_rows, tile // max(columns, depth)) * devices)
-    # A block of the right operand is copied, so it must be no larger than a tile either.
-    return down, axis(columns, tile * devices // max(down.shards * down.length, depth))
+    def flatten(self, x: Array, batch_rank: int) -> Array:
+        """`x` with one axis of rows, resharded now so that no loop has to gather it."""
+        x = x.reshape(math.prod(x.shape[:batch_rank]), *x.shape[batch_rank:])
+        if not self.target.mesh.are_all_axes_explicit:
+            return x
+        return lax.with_sharding_constraint(
+            x, NamedSharding(find_mesh(x), PartitionSpec(self.rows))
+        )
+
+    def cut(self, rows: int, depth: int, columns: int, most_rows: int) -> tuple[Axis, Axis] | None:
+        """Tiles for `[rows, depth] @ [depth, columns]`, or None if it is best computed at once.
+
+        A device's part of a tile has at most `most_rows` rows, unless it spans all the columns.
+        """
+        mesh, tile = (
+            self.target.mesh,
+            _CPU_TILE if self.target.platform == "cpu" else _ACCELERATOR_TILE,
+        )
+        symbolic = any(map(jax.export.is_symbolic_dim, (rows, depth, columns)))
+        if symbolic or rows * columns <= _FEW_TILES * tile:
+            return None
+
+        def axis(size: int, names: MeshAxes, most: int) -> Axis:
+            shards = math.gcd(size, sharding.count_shards(mesh, (*names, *mesh.auto_axes)))
+            return Axis(
+                shards, size // shards, _block_length(size // shards, max(most // shards, 1))
+            )
+
+        guessed = min(sharding.count_shards(mesh, mesh.auto_axes), _MOST_GUESSED)
+        row_devices = guessed * sharding.count_shards(mesh, self.rows)
+        scores = tile * row_devices * sharding.count_shards(mesh, self.columns)
+        down = axis(rows, self.rows, max(most_rows, tile // max(columns, depth)) * row_devices)
+        # A block of the right operand is copied, so it must be no larger than a tile either.
+        return down, axis(columns, self.columns, scores // max(down.shards * down.length, depth))
 
 
 def _block_length(size: int, most: int) -> int:

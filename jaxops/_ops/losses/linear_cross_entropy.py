@@ -19,9 +19,8 @@ from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.target import Target, find_target
-from jaxops._ops.dense import tiles
-from jaxops._ops.dense.tiles import Axis, Block
+from jaxops._dispatch.target import find_target
+from jaxops._ops.dense.tiles import Axis, Block, Placement
 from jaxops._ops.losses import cross_entropy
 
 _MOST_ROWS = 2048
@@ -39,14 +38,20 @@ class _Loops(NamedTuple):
     precision: lax.Precision | None
 
 
+class _Allowed(NamedTuple):
+    """A row's logits that are above -inf."""
+
+    number: Array
+    scaled_sum: Array  # Over the number of classes, so that it cannot overflow.
+
+
 class _RowSums(NamedTuple):
     """What the loss needs to know of a row's logits so far."""
 
     shift: Array  # The largest, or the lowest finite number.
     total: Array  # Of exp(logit - shift).
     chosen: Array  # The label's logit.
-    # Only for smoothing: how many are above -inf, and their sum over V, which cannot overflow.
-    allowed: tuple[Array, ...]
+    allowed: _Allowed | None  # Only for smoothing.
 
 
 def linear_cross_entropy(
@@ -87,8 +92,8 @@ def linear_cross_entropy(
     labels = ids.checked("labels", labels, classes)
     labels = check.shaped("labels", labels, x.shape[:-1], "one a row of x")
     layer, smoothing = _Layer(x, kernel, bias), cross_entropy.check_smoothing(label_smoothing)
-    static = check.precision(precision), find_target((layer, labels))
-    return _linear_cross_entropy(layer, labels, smoothing, *static)
+    placement = Placement.of(x, kernel, 1, find_target((layer, labels)))
+    return _linear_cross_entropy(layer, labels, smoothing, check.precision(precision), placement)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -97,17 +102,17 @@ def _linear_cross_entropy(
     labels: Array,
     smoothing: ArrayLike | None,
     precision: lax.Precision | None,
-    target: Target,
+    placement: Placement,
 ) -> Array:
     x, kernel, bias = layer
     factor = jnp.result_type(x, kernel, float)
-    dtype, classes = jnp.result_type(factor, *jax.tree.leaves(bias)), kernel.shape[1]
+    dtype, classes = jnp.result_type(*jax.tree.leaves(layer), float), kernel.shape[1]
     wide, labels = dtypes.accumulator(dtype), ids.reported("labels", labels, classes)
     x, labels = cross_entropy.shard_alike_rows(record_no_kernel("linear_cross_entropy", x), labels)
 
     def run(x: Array, kernel: Array, bias: Array | None, labels: Array, smoothing: Array) -> Array:
-        args = x.astype(factor), kernel.astype(factor), bias, labels, smoothing
-        losses = functools.partial(_losses, precision=precision, target=target)
+        args = x.astype(factor), kernel, bias, labels, smoothing
+        losses = functools.partial(_losses, precision=precision, placement=placement)
         return call_with_batch_axes(losses, args, (0, None, None, 0, None), (0,))[0]
 
     bias = None if bias is None else bias.astype(wide)
@@ -125,18 +130,18 @@ def _losses(
     smoothing: Array | None,
     *,
     precision: lax.Precision | None,
-    target: Target,
+    placement: Placement,
 ) -> list[Array]:
     def at_once(layer: _Layer, labels: Array, smoothing: Array | None) -> Array:
         logits = _logits(layer._replace(x=_unpadded(layer.x, labels)), precision)
         return cross_entropy.from_logits(logits, labels, smoothing)
 
     rows = math.prod(labels.shape)
-    if not (axes := tiles.cut(target, rows, *kernel.shape, most_rows=_MOST_ROWS)):
+    if not (axes := placement.cut(rows, *kernel.shape, _MOST_ROWS)):
         return [at_once(_Layer(x, kernel, bias), labels, smoothing)]
     tiled = with_reference(functools.partial(_tiled, _Loops(*axes, precision)), at_once)
-    layer = _Layer(x.reshape(rows, x.shape[-1]), kernel, bias)
-    return [tiled(layer, labels.ravel(), smoothing).reshape(labels.shape)]
+    x, flat_labels = (placement.flatten(a, labels.ndim) for a in (x, labels))
+    return [tiled(_Layer(x, kernel, bias), flat_labels, smoothing).reshape(labels.shape)]
 
 
 def _unpadded(x: Array, labels: Array) -> Array:
@@ -150,7 +155,8 @@ def _logits(layer: _Layer, precision: lax.Precision | None) -> Array:
 
 
 def _dot(a: Array, b: Array, precision: lax.Precision | None) -> Array:
-    return jnp.dot(a, b, precision=precision, preferred_element_type=dtypes.accumulator(a.dtype))
+    wide = dtypes.accumulator(a.dtype)
+    return jnp.dot(a, b.astype(a.dtype), precision=precision, preferred_element_type=wide)
 
 
 def _with_classes(layer: _Layer, block: Block) -> _Layer:
@@ -182,7 +188,7 @@ def _forward(
         return loops.rows.fold(add_tile, sums)
 
     zero = jnp.zeros_like(labels, jax.eval_shape(lambda: _logits(layer, None)).dtype)
-    allowed = () if smoothing is None else (zero, zero)
+    allowed = None if smoothing is None else _Allowed(zero, zero)
     sums = _RowSums(zero + jnp.finfo(zero.dtype).min, zero, zero, allowed)
     sums = loops.classes.fold(add_classes, sums)
     losses = sums.shift - sums.chosen + jnp.log(sums.total)
@@ -195,16 +201,19 @@ def _add_logits(sums: _RowSums, logits: Array, places: Array, classes: int) -> _
     shift = jnp.maximum(sums.shift, logits.max(1))
     total = sums.total * jnp.exp(sums.shift - shift) + jnp.exp(logits - shift[:, None]).sum(1)
     chosen = cross_entropy.at_labels(logits.reshape(*places.shape, -1), places, 0).sum(1)
-    is_allowed = logits > -np.inf
-    terms = is_allowed.astype(logits.dtype), jnp.where(is_allowed, logits / classes, 0)
-    allowed = tuple(old + term.sum(1) for old, term in zip(sums.allowed, terms, strict=False))
+    allowed, is_allowed = sums.allowed, logits > -np.inf
+    if allowed:
+        scaled_sum = allowed.scaled_sum + jnp.where(is_allowed, logits / classes, 0).sum(1)
+        allowed = _Allowed(allowed.number + is_allowed.sum(1, dtype=logits.dtype), scaled_sum)
     return _RowSums(shift, total, sums.chosen + chosen, allowed)
 
 
 def _penalty(sums: _RowSums, classes: int) -> Array:
     """What full smoothing adds to the loss. An infinite loss stays so."""
-    count, scaled_sum = sums.allowed
-    penalty = sums.chosen - scaled_sum * (classes / jnp.maximum(count, 1))
+    assert sums.allowed
+    penalty = sums.chosen - sums.allowed.scaled_sum * (
+        classes / jnp.maximum(sums.allowed.number, 1)
+    )
     return jnp.where(penalty > -np.inf, penalty, 0)
 
 
@@ -213,13 +222,14 @@ def _backward(loops: _Loops, saved: tuple, d_losses: Array) -> tuple[_Layer, Non
     classes, wide = layer.kernel.shape[1], d_losses.dtype
 
     def d_logits(logits: Array, rows: Block, columns: Block) -> Array:
-        own, d = jax.tree.map(lambda a: rows.take(a)[:, None], (sums, d_losses))
+        row, d = jax.tree.map(lambda a: rows.take(a)[:, None], (sums, d_losses))
         places = _places(rows.take(labels), columns, classes)
         is_label = jax.nn.one_hot(places, columns.length, dtype=bool).reshape(logits.shape)
-        slope = jnp.exp(logits - own.shift) * (d / own.total)
+        total = jnp.where(d == 0, 1, row.total)  # Padding may have every class ruled out.
+        slope = jnp.exp(logits - row.shift) * (d / total)
         if smoothing is None:
             return slope - jnp.where(is_label, d, 0)
-        on_each = jnp.where(logits > -np.inf, d * smoothing / own.allowed[0], 0)
+        on_each = jnp.where(logits > -np.inf, d * smoothing / row.allowed.number, 0)
         return slope - jnp.where(is_label, d * (1 - smoothing), 0) - on_each
 
     def add_classes(grads: _Layer, columns: Block) -> _Layer:

@@ -15,9 +15,8 @@ from jaxops._dispatch import sharding
 from jaxops._dispatch.batching import call_with_batch_axes
 from jaxops._dispatch.choice import record_no_kernel
 from jaxops._dispatch.derivatives import differentiate_as
-from jaxops._dispatch.target import Target, find_target
-from jaxops._ops.dense import tiles
-from jaxops._ops.dense.tiles import Axis, Block
+from jaxops._dispatch.target import find_target
+from jaxops._ops.dense.tiles import Axis, Block, Placement
 from jaxops._ops.tables.lookup import embedding_lookup
 from jaxops._ops.top_k.top_k import check_k, top_k
 from jaxops._ops.top_k.xla import take
@@ -32,7 +31,7 @@ class _Options(NamedTuple):
     k: int
     largest: bool
     precision: lax.Precision | None
-    target: Target
+    placement: Placement
 
 
 def matmul_top_k(
@@ -67,8 +66,9 @@ def matmul_top_k(
     items = check.ranked("items", items, ("N", "D"))
     items = check.shaped("items", items, (items.shape[0], queries.shape[-1]), "to match queries")
     k = check_k(k, items.shape[0], "the number of items")
-    largest, target = check.boolean("largest", largest), find_target((queries, items))
-    return _matmul_top_k(queries, items, _Options(k, largest, check.precision(precision), target))
+    placement = Placement.of(queries, items, 0, find_target((queries, items)))
+    options = _Options(k, check.boolean("largest", largest), check.precision(precision), placement)
+    return _matmul_top_k(queries, items, options)
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -79,17 +79,18 @@ def _matmul_top_k(queries: Array, items: Array, options: _Options) -> Best:
 
     queries, dtype = record_no_kernel("matmul_top_k", queries), jnp.result_type(queries, items)
     rows = PartitionSpec(*sharding.explicit_spec(queries)[:-1])
-    args = sharding.vary_alike((queries.astype(dtype), items.astype(dtype)))
+    args = sharding.vary_alike((queries.astype(dtype), items))
     return sharding.auto_sharded(run, (rows, rows))(*args)
 
 
 def _search(options: _Options, queries: Array, items: Array) -> Best:
-    k, largest, precision, target = options
+    k, largest, precision, placement = options
     *batch, depth = queries.shape
     rows, most_rows = math.prod(batch), min(_MOST_ROWS, _MOST_KEPT // max(k, 1) + 1)
-    if k == 0 or not (axes := tiles.cut(target, rows, depth, items.shape[0], most_rows=most_rows)):
-        return top_k(jnp.matmul(queries, items.T, precision=precision), k, largest=largest)
-    (down, across), (flat, fixed) = axes, lax.stop_gradient((queries.reshape(rows, depth), items))
+    if k == 0 or not (axes := placement.cut(rows, depth, items.shape[0], most_rows)):
+        return top_k(_scores(queries, items, precision), k, largest=largest)
+    down, across = axes
+    flat, fixed = lax.stop_gradient((placement.flatten(queries, len(batch)), items))
 
     def search_rows(found: Best, block: Block) -> Best:
         return jax.tree.map(block.put, found, _best(block.take(flat), fixed, across, options))
@@ -113,22 +114,27 @@ def _best(queries: Array, items: Array, across: Axis, options: _Options) -> Best
         return values, take(indices, places)
 
     def of_block(block: Block) -> Best:
-        scores = jnp.matmul(queries, block.take(items).T, precision=options.precision)
+        scores = _scores(queries, block.take(items), options.precision)
         values, places = select(scores.reshape(len(queries), block.shards, block.length))
         return values, places + block.firsts(len(items))[None, :, None]
 
     def add_block(best: Best, block: Block) -> Best:
         return merged(*(jnp.concatenate(a, -1) for a in zip(best, of_block(block), strict=True)))
 
-    # The first block has at least k items, and leaves a whole number of blocks.
-    first = across.size - max(across.size - options.k, 0) // across.length * across.length
+    # The first block fills the list of the best, and takes what the whole blocks leave over.
+    whole_blocks = max(across.size - options.k, 0) // across.length
+    first = across.size - whole_blocks * across.length
     best = across.fold(add_block, of_block(Block(across.shards, 0, first)), start=first)
     values, indices = (lax.collapse(a, 1) for a in best)
     return merged(values, indices) if across.shards > 1 else (values, indices)
 
 
+def _scores(queries: Array, items: Array, precision: lax.Precision | None) -> Array:
+    return jnp.matmul(queries, items.astype(queries.dtype).T, precision=precision)
+
+
 def _scores_of_chosen(
     queries: Array, items: Array, indices: Array, precision: lax.Precision | None
 ) -> Array:
-    chosen = embedding_lookup(items, indices)
+    chosen = embedding_lookup(items, indices).astype(queries.dtype)
     return jnp.einsum("...d,...kd->...k", queries, chosen, precision=precision)
