@@ -25,8 +25,7 @@ def sparse(
     config: library.SimdConfig,
 ) -> Array:
     """The part `want`, from the other two. "values" is float32. Only "inner" has an `initial`."""
-    args = indices, offsets, first.astype(jnp.float32), second, initial
+    args = jnp.atleast_2d(indices), offsets, first.astype(jnp.float32), second, initial
     options = {"want": np.int32(_PARTS.index(want))}
-    return call(
-        "sparse", config.width, like, args, options, in_place={} if initial is None else {4: 0}
-    )
+    in_place = {} if initial is None else {4: 0}
+    return call("sparse", config.width, like, args, options, in_place, takes_vmap=True)

@@ -22,17 +22,16 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
-from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from jaxops._checks import check, dtypes, indexing
+from jaxops._checks import dtypes, indexing
 from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.guard import Function
@@ -42,11 +41,10 @@ from jaxops._dispatch.plan import Offer, Plan, choose
 from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
+from jaxops._ops.sparse.batching import batch
+from jaxops._ops.sparse.primitive import Contraction, Part, contract, contract_p, touches_few
 from jaxops._ops.sparse.sharded import Operands
-from jaxops._ops.sparse.structure import Structure, is_broken, stack
-
-Part = Literal["values", "outer", "inner"]
-PARTS: tuple[Part, ...] = ("values", "outer", "inner")
+from jaxops._ops.sparse.structure import Structure, is_broken
 
 
 class ProductPlan(NamedTuple):
@@ -54,6 +52,7 @@ class ProductPlan(NamedTuple):
 
     plan: Plan
     partition: Partition | None  # None if only XLA will know how the operands are sharded.
+    keeps_vmaps: bool = False  # Whether heads may share one structure: see `batching.py`.
 
 
 def choose_kernel(
@@ -106,48 +105,15 @@ def _start(
 ) -> Array:
     mesh = find_mesh((structure, parts))
     partition = partitioning.usable(how.partition, mesh, interpreted=how.plan.is_interpreted)
-    product = _Contraction(want, inner_size, dtype, how.plan, partition)
+    product = Contraction(want, inner_size, dtype, how.plan, partition, keeps_vmaps=how.keeps_vmaps)
     offsets = None if structure.is_bags else structure.offsets
-    return _contract(product, Operands(structure.indices, offsets, *parts))
+    return contract(product, Operands(structure.indices, offsets, *parts))
 
 
-# The primitive. Absent operands are left out: as empty arrays they would be saved for the backward
-# pass, on which jax 0.11.2's compiler crashes under `shard_map`.
+# The primitive's rules.
 
 
-class _Contraction(NamedTuple):
-    want: Part
-    inner_size: int
-    dtype: np.dtype
-    plan: Plan
-    partition: Partition | None
-    present: tuple[bool, ...] = ()  # Which of the operands are bound.
-
-    def restore(self, bound: Sequence[Any]) -> Any:
-        """`Operands` of one item each, with None for an absent one."""
-        items = iter(bound)
-        return Operands._make(next(items) if present else None for present in self.present)
-
-    @property
-    def given(self) -> list[Part]:
-        return [part for part in PARTS if part != self.want]
-
-    def shape(self, operands: Operands) -> tuple[int, ...]:
-        indices, offsets, width = operands.indices, operands.offsets, operands.second.shape[-1]
-        if self.want == "values":
-            return indices.shape
-        if self.want == "inner":
-            return self.inner_size, width
-        return *(indices.shape[:-1] if offsets is None else [offsets.shape[0] - 1]), width
-
-
-def _contract(product: _Contraction, operands: Operands) -> Array:
-    bound = jax.tree.leaves(operands)
-    product = product._replace(present=tuple(x is not None for x in operands))
-    return _contract_p.bind(*sharding.vary_alike(bound), product=product)
-
-
-def _abstract_eval(*bound: Any, product: _Contraction) -> Any:
+def _abstract_eval(*bound: Any, product: Contraction) -> Any:
     operands = product.restore(bound)
     result = sharding.replicated_type(operands.second, product.shape(operands), product.dtype)
     return result, _effects_of_interpreting() if product.plan.is_interpreted else frozenset()
@@ -158,10 +124,12 @@ def _effects_of_interpreting() -> Any:
     return jax.make_jaxpr(lambda: io_callback(lambda: None, None, ordered=True))().effects
 
 
-def _evaluate(*bound: Array, product: _Contraction) -> Array:
+def _evaluate(*bound: Array, product: Contraction) -> Array:
     operands = product.restore(bound)
-    like = jax.ShapeDtypeStruct(product.shape(operands), product.dtype)
+    like = jax.ShapeDtypeStruct(product.shape(operands)[len(product.vmaps) :], product.dtype)
     local = functools.partial(_on_one_device, want=product.want, plan=product.plan)
+    if product.vmaps:
+        return product.mapped(lambda operands: local(operands, like))(operands)
     # To update a few rows in place, gather the batch: a psum of the results would touch every row.
     few = operands.initial is not None and touches_few(operands.indices, product.inner_size)
     return sharded.run(
@@ -211,29 +179,23 @@ def _merge_batch_axes(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def touches_few(indices: Array, inner_size: int) -> bool:
-    """Whether there are known to be fewer entries than `inner` has rows."""
-    known = not any(map(jax.export.is_symbolic_dim, (indices.size, inner_size)))
-    return known and indices.size < inner_size
-
-
 def _differentiate(
-    bound: Sequence[Array], tangents: Sequence[Any], *, product: _Contraction
+    bound: Sequence[Array], tangents: Sequence[Any], *, product: Contraction
 ) -> tuple[Array, Array]:
     operands = product.restore(bound)
     d = product.restore([None if isinstance(x, ad.Zero) else x for x in tangents])
     factors = operands._replace(initial=None)
     terms = [] if d.initial is None else [d.initial]
     if d.first is not None:
-        terms.append(_contract(product, factors._replace(first=d.first)))
+        terms.append(contract(product, factors._replace(first=d.first)))
     if d.second is not None:
         if product.partition is None and product.want != "inner" and operands.second.size != 0:
             factors = factors._replace(column=lax.stop_gradient(operands.second)[:, 0])
-        terms.append(_contract(product, factors._replace(second=d.second)))
-    return _contract(product, operands), functools.reduce(jnp.add, terms)
+        terms.append(contract(product, factors._replace(second=d.second)))
+    return contract(product, operands), functools.reduce(jnp.add, terms)
 
 
-def _transpose(cotangent: Any, *bound: Any, product: _Contraction) -> list[Any]:
+def _transpose(cotangent: Any, *bound: Any, product: Contraction) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None] * len(bound)
     indices, offsets, first, second, initial, column = product.restore(bound)
@@ -244,71 +206,16 @@ def _transpose(cotangent: Any, *bound: Any, product: _Contraction) -> list[Any]:
             return None
         other = product._replace(want=part, dtype=parts[part].aval.dtype)
         first, second = (parts[given] for given in other.given)
-        return _contract(other, Operands(indices, offsets, first, second, column=column))
+        return contract(other, Operands(indices, offsets, first, second, column=column))
 
     d_initial = cotangent if ad.is_undefined_primal(initial) else None
     gradients = None, None, *map(gradient, product.given), d_initial, None
     return list(itertools.compress(gradients, product.present))
 
 
-def _batch(
-    bound: Sequence[Array], dims: Sequence[int | None], *, product: _Contraction
-) -> tuple[Array, int]:
-    operands, axes = product.restore(bound), product.restore(dims)
-    if axes.column is not None:
-        operands = operands._replace(column=jnp.take(operands.column, 0, axes.column))
-    only_dense = product.want != "values" and all(axis is None for axis in axes[:3])
-    # Either the structure is copied or `inner` is transposed. Pick the smaller of the two.
-    if only_dense and not touches_few(operands.indices, product.inner_size):
-        result = _batch_as_width(operands, axes, product)
-        return result, result.ndim - 2
-    return _batch_as_rows(operands, axes, product), 0
-
-
-def _batch_as_width(operands: Operands, axes: Any, product: _Contraction) -> Array:
-    """One sparse matrix times many dense ones is one wider product."""
-    dense = jax.vmap(lambda *xs: xs, axes[3:5], -2)(*operands[3:5])
-    second, initial = jax.tree.map(lambda x: lax.collapse(x, x.ndim - 2), dense)
-    result = _contract(product, operands._replace(second=second, initial=initial))
-    return result.reshape(*result.shape[:-1], *dense[0].shape[-2:])
-
-
-def _batch_as_rows(operands: Operands, axes: Any, product: _Contraction) -> Array:
-    """Many sparse matrices are one taller one. If they share `inner`, it has one gradient."""
-    shared = product.want != "inner" and axes.second is None  # A given `inner` is the second part.
-    out_axes = (0, 0, 0, None, 0) if shared else 0
-    mapped = Operands(*jax.vmap(lambda *xs: xs, axes[:5], out_axes)(*operands[:5]))
-    indices, offsets = mapped[:2]
-    count = indices.shape[0]
-    inner_size = product.inner_size if shared else count * product.inner_size
-    for size in indices.size, 0 if offsets is None else offsets.size, inner_size:
-        check.within_int32("under vmap, the number of entries or rows in all", size)
-    if shared and offsets is None:  # The batch axes of bags stay apart, and so stay sharded.
-        return _contract(product, mapped._replace(column=operands.column))
-
-    structure = stack(indices, offsets, None if shared else product.inner_size)
-    merge = functools.partial(jax.tree.map, lambda part: lax.collapse(part, 0, 2))
-    parts: Any = (
-        (merge(mapped.first), mapped.second, None, operands.column) if shared else merge(mapped[2:])
-    )
-    stacked = Operands(structure.indices, None if offsets is None else structure.offsets, *parts)
-    result = _contract(product._replace(inner_size=inner_size), stacked)
-    result = result.reshape(count, *product.shape(jax.tree.map(_one_of, mapped)))
-    if offsets is None:
-        return result
-    return jax.vmap(lambda offsets, x: indexing.spoil(is_broken(offsets, indices.shape[1]), x))(
-        offsets, result
-    )
-
-
-def _one_of(batch: Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(batch.shape[1:], batch.dtype)
-
-
-_contract_p = Primitive("jaxops_contraction")
-_contract_p.def_impl(_evaluate)
-_contract_p.def_effectful_abstract_eval(_abstract_eval)
-mlir.register_lowering(_contract_p, mlir.lower_fun(_evaluate, multiple_results=False))
-ad.primitive_jvps[_contract_p] = _differentiate
-ad.primitive_transposes[_contract_p] = _transpose
-register_batching(_contract_p, _batch)
+contract_p.def_impl(_evaluate)
+contract_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(contract_p, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.primitive_jvps[contract_p] = _differentiate
+ad.primitive_transposes[contract_p] = _transpose
+register_batching(contract_p, batch)

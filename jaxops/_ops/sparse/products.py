@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 from jaxops._checks import check, dtypes
 from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
+from jaxops._dispatch.partitioning import Partition
+from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.sharding import REPLICATED
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import compressed, contraction, sharded
@@ -87,7 +89,7 @@ def _multiply(
     )
     names = sharded.INNER if gathers else ("outer", "width")
     partition = partitioning.explicit_partition(target.mesh, (dense, names if axis == 0 else ()))
-    how = ProductPlan(plan, partition)
+    how = _product_plan(plan, partition, target)
 
     def multiply(structure: Structure, values: Array | None, dense: Array) -> Array:
         dense = jnp.moveaxis(dense, axis, 0)
@@ -155,9 +157,15 @@ def _sample(
 
     a = plan.recorded(a)
     outer, inner = (a, b.T) if is_by_rows(pattern) else (b.T, a)
-    how = ProductPlan(plan, partitioning.explicit_partition(target.mesh, (inner, sharded.INNER)))
+    partition = partitioning.explicit_partition(target.mesh, (inner, sharded.INNER))
+    how = _product_plan(plan, partition, target)
     sample = functools.partial(contraction.sample, how, dtype=dtype)
     return sharding.auto_sharded(sample)(structure, outer, inner)
+
+
+def _product_plan(plan: Plan, partition: Partition | None, target: Target) -> ProductPlan:
+    """A GPU takes a `vmap` over heads as one tall matrix, which is one launch."""
+    return ProductPlan(plan, partition, keeps_vmaps=target.platform == "cpu" and not plan.is_pallas)
 
 
 @sharding.auto_sharded

@@ -3,13 +3,18 @@
 
 #include "halves.h"
 #include "handler.h"
+#include "mapped.h"
 #include "offsets.h"
 #include "sparse/sparse.h"
 
-void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
-  using namespace sparse;
-  enum class Part : std::int32_t { kValues, kOuter, kInner };
-  const View<const std::int32_t> indices = call.input(), offsets = call.input();
+namespace jaxops::sparse {
+namespace {
+
+enum class Part : std::int32_t { kValues, kOuter, kInner };
+
+// `result` aliases `initial`, if that is present.
+void contract(const ThreadPool& pool, Part want, const std::array<Array, 5>& inputs, Array result) {
+  const View<const std::int32_t> indices = inputs[0], offsets = inputs[1];
   const Index capacity = indices.rows * indices.cols;
   require(0 < capacity && capacity <= INT32_MAX, "indices");
   require(!offsets || (offsets.rows == 1 && offsets.cols > 1), "offsets");
@@ -18,8 +23,7 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
       offsets ? Structure{indices.data, capacity, offsets.cols - 1, checked.data()}
               : Structure{indices.data, capacity, indices.rows, nullptr, 0, indices.cols};
   // `first` and `second` are the two parts other than "want", in the order of `Part`.
-  const Array first = call.input(), second = call.input(), initial = call.input();
-  Array result = call.output();  // Aliases `initial`, if that is present.
+  const Array first = inputs[2], second = inputs[3], initial = inputs[4];
   const Index width = second.cols;
   require(width > 0, "the dense operand");
   if (initial.data) {
@@ -36,7 +40,7 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
     require(!first.data || first.size() == capacity, "values");
     return Values{first.as<const float>().data};
   };
-  switch (Part(call.int32_attribute("want"))) {
+  switch (want) {
     case Part::kValues:
       require(has_shape(first, structure.rows, width), "outer");
       require(result.size() == capacity, "the result");
@@ -50,4 +54,14 @@ void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
       return scatter(pool, structure, values(), second, result, !initial.data);
   }
   require(false, "want");
+}
+
+}  // namespace
+}  // namespace jaxops::sparse
+
+void jaxops::handle_sparse(const ThreadPool& pool, Call& call) {
+  const auto want = sparse::Part(call.int32_attribute("want"));
+  for_each_example<5>(pool, call, [=](const ThreadPool& part, const auto& inputs, Array result) {
+    sparse::contract(part, want, inputs, result);
+  });
 }
