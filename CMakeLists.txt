@@ -90,7 +90,8 @@ set(vector_sources
   ${src}/sparse/gather.cc
   ${src}/sparse/handlers.cc
   ${src}/sparse/sample.cc
-  ${src}/sparse/scatter.cc)
+  ${src}/sparse/scatter.cc
+  ${src}/sparse/softmax.cc)
 
 # Each vector width is a library of its own. Within one library, the linker could hand an AVX copy
 # of an inline function to code that must run without AVX.

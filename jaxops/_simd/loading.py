@@ -22,6 +22,7 @@ _KERNELS = (
     "rows",
     "sequence_softmax",
     "sparse",
+    "sparse_softmax",
     "top_k",
 )
 # XLA refuses a library whose FFI version is too old, but does not publish the limit. It promises

@@ -85,6 +85,7 @@ def test_checkify_finds_nothing(run_all):
 
 def test_checkify_finds_nothing_in_the_paths_for_long_sums():
     names = "embedding_lookup", "sparse_add_stored", "sparse_matrix methods", "sparse_top_k"
+    names += ("sparse_matrix softmax",)
 
     def run(args):
         x, ids, table = args
@@ -93,7 +94,7 @@ def test_checkify_finds_nothing_in_the_paths_for_long_sums():
         table, _ = jaxops.update_rows(
             tx, table, tx.init(table), ids, jnp.ones((*ids.shape, 6)), implementation="xla"
         )
-        batches = (ids, x, x, x)
+        batches = (ids, x, x, x, x)
         return (
             weights,
             table,

@@ -156,6 +156,11 @@ def _matmul_top_k(queries, items):
     return jaxops.matmul_top_k(queries, items, 2)
 
 
+def _sparse_softmax(x, scale):
+    s = (2 * _sparse(x) * scale).astype(x.dtype)
+    return jaxops.softmax(s).todense(), jaxops.softmax(s.tocsc()).todense()
+
+
 CALLS = {
     "add_n": Call(lambda x, y: jaxops.add_n([x, y]), (X, PROBS)),
     "add_shared_bias": Call(jaxops.add_shared_bias, (X,), (normal(2),)),
@@ -227,6 +232,7 @@ CALLS = {
     ),
     "sparse_matmul": Call(lambda x, w: (x @ _sparse(w), _sparse(x) @ w), (X,), (normal(6, 2),)),
     "sparse_matrix methods": Call(_sparse_methods, (X,), (normal(6, 2),)),
+    "sparse_matrix softmax": Call(_sparse_softmax, (X,), (X[0],)),
     "sparse_top_k": Call(lambda x: jaxops.sparse_top_k(_sparse(abs(x)), 2), (X,)),
     "stacked_lstm": Call(_stacked_lstm, (CUBE, LENGTHS), WEIGHTS),
     "tanh": Call(jaxops.tanh, (X,)),

@@ -58,6 +58,16 @@ def make_case(seed=0, shape=(5, 7), capacity=19, junk=np.nan):
     return SparseCase(data, indices, np.cumsum([0, *lengths]), shape)
 
 
+def softmax_with_gradient(case, axis, dy):
+    """The softmax of the entries along an axis, and the gradient of its product with `dy`."""
+    real, *where = case.entries
+    groups, x, dy = where[1 - axis], case.data[real].astype(float), dy[real].astype(float)
+    y, dx = np.zeros((2, len(case.indices)))
+    y[real] = np.exp(x) / np.bincount(groups, np.exp(x))[groups]
+    dx[real] = y[real] * (dy - np.bincount(groups, y[real] * dy)[groups])
+    return y, dx
+
+
 def products(s, left, right, implementation):
     """Both formats on both sides, and the sampled product on both."""
     multiply = functools.partial(jaxops.sparse_matmul, implementation=implementation)

@@ -1,6 +1,7 @@
 """Softmax along an axis."""
 
 import functools
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +10,61 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._checks import check, dtypes, indexing
-from jaxops._dispatch.choice import record_no_kernel
+from jaxops._dispatch.choice import CpuImplementation, record_no_kernel
 from jaxops._ops.reduce import rowwise
+from jaxops._ops.sparse.compressed import Compressed, Matrix
+from jaxops._ops.sparse.softmax import sparse_softmax
 
 
-def softmax(x: ArrayLike, axis: int = -1, *, where: ArrayLike | None = None) -> Array:
+@overload
+def softmax(
+    x: Matrix, axis: int = -1, *, implementation: CpuImplementation | None = None
+) -> Matrix: ...
+@overload
+def softmax(
+    x: ArrayLike,
+    axis: int = -1,
+    *,
+    where: ArrayLike | None = None,
+    implementation: CpuImplementation | None = None,
+) -> Array: ...
+def softmax(
+    x: ArrayLike | Compressed,
+    axis: int = -1,
+    *,
+    where: ArrayLike | None = None,
+    implementation: CpuImplementation | None = None,
+) -> Array | Compressed:
     """`exp(x) / sum(exp(x))` along `axis`, computed in at least float32.
 
+    A `CSR` or a `CSC` gives a matrix of the same structure. Only its stored entries take part, a
+    repeated one as often as it is stored. Padding and spare entries are masked, as by `where`.
+
     Args:
-        x: Scores of any shape.
+        x: Scores of any shape, or a sparse matrix.
         axis: The axis along which the result adds up to 1.
-        where: Booleans that broadcast to `x`, or None. Where it is False the result is 0, and `x`
-            reaches no output and no gradient. A fully masked row gives zeros.
+        where: Booleans that broadcast to a dense `x`, or None. Where it is False the result is 0,
+            and `x` reaches no output and no gradient. A fully masked row gives zeros.
+        implementation: "xla", "simd" for a sparse matrix, or None for the best.
 
     >>> jaxops.softmax(jnp.array([1.0, jnp.nan, 1.0]), where=[True, False, True]).tolist()
     [0.5, 0.0, 0.5]
+    >>> s = jaxops.CSR.fromdense(jnp.array([[2.0, 0.0, 2.0], [0.0, 0.0, 0.0]]))
+    >>> jaxops.softmax(s).todense().tolist()
+    [[0.5, 0.0, 0.5], [0.0, 0.0, 0.0]]
     """
+    check.implementation(implementation, CpuImplementation)
+    if isinstance(x, Compressed):
+        if where is not None:
+            raise ValueError(
+                "where must be None for a sparse x; to mask an entry, set its index to -1"
+            )
+        return sparse_softmax(x, axis, implementation)
+    if implementation == "simd":
+        raise ValueError(
+            "implementation='simd' cannot run this softmax: only a sparse x has a kernel. "
+            "Use implementation=None to get the best one that can."
+        )
     x = check.array("x", x)
     axis = check.axis("axis", axis, x)
     return _softmax(x, None if where is None else _mask(where, x), axis=axis)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._checks import dtypes, ids
+from jaxops._checks import check, dtypes, ids
 from jaxops._checks.check import INT32_MAX
 from jaxops._checks.debug_check import debug_checked
 from jaxops._ops.sparse.structure import Structure, coordinates, is_broken
@@ -70,6 +70,18 @@ def checked(name: str, value: Matrix | ArrayLike) -> Matrix:
     return value
 
 
+def broadcasting(name: str, value: ArrayLike, matrix_name: str, matrix: Compressed) -> Array:
+    """`value` as an array that broadcasts to the shape of the matrix."""
+    dense = check.array(name, value)
+    pairs = zip(reversed(dense.shape), reversed(matrix.shape), strict=False)
+    if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} must broadcast to {matrix.shape}, the shape of {matrix_name}, "
+            f"got {dense.shape}"
+        )
+    return dense
+
+
 def is_by_rows(matrix: Compressed) -> bool:
     return matrix._outer_axis == 0
 
@@ -93,7 +105,7 @@ def structure_of(matrix: Compressed) -> Structure:
     """The structure, with any fault in it reported to `checkify`."""
     message = f"indptr must ascend from 0 to at most {matrix.capacity}"
     indptr = debug_checked(matrix.indptr, ~is_broken(matrix.indptr, matrix.capacity), message)
-    message = f"indices must be less than {_inner_size(matrix)}"
+    message = f"indices must be less than {inner_size(matrix)}"
     indices = debug_checked(matrix.indices, ~has_index_past_the_end(matrix), message)
     return Structure(indices, indptr)
 
@@ -102,7 +114,13 @@ def has_index_past_the_end(matrix: Compressed) -> Array:
     """Whether an entry that is not spare has too high an index."""
     in_use = jnp.arange(matrix.capacity, dtype=jnp.int32) < matrix.indptr[-1]
     highest = ids.highest(jnp.where(in_use, matrix.indices, -1), matrix.indices)
-    return jnp.minimum(*highest) >= _inner_size(matrix)
+    return jnp.minimum(*highest) >= inner_size(matrix)
+
+
+def are_real(matrix: Compressed) -> Array:
+    """For each entry, whether it is neither padding nor spare."""
+    indices, indptr = structure_of(matrix)
+    return (jnp.arange(matrix.capacity, dtype=jnp.int32) < indptr[-1]) & (indices >= 0)
 
 
 def loses_entries(matrix: Compressed) -> Array:
@@ -122,15 +140,16 @@ def check_whole(name: str, matrix: Compressed, *operands: Any) -> None:
             f"{name} lost entries when it was built under jit: its capacity was too small, or an "
             "index or an offset was out of range"
         )
-    ids.check_below(f"the indices of {name}", indices[: indptr[-1]], _inner_size(matrix))
+    ids.check_below(f"the indices of {name}", indices[: indptr[-1]], inner_size(matrix))
 
 
 def rows_and_columns(matrix: Compressed) -> tuple[Array, Array]:
     """Each entry's position. It is (INT32_MAX, INT32_MAX) unless that lies in the matrix."""
     outer, inner = coordinates(structure_of(matrix))
-    inside = inner < _inner_size(matrix)
+    inside = inner < inner_size(matrix)
     return matrix._outer_first([jnp.where(inside, x, INT32_MAX) for x in (outer, inner)])
 
 
-def _inner_size(matrix: Compressed) -> int:
+def inner_size(matrix: Compressed) -> int:
+    """The length of the axis that `indices` point along."""
     return matrix._outer_first(matrix.shape)[1]

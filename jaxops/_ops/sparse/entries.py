@@ -27,10 +27,8 @@ def sparse_add_stored(s: Matrix, dense: ArrayLike) -> Matrix:
     >>> jaxops.sparse_add_stored(s, jnp.array([10.0, 20.0])).todense().tolist()
     [[11.0, 0.0], [12.0, 23.0]]
     """
-    s, dense = compressed.checked("s", s), check.array("dense", dense)
-    pairs = zip(reversed(dense.shape), reversed(s.shape), strict=False)
-    if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(f"dense must broadcast to {s.shape}, the shape of s, got {dense.shape}")
+    s = compressed.checked("s", s)
+    dense = compressed.broadcasting("dense", dense, "s", s)
     compressed.check_whole("s", s, s.data, dense)
     return compressed.with_data(s, _add_stored(s, dense))
 

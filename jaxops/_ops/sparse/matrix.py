@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import Tracer
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._checks import check, dtypes, indexing
 from jaxops._checks.check import INT32_MAX
 from jaxops._dispatch.sharding import auto_sharded
 from jaxops._display import brief
-from jaxops._ops.sparse import building, summation
+from jaxops._ops.sparse import building, scaling, summation
 from jaxops._ops.sparse.compressed import (
     LEAVES,
     Compressed,
@@ -34,7 +34,7 @@ from jaxops._ops.sparse.structure import is_broken
 class _Matrix(Compressed):
     """The methods that `CSR` and `CSC` share."""
 
-    __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` to us.
+    __array_ufunc__ = None  # So that NumPy leaves `array @ matrix` and `array * matrix` to us.
 
     def __init__(
         self, data: ArrayLike | None, indices: ArrayLike, indptr: ArrayLike, shape: tuple[int, int]
@@ -118,6 +118,18 @@ class _Matrix(Compressed):
         check.one_of("axis", axis, (None, 0, 1, -1, -2))
         return _sum(self._checked(self), axis=None if axis is None else axis % 2)
 
+    def astype(self, dtype: DTypeLike) -> Self:
+        """The same entries in another type. Each repeated one is cast alone."""
+        return scaling.cast(self, dtype)
+
+    def __mul__(self, other: ArrayLike) -> Self:
+        return scaling.scaled(self, other, divide=False)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: ArrayLike) -> Self:
+        return scaling.scaled(self, other, divide=True)
+
     def __matmul__(self, other: ArrayLike) -> Array:
         return sparse_matmul(self, other)
 
@@ -154,6 +166,10 @@ class CSR(_Matrix):
     Row `i` holds `data[e]` in column `indices[e]`, for `indptr[i] <= e < indptr[i + 1]`. Columns
     may be unsorted, and repeated ones add up. Entries from `indptr[-1]` on are spare, and ignored.
 
+    As for SciPy's sparse arrays, `s * x`, `x * s` and `s / x` are elementwise. `x` is a scalar, or
+    broadcasts to the matrix: [rows, 1] scales the rows, and [columns] the columns. What is not
+    stored stays zero, even if `x` is infinite there, or a divisor is 0.
+
     Args:
         data: Values [capacity], or None for a pattern of ones.
         indices: Columns [capacity]. A negative one is padding.
@@ -165,6 +181,8 @@ class CSR(_Matrix):
     CSR(3 x 2, float32, nnz=2, capacity=4)
     >>> (s @ jnp.array([1.0, 10.0])).tolist()
     [20.0, 3.0, 0.0]
+    >>> (s / s.sum(axis=1)[:, None]).todense().tolist()
+    [[0.0, 1.0], [1.0, 0.0], [0.0, 0.0]]
     """
 
     _outer_axis = 0

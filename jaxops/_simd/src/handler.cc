@@ -105,6 +105,7 @@ JAXOPS_HANDLER(recurrent_forward)
 JAXOPS_HANDLER(rows)
 JAXOPS_HANDLER(sequence_softmax)
 JAXOPS_HANDLER(sparse)
+JAXOPS_HANDLER(sparse_softmax)
 JAXOPS_HANDLER(top_k)
 
 }  // namespace jaxops

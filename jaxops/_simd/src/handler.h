@@ -26,6 +26,6 @@ class Call {
 using Kernel = void(const ThreadPool& pool, Call& call);
 
 Kernel handle_extremum, handle_recurrent_backward, handle_recurrent_forward, handle_rows,
-    handle_sequence_softmax, handle_sparse, handle_top_k;
+    handle_sequence_softmax, handle_sparse, handle_sparse_softmax, handle_top_k;
 
 }  // namespace jaxops

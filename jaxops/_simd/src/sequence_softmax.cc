@@ -1,4 +1,5 @@
-// The softmax of each sequence of a flat array, and its gradient.
+#include "sequence_softmax.h"
+
 #include <algorithm>
 #include <limits>
 
@@ -140,11 +141,27 @@ void for_each_sequence(const std::int32_t* at, const std::int32_t* stop, const P
 }
 
 }  // namespace
+
+void run(const ThreadPool& pool, std::span<const std::int32_t> offsets, const float* in,
+         const float* dy, float* out) {
+  const std::int32_t *first = &offsets.front(), *last = &offsets.back();
+  Team team(pool, pool.threads_for(*last - *first, kScoresPerThread));
+  const Index tasks = team.size() * kTasksPerThread;
+  team.run(tasks, [&](Index task) {
+    // A task takes the sequences that start in its part of the scores.
+    const Range part = even_part(Range{*first, *last}, tasks, task);
+    const auto first_from = [&](Index start) { return std::lower_bound(first, last, start); };
+    for_each_sequence(first_from(part.first), first_from(part.last), [&](const auto& s, Index at) {
+      if (dy) return backward(s, in + at, dy + at, out + at);
+      forward(s, in + at, out + at);
+    });
+  });
+}
+
 }  // namespace jaxops::sequence_softmax
 
 // The inputs are (offsets, x, absent) in the forward pass, and (offsets, y, dy) in the backward.
 void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
-  using namespace sequence_softmax;
   const bool is_backward = call.bool_attribute("backward");
   const View<const std::int32_t> given = call.input();
   const ConstMatrix in = call.input(), dy = call.input();
@@ -154,19 +171,8 @@ void jaxops::handle_sequence_softmax(const ThreadPool& pool, Call& call) {
   require(!is_backward || has_shape(dy, 1, in.cols), "dy");
   require(has_shape(out, 1, in.cols), "the result");
   const Offsets checked(given, in.cols);
-  const std::int32_t *offsets = checked.data(), *last = offsets + given.cols - 1;
-  std::fill(out.data, out.data + *offsets, 0.0f);
-  std::fill(out.data + *last, out.data + out.cols, 0.0f);
-
-  Team team(pool, pool.threads_for(in.cols, kScoresPerThread));
-  const Index tasks = team.size() * kTasksPerThread;
-  team.run(tasks, [&](Index task) {
-    // A task takes the sequences that start in its part of the scores.
-    const Range part = even_part(Range{*offsets, *last}, tasks, task);
-    const auto first_from = [&](Index start) { return std::lower_bound(offsets, last, start); };
-    for_each_sequence(first_from(part.first), first_from(part.last), [&](const auto& s, Index at) {
-      if (is_backward) return backward(s, in.data + at, dy.data + at, out.data + at);
-      forward(s, in.data + at, out.data + at);
-    });
-  });
+  const std::span offsets(checked.data(), given.cols);
+  std::fill(out.data, out.data + offsets.front(), 0.0f);
+  std::fill(out.data + offsets.back(), out.data + out.cols, 0.0f);
+  sequence_softmax::run(pool, offsets, in.data, is_backward ? dy.data : nullptr, out.data);
 }
