@@ -37,7 +37,7 @@ def auto_sharded(function: Function, out_specs: PyTree = REPLICATED) -> Function
     @functools.wraps(function)
     def wrapped(*args: PyTree, **static: Any) -> PyTree:
         mesh, bound = find_mesh(args), functools.partial(function, **static)
-        if not mesh.explicit_axes or not can_shard(mesh):
+        if not _is_explicit(mesh):
             return bound(*args)
         out_sharding = jax.tree.map(lambda spec: _explicit_part(mesh, spec), out_specs)
         with jax.sharding.use_abstract_mesh(mesh):
@@ -50,7 +50,7 @@ def auto_sharded(function: Function, out_specs: PyTree = REPLICATED) -> Function
 def as_typed(function: Function, *args: PyTree) -> Function:
     """`function` to call inside `auto_sharded`, given back the explicit axes that `args` have."""
     mesh = find_mesh(args)
-    if not mesh.explicit_axes or not can_shard(mesh):
+    if not _is_explicit(mesh):
         return function
     specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, args)
     return explicit_axes(function, axes=mesh.explicit_axes, in_sharding=specs)
@@ -74,7 +74,7 @@ def per_device(function: Function, in_specs: PyTree, out_specs: PyTree) -> Funct
 
 def reshard(mesh: AbstractMesh, tree: PyTree, specs: PyTree) -> PyTree:
     """`tree` sharded over the explicit axes among those of `specs`, which is a prefix of it."""
-    if not mesh.explicit_axes or not can_shard(mesh):
+    if not _is_explicit(mesh):
         return tree
     shardings = jax.tree.map(lambda spec: _explicit_part(mesh, spec), specs)
     return jax.tree.map(lambda to, part: jax.reshard(part, to), shardings, onto(mesh, tree))
@@ -82,7 +82,7 @@ def reshard(mesh: AbstractMesh, tree: PyTree, specs: PyTree) -> PyTree:
 
 def onto(mesh: AbstractMesh, tree: PyTree) -> PyTree:
     """`tree` as it is sharded, but with an explicit `mesh` in the type of each leaf."""
-    if not mesh.explicit_axes or not can_shard(mesh):
+    if not _is_explicit(mesh):
         return tree
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.tree.map(_onto_mesh, tree)
@@ -120,7 +120,7 @@ def is_local(mesh: AbstractMesh) -> bool:
 
 def vmap_is_sharded(mesh: AbstractMesh) -> bool:
     """Whether an enclosing `vmap` maps an explicitly sharded axis, which rules out `shard_map`."""
-    if not mesh.explicit_axes or not can_shard(mesh):
+    if not _is_explicit(mesh):
         return False
     axes = frozenset(mesh.axis_names)
     probe = jax.shard_map(lambda: None, mesh=mesh, in_specs=(), out_specs=None, axis_names=axes)
@@ -220,6 +220,11 @@ def varying_axes(tree: PyTree) -> frozenset[Hashable]:
     """Inside `shard_map`, the mesh axes that any leaf varies over."""
     types = (jax.typeof(leaf) for leaf in jax.tree.leaves(tree))
     return frozenset().union(*(leaf.manual_axis_type.varying for leaf in types))
+
+
+def _is_explicit(mesh: AbstractMesh) -> bool:
+    """Whether it has explicit axes, over which an array may be resharded here."""
+    return bool(mesh.explicit_axes) and can_shard(mesh)
 
 
 def _onto_mesh(x: Array) -> Array:

@@ -98,6 +98,13 @@ def loop(
     return restore(last, parts.carry), restore(outputs, parts.cell.results[len(carry) :])
 
 
+def from_scratch(
+    passes: Passes, wanted: Wanted, operands: Operands, cotangents: Results
+) -> Operands:
+    """The gradients, from a forward pass of their own."""
+    return passes(operands, wanted=wanted)[1](operands, *cotangents)
+
+
 def _with_gradients(passes: Passes, guard: Guard | None) -> Callable[[Operands], Results]:
     """A guard's fallback saves nothing, since only the kernel's own backward pass could read it."""
 
@@ -122,14 +129,14 @@ def _with_gradients(passes: Passes, guard: Guard | None) -> Callable[[Operands],
         def from_saved(operands: Operands, cotangents: Results, pullback: Any) -> Operands:
             return pullback(operands, *cotangents)
 
-        def from_scratch(passes: Passes) -> Callable[..., Operands]:
-            return lambda operands, cotangents, _: from_saved(
-                operands, cotangents, passes(operands, wanted=wanted)[1]
+        def fallback(passes: Passes) -> Callable[..., Operands]:
+            return lambda operands, cotangents, _: from_scratch(
+                passes, wanted, operands, cotangents
             )
 
         cotangents = jax.tree.map(_instantiate, cotangents)
         args = sharding.vary_alike((operands, cotangents, pullback))
-        return (guarded(from_saved, guard and guard.map(from_scratch), *args),)
+        return (guarded(from_saved, guard and guard.map(fallback), *args),)
 
     run.defvjp(forward, backward, symbolic_zeros=True)
     return run

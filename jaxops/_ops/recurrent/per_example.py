@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxops._cell.graph import Operands, Wanted
-from jaxops._ops.recurrent.fused import Passes
+from jaxops._ops.recurrent.fused import Passes, from_scratch
 from jaxops._ops.recurrent.reference import Results
 
 _FEWEST_ROWS = 16  # From here on, each example's own batch repays reading the weights.
@@ -41,11 +41,8 @@ def sharing_weights(
             trees.append(jax.tree.structure(pullback))
             return results, jax.tree.leaves(pullback)
 
-        def from_saved(saved: list[Array], operands: Operands, cotangents: Results) -> Operands:
+        def resumed(saved: list[Array], operands: Operands, cotangents: Results) -> Operands:
             return trees[0].unflatten(saved)(operands, *cotangents)
-
-        def from_scratch(passes: Passes, operands: Operands, cotangents: Results) -> Operands:
-            return passes(operands, wanted=wanted)[1](operands, *cotangents)
 
         def forward_rule(size: int, mapped: Any, operands: Operands) -> Any:
             # XLA drops these calls, unless a backward pass outside the `vmap` reads what they save.
@@ -58,15 +55,15 @@ def sharing_weights(
         def backward_rule(size: int, mapped: Any, saved: Any, *args: Any) -> Operands:
             sums_rows = any((*wanted.matrices, *wanted.vectors)) or args[0].reset_carry
             if not (size and _shares_weights(mapped[1])) or (sums_rows and on_xla is None):
-                return _vmap(from_saved, mapped, saved, *args)
+                return _vmap(resumed, mapped, saved, *args)
             # With only the cotangents mapped, XLA runs the forward pass just once.
             if on_xla and (sums_rows or not any(jax.tree.leaves(mapped[1]))):
-                return _vmap(functools.partial(from_scratch, on_xla), mapped[1:], *args)
+                return _vmap(functools.partial(from_scratch, on_xla, wanted), mapped[1:], *args)
             rows = _join(size, args, tuple(mapped[1:]), (_BATCH_AXES, (0, 1)))
-            return _split(size, from_scratch(joined(size), *rows), _BATCH_AXES)
+            return _split(size, from_scratch(joined(size), wanted, *rows), _BATCH_AXES)
 
         def pullback(saved: list[Array], operands: Operands, *cotangents: Any) -> Operands:
-            return _with_rule(from_saved, backward_rule)(saved, operands, cotangents)
+            return _with_rule(resumed, backward_rule)(saved, operands, cotangents)
 
         results, saved = _with_rule(saving, forward_rule)(operands)
         return results, jax.tree_util.Partial(pullback, saved)
