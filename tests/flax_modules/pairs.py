@@ -28,13 +28,29 @@ def normal(seed, *shape, dtype=jnp.float32):
 
 X = normal(0, BATCH, STEPS, FEATURES)
 CARRY = normal(1, BATCH, HIDDEN), normal(2, BATCH, HIDDEN)
+KEY = jax.random.key(0)
+RESETS, MASK = np.random.default_rng(0).random((2, BATCH, STEPS)) < [[[0.3]], [[0.8]]]
+ZEROS = dict.fromkeys(["kernel_init", "recurrent_kernel_init"], nn.initializers.zeros)
+
+
+def randomised(tree, seed):
+    seeds = itertools.count(seed)
+    return jax.tree.map(lambda a: normal(next(seeds), *a.shape, dtype=a.dtype) / 2, tree)
+
+
+def with_gradients(function, *args):
+    def both(*args):
+        results, pullback = jax.vjp(function, *args)
+        return results, pullback(randomised(results, 70))
+
+    return jax.jit(both)(*args)
 
 
 def modules(cell, *, bidirectional=False, **cell_options):
     """Returns random parameters, and Flax's module and ours as functions of those parameters."""
     api, name = cell.split(".")
     # The values are replaced below, and random initializers are slow to compile.
-    cell_options |= dict.fromkeys(["kernel_init", "recurrent_kernel_init"], nn.initializers.zeros)
+    cell_options |= ZEROS
 
     def build(rnn):
         def layer():
@@ -54,9 +70,7 @@ def modules(cell, *, bidirectional=False, **cell_options):
         theirs, ours = build(nn.RNN).apply, build(jaxops.linen.RNN).apply
 
     # Flax's biases start at zero, which would hide their order.
-    seeds = itertools.count(100)
-    params = jax.tree.map(lambda p: normal(next(seeds), *p.shape, dtype=p.dtype) / 2, params)
-    return params, theirs, ours
+    return randomised(params, 100), theirs, ours
 
 
 def as_function(module):
