@@ -78,7 +78,9 @@ def _forward(loop: _Loop, operands: Operands, saved: Value) -> tuple[Leaves, Lea
         return _materialize(loop, new), (outputs, [read((part,), known) for part in saved])
 
     # With separate gates and nothing to save, a CPU is faster with every product in the loop.
-    if loop.platform == "cpu" and not saved and not gates(step, nodes, ancestors(nodes, results)):
+    # With no outputs either, the products would be the only array that grows with the steps.
+    hoists = saved or (step.outputs and gates(step, nodes, ancestors(nodes, results)))
+    if loop.platform == "cpu" and not hoists:
         streams = leaves(nodes, "input", operands.inputs)
     else:
         streams = around.forward_streams(step, operands, results)
