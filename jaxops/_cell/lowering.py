@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._cell import evaluate, moves, primitives, trace
+from jaxops._cell import moves, primitives, trace
 from jaxops._cell.builder import MAX_STRETCHES, Builder, Refs, UnsupportedError
 from jaxops._cell.graph import Step
 from jaxops._cell.primitives import as_matrices
@@ -18,7 +18,6 @@ from jaxops._cell.trace import Equation, Trace
 
 # Safe here only because a cell's operations are equal only if their custom rules are.
 _pullback = functools.lru_cache(maxsize=1024)(trace.pullback)
-_CURVED = {*evaluate.AS_IN_LAX, "integer_pow", "square"} - {"add", "sub", "neg", "max", "min"}
 _BELL_HEIGHTS = {"erf": 2 / math.sqrt(math.pi), "erfc": -2 / math.sqrt(math.pi)}
 
 
@@ -101,7 +100,6 @@ def lower(
     for op, variables in ("d_carry", new_carry), ("d_output", outputs):
         for k, v in enumerate(variables):
             state.add_cotangent(v, b.leaf(op, k, types[v].shape))
-    state.only_for_outputs = set(equations).difference(cell.needed(new_carry, ()))
     visit(state.backward, equations[::-1])
 
     def gradients(variables: Sequence[int]) -> tuple:
@@ -138,7 +136,6 @@ class _Lowering:
         self.cotangents: dict[int, Refs] = {}
         self.products: dict[Hashable, _Product] = {}
         self.uses: dict[Equation, list[_Use]] = {}
-        self.only_for_outputs: set[Equation] = set()
 
     def forward(self, equation: Equation) -> None:
         if equation in self.matrix_sides:
@@ -171,8 +168,6 @@ class _Lowering:
                 gradients = primitives.lower_trace(self.b, *rule, *operands, *cotangents)
             except UnsupportedError as error:
                 raise UnsupportedError(f"derivative of {operation.name}: {error}") from None
-        if equation in self.only_for_outputs and operation.name in _CURVED:
-            gradients = [self._unless_unused(cotangents[0], gradient) for gradient in gradients]
         for n, gradient in zip(active, gradients, strict=True):
             self.add_cotangent(inputs[n], gradient)
         return None
@@ -189,14 +184,6 @@ class _Lowering:
         refs, dtype = self.refs[var], self.types[var].dtype
         is_rounded = dtype.itemsize != 2 or self.b.is_from(f"to_{dtype}", refs).all()
         return refs if is_rounded else self.b.map(f"to_{dtype}", refs)
-
-    def _unless_unused(self, cotangent: Refs, gradient: Refs) -> Refs:
-        """A scan never differentiates an unused output. Here its zeros may meet infinite slopes."""
-        is_used = cotangent
-        if cotangent.shape != gradient.shape:  # The operand was broadcast.
-            axes = [n for n in range(cotangent.ndim) if not gradient.ndim or gradient.shape[n] == 1]
-            is_used = self.b.reduce("add", self.b.map("abs", cotangent), axes)
-        return self.b.map("select", is_used.reshape(gradient.shape), self.b.literal(0), gradient)
 
     def _multiply(self, equation: Equation) -> Refs:
         """Join the products that share an operand, and split one of `concatenate([x, h])`."""

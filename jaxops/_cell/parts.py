@@ -24,7 +24,7 @@ from jaxops._cell.trace import Equation, Operation, Trace
 
 _CONSTANT, _INPUT, _CARRY = range(3)
 _KEEP_UNIFORM = *IDENTITIES, "broadcast_in_dim", "convert_element_type", "reshape"
-_LINEAR = *MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"
+LINEAR = *MOVES, "add", "add_any", "sub", "neg", "reduce_sum", "convert_element_type"
 _LINEAR_IN = {  # These operands, while the others stay fixed.
     "mul": [(0,), (1,)],
     "dot_general": [(0,), (1,)],
@@ -142,7 +142,7 @@ def _can_hoist(cell: Trace, operation: Operation) -> bool:
     for inner, inputs, outputs in rule.equations:
         positions = tuple(n for n, v in enumerate(inputs) if v in moving)
         if positions:
-            if inner.name not in _LINEAR and positions not in _LINEAR_IN.get(inner.name, ()):
+            if inner.name not in LINEAR and positions not in _LINEAR_IN.get(inner.name, ()):
                 return False
             moving.update(outputs)
     return True

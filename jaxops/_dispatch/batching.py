@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, mlir, partial_eval
 
-from jaxops._dispatch.derivatives import jvp_of_nonzero
+from jaxops._dispatch.active import jvp_of_nonzero
 from jaxops._dispatch.guard import ClosedJaxpr, Function, PyTree
 from jaxops._dispatch.primitives import register_batching
 

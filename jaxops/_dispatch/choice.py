@@ -1,6 +1,7 @@
 """Record each call's implementation in the jaxpr, and read the records back.
 
-The record is an identity primitive, so it survives JAX's caches and costs nothing at run time.
+The record is an identity primitive, so it survives JAX's caches and costs nothing at run time. The
+primitives in derivative rules may have the same parameter `choice`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -68,8 +69,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
 
 def _choices(jaxpr: Jaxpr) -> Iterator[Choice]:
     for equation in jaxpr.eqns:
-        if equation.primitive is _choice_p:
-            yield equation.params["choice"]
+        if isinstance(choice := equation.params.get("choice"), Choice):
+            yield choice
         elif not equation.params.get("differentiated"):  # That is jax.checkpoint, recomputing.
             for inner in jaxprs_in_params(equation.params):
                 yield from _choices(inner)

@@ -2,30 +2,51 @@
 
 A `jax.custom_vjp` supports neither forward mode nor, when it wraps kernels, second derivatives.
 `with_reference` keeps the kernels for values and for first-order reverse mode, and takes all other
-derivatives from a plain JAX function that computes the same thing, at that function's speed.
+derivatives from a plain JAX function that computes the same thing, at that function's speed,
+unless the operation has `Shortcuts`.
 `linear` and `differentiate_as` serve the kernels that have no backward pass of their own.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, jaxpr_as_fun
-from jax.interpreters import ad, mlir
+from jax.extend.core import jaxpr_as_fun
 
-from jaxops._dispatch.choice import Choice, record
-from jaxops._dispatch.guard import ClosedJaxpr, Function, Guard, PyTree, guarded
-from jaxops._dispatch.primitives import register_batching
+from jaxops._dispatch.active import floats, jvp_in, nonzero, vjp_in, with_float0
+from jaxops._dispatch.choice import Choice
+from jaxops._dispatch.forward_mode import forward_mode_from
+from jaxops._dispatch.guard import Function, Guard, PyTree, guarded
+from jaxops._dispatch.linear_map import Rules, linear_map
 from jaxops._dispatch.sharding import vary_alike
 
 
+class Shortcuts(NamedTuple):
+    """What an operation may know of its own derivatives. The functions must have them all.
+
+    The flags `used` are for the leaves of `floats(result)`, and say which have a cotangent.
+    """
+
+    itself: Function  # What an enclosing derivative sees in place of `fast`.
+    # used -> the positions of the arguments' leaves that the gradient can reach.
+    reaches: Callable[[Sequence[bool]], Collection[int]]
+    # used -> a function that gives just those leaves, if zeros for the others might meet a NaN.
+    pruned: Callable[[Sequence[bool]], Function | None]
+    # (args, active, their tangents) -> the tangents of those leaves, faster than the reference's.
+    tangents: Function | None
+
+
 def with_reference(
-    fast: Function, reference: Function, guard: Guard | None = None, *, choice: Choice | None = None
+    fast: Function,
+    reference: Function,
+    guard: Guard | None = None,
+    *,
+    shortcuts: Shortcuts | None = None,
+    choices: tuple[Choice | None, Choice | None] = (None, None),
 ) -> Function:
     """Return `fast`, with the derivatives that it lacks taken from `reference`.
 
@@ -37,62 +58,104 @@ def with_reference(
             Its arguments and its result are pytrees of arrays of any dtype.
         reference: The same function in plain JAX, with the same output types and no side effects.
         guard: None if `fast` is plain JAX. Its fallback must support `jax.vjp`.
-        choice: What `explain` adds wherever `reference` runs.
+        shortcuts: What to use in place of `reference`, where there is something better.
+        choices: What `explain` lists for `fast`, and for the tangents that `jax.linearize` leaves.
     """
-
-    def recorded(tree: PyTree) -> PyTree:
-        (first, *others), structure = jax.tree.flatten(tree)
-        return structure.unflatten([record(choice, first) if choice else first, *others])
-
-    def for_derivatives(*args: PyTree) -> PyTree:
-        return reference(*recorded(args))
+    with_choice = functools.partial(differentiate_as, choice=choices[0])
 
     def jvp_rule(args: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        active, tangents = _nonzero(jax.tree.leaves(tangents))
+        active, tangents = nonzero(jax.tree.leaves(tangents))
         # An enclosing derivative must never reach the kernels. So hide their inputs from it, and
-        # give it the reference to differentiate in place of their outputs.
+        # give it another function to differentiate in place of their outputs.
         hidden_args = lax.stop_gradient(args)
-        out, pullback = guarded(lambda *args: _vjp(fast, args, active), guard, *hidden_args)
-        out = differentiate_as(for_derivatives, args, value=out)
+        out, pullback = guarded(lambda *args: vjp_in(fast, args, active), guard, *hidden_args)
+        out = with_choice(shortcuts.itself if shortcuts else reference, args, value=out)
         # Save the inputs themselves: an enclosing scan would store the hidden ones a second time.
         pullback = _substitute(pullback, old=hidden_args, new=args)
-
         shapes = jax.tree.map(jax.typeof, out)
-
-        def with_float0(floats: PyTree) -> PyTree:
-            return jax.tree.map(
-                lambda y, d: np.zeros(y.shape, jax.float0) if d is None else d, shapes, floats
-            )
 
         def push_forward(saved: PyTree, tangents: list[Array]) -> PyTree:
             args, _ = saved
-            return _floats(_jvp(reference, args, active, tangents)[1])
+            return floats(jvp_in(reference, args, active, tangents)[1])
 
-        def pull_back(saved: PyTree, cotangents: PyTree) -> list[Array]:
-            (args, pullback), cotangents = saved, with_float0(cotangents)
-            hidden = lax.stop_gradient((args, cotangents, pullback))
+        def pull_back(saved: PyTree, cotangents: PyTree, used: Sequence[bool]) -> list[Array]:
+            (args, pullback), given = saved, _used(cotangents, used)
+            if pruned := shortcuts and shortcuts.pruned(used):
+                return grads_of(pruned)(args, given)
+            hidden = lax.stop_gradient((args, with_float0(shapes, cotangents), pullback))
             grads = guarded(kernel_grads, guard and guard.map(grads_of), *hidden)
-            return differentiate_as(grads_of(reference), (args, cotangents), value=grads)
+            plain = grads_of(lambda *args: _used(reference(*args), used))
+            tangents_of = shortcuts and shortcuts.tangents
+            return _differentiable(grads, plain, tangents_of, (args, given), active, used)
+
+        def reaches(used: Sequence[bool]) -> list[bool]:
+            reached = shortcuts.reaches(used) if shortcuts else active
+            return [n in reached for n in active]
 
         def kernel_grads(args: PyTree, cotangents: PyTree, pullback: Function) -> list[Array]:
             return pullback(cotangents)[0]
 
         def grads_of(function: Function) -> Function:
-            return lambda args, cotangents, *_: _vjp(function, args, active)[1](cotangents)[0]
+            return lambda args, cotangents, *_: vjp_in(function, args, active)[1](cotangents)[0]
 
-        rules = _Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
-        # Reverse mode transposes this record away.
-        tangents = _linear_map(rules, (args, pullback), recorded(tangents), like=_floats(out))
-        return out, with_float0(tangents)
+        rules = Rules(push_forward, push_forward, transpose=pull_back, reaches=reaches)
+        tangents = linear_map(
+            rules, (args, pullback), tangents, like=floats(out), choice=choices[1]
+        )
+        return out, with_float0(shapes, tangents)
 
     def primal(*args: PyTree) -> PyTree:
         # End with the same primitive as the rule, so that vmap puts the mapped axis in the same
         # place for both. JAX assumes that, and would otherwise silently mix up the axes.
-        return differentiate_as(reference, args, value=guarded(fast, guard, *args))
+        return with_choice(reference, args, value=guarded(fast, guard, *args))
 
     function = jax.custom_jvp(primal)
     function.defjvp(jvp_rule, symbolic_zeros=True)
     return function
+
+
+def _differentiable(
+    grads: list[Array],
+    plain: Function,
+    tangents_of: Function | None,
+    fixed: PyTree,
+    active: list[int],
+    used: Sequence[bool],
+) -> list[Array]:
+    """`grads`, which equal `plain(*fixed)` for `fixed` = (args, the `used` cotangents).
+
+    With J the Jacobian, v . grads is cotangents . (J v). So the gradient of a gradient takes just
+    one forward and one backward pass of `tangents_of`.
+    """
+    if tangents_of is None:
+        return differentiate_as(plain, fixed, value=grads)
+
+    def jvp_rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+        (fixed, grads), (moved, tangents) = primals, nonzero(jax.tree.leaves(tangents[0]))
+
+        def push_forward(fixed: PyTree, tangents: list[Array]) -> list[Array]:
+            return jvp_in(plain, fixed, moved, tangents)[1]
+
+        def pull_back(fixed: PyTree, vs: list[Array], has_v: Sequence[bool]) -> list[Array]:
+            def product(args: PyTree, cotangents: list[Array]) -> Array:
+                along = list(itertools.compress(active, has_v)), _used(vs, has_v)
+                pairs = zip(cotangents, _used(tangents_of(args, *along), used), strict=True)
+                return sum((jnp.sum(a * b).astype(float) for a, b in pairs), jnp.zeros(()))
+
+            return vjp_in(product, fixed, moved)[1](jnp.ones(()))[0]
+
+        rules = Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
+        tangents = linear_map(rules, fixed, tangents, like=grads)
+        return differentiate_as(plain, fixed, value=grads), tangents
+
+    known = jax.custom_jvp(lambda fixed, grads: differentiate_as(plain, fixed, value=grads))
+    known.defjvp(jvp_rule, symbolic_zeros=True)
+    function = forward_mode_from(lambda fixed, _: plain(*fixed), known)
+    return differentiate_as(function, (fixed, grads), value=grads)
+
+
+def _used(tree: PyTree, used: Sequence[bool]) -> list[Array]:
+    return list(itertools.compress(jax.tree.leaves(floats(tree)), used))
 
 
 def linear(kernel: Function, plain: Function) -> Function:
@@ -149,158 +212,31 @@ def _apply_linear(
     function: Function, with_jvp: Function, transpose: Function, fixed: PyTree, xs: PyTree
 ) -> PyTree:
     traced, like = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(fixed, *xs)
-    rules = _Rules(
+    rules = Rules(
         evaluate=lambda *args: jaxpr_as_fun(traced)(*jax.tree.leaves(args)),
         differentiate=lambda fixed, xs: with_jvp(fixed, *xs),
-        transpose=transpose,
+        transpose=lambda fixed, cotangents, _: transpose(fixed, cotangents),
     )
-    return _linear_map(rules, fixed, xs, like=like, traced=traced)
+    return linear_map(rules, fixed, xs, like=like, traced=traced)
 
 
-def differentiate_as(function: Function, args: PyTree, *, value: PyTree) -> PyTree:
+def differentiate_as(
+    function: Function, args: PyTree, *, value: PyTree, choice: Choice | None = None
+) -> PyTree:
     """Return `value`, which must equal `function(*args)`, with the derivatives of that call.
 
     A `jax.custom_jvp` would be simpler, but on jax 0.10.2 and 0.11.2 the gradient of a scan drops
     the custom rules in its body, and the next derivative would then be silently wrong.
     """
-    rules = _Rules(
+    rules = Rules(
         evaluate=lambda args, value: value,
         differentiate=lambda args, value: function(*args),
-        transpose=lambda args, cotangents: cotangents,
+        transpose=lambda args, cotangents, _: cotangents,
     )
-    return _linear_map(rules, args, value, like=value)
-
-
-def _floats(tree: PyTree) -> PyTree:
-    """None in place of each leaf that has no derivative."""
-    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
+    return linear_map(rules, args, value, like=value, choice=choice)
 
 
 def _substitute(tree: PyTree, *, old: PyTree, new: PyTree) -> PyTree:
     """Wherever `tree` holds a leaf of `old`, put the corresponding leaf of `new`."""
     replacements = dict(zip(map(id, jax.tree.leaves(old)), jax.tree.leaves(new), strict=True))
     return jax.tree.map(lambda leaf: replacements.get(id(leaf), leaf), tree)
-
-
-# Derivatives with respect to the `active` leaves only. Integers and booleans are never active.
-
-
-def jvp_of_nonzero(function: Function, args: PyTree, tangents: Sequence[Any]) -> PyTree:
-    """`jax.jvp` for a primitive's rule, which has one tangent for each leaf, maybe a symbolic 0."""
-    return _jvp(function, args, *_nonzero(tangents))
-
-
-def _nonzero(tangents: Sequence[Any]) -> tuple[list[int], list[Array]]:
-    """The positions and the values of the tangents that are not known to be zero."""
-    active = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero | SymbolicZero)]
-    return active, [tangents[i] for i in active]
-
-
-def _restrict(function: Function, args: PyTree, active: list[int]) -> tuple[Function, list[Array]]:
-    """`function` as a function of one list, the active leaves of `args`; and that list."""
-    leaves, tree = jax.tree.flatten(args)
-
-    def restricted(active_leaves: list[Array]) -> PyTree:
-        replacements = dict(zip(active, active_leaves, strict=True))
-        return function(*tree.unflatten(replacements.get(i, x) for i, x in enumerate(leaves)))
-
-    return restricted, [leaves[i] for i in active]
-
-
-def _jvp(function: Function, args: PyTree, active: list[int], tangents: list[Array]) -> PyTree:
-    restricted, primals = _restrict(function, args, active)
-    return jax.jvp(restricted, (primals,), (tangents,))
-
-
-def _vjp(function: Function, args: PyTree, active: list[int]) -> tuple[PyTree, Function]:
-    return jax.vjp(*_restrict(function, args, active))
-
-
-# The primitive: a linear map whose value, derivative and transpose are chosen independently.
-
-
-class _Rules(NamedTuple):
-    """How to treat a map that depends on `fixed` and is applied to `linear`."""
-
-    evaluate: Function  # (fixed, linear) -> result
-    differentiate: Function  # Equal in value to `evaluate`; this is the one that jvp sees.
-    transpose: Function  # (fixed, cotangents of the result) -> cotangents of `linear`
-
-
-def _linear_map(
-    rules: _Rules, fixed: PyTree, linear: PyTree, *, like: PyTree, traced: ClosedJaxpr = None
-) -> PyTree:
-    """Apply the primitive to pytrees. The result is typed like `like`, or like `traced`'s results.
-
-    Tracing `rules.evaluate` for its types would slow down every gradient, which never runs it.
-    """
-    fixed_leaves, fixed_tree = jax.tree.flatten(fixed)
-    linear_leaves, linear_tree = jax.tree.flatten(linear)
-    like_leaves, out_tree = jax.tree.flatten(like)
-    types = tuple(traced.out_avals if traced else map(jax.typeof, like_leaves))
-    effects = frozenset(traced.effects if traced else ())
-
-    def on_leaves(rule: Function, tree: Any) -> Function:
-        return lambda a, b: jax.tree.leaves(rule(fixed_tree.unflatten(a), tree.unflatten(b)))
-
-    flat_rules = _Rules(*map(on_leaves, rules, (linear_tree, linear_tree, out_tree)))
-    bind = functools.partial(_linear_map_p.bind, types=types, side_effects=effects)
-    outputs = bind(*fixed_leaves, *linear_leaves, rules=flat_rules, start=len(fixed_leaves))
-    return out_tree.unflatten(outputs)
-
-
-# The primitive's rules. Its operands are linear from the position `start` on.
-
-
-def _evaluate(*operands: Array, rules: _Rules, start: int, **_: Any) -> list[Array]:
-    return rules.evaluate(operands[:start], operands[start:])
-
-
-def _differentiate(
-    operands: Sequence[Array], tangents: Sequence[Any], *, rules: _Rules, start: int, **_: Any
-) -> tuple[list[Array], list[Array]]:
-    return jvp_of_nonzero(rules.differentiate, (operands[:start], operands[start:]), tangents)
-
-
-def _transpose(
-    cotangents: Sequence[Any], *operands: Any, rules: _Rules, start: int, **_: Any
-) -> Sequence[Array | None]:
-    grads = rules.transpose(operands[:start], [ad.instantiate_zeros(c) for c in cotangents])
-    return [None] * start + [
-        grad if ad.is_undefined_primal(operand) else None
-        for operand, grad in zip(operands[start:], grads, strict=True)
-    ]
-
-
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, rules: _Rules, start: int, **_: Any
-) -> tuple[list[Array], list[int]]:
-    fixed_axes, linear_axes = tuple(axes[:start]), tuple(axes[start:])
-
-    def batched(rule: Function) -> Function:
-        return lambda a, b: jax.vmap(rule, (fixed_axes, linear_axes))(tuple(a), tuple(b))
-
-    def transpose(fixed: Sequence[Array], cotangents: list[Array]) -> list[Array]:
-        grads = jax.vmap(rules.transpose, (fixed_axes, 0))(tuple(fixed), cotangents)
-        return [
-            grad.sum(0) if axis is None else jnp.moveaxis(grad, 0, axis)
-            for grad, axis in zip(grads, linear_axes, strict=True)
-        ]
-
-    new = _Rules(batched(rules.evaluate), batched(rules.differentiate), transpose)
-    fixed, linear = operands[:start], operands[start:]
-    traced, like = jax.make_jaxpr(new.evaluate, return_shape=True)(fixed, linear)
-    outputs = _linear_map(new, fixed, linear, like=like, traced=traced)
-    return outputs, [0] * len(outputs)
-
-
-_linear_map_p = Primitive("jaxops_linear_map")
-_linear_map_p.multiple_results = True
-_linear_map_p.def_impl(_evaluate)
-_linear_map_p.def_effectful_abstract_eval(
-    lambda *_, types, side_effects, **__: (types, side_effects)
-)
-mlir.register_lowering(_linear_map_p, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_linear_map_p] = _differentiate
-ad.primitive_transposes[_linear_map_p] = _transpose
-register_batching(_linear_map_p, _batch)

@@ -259,14 +259,98 @@ def test_a_weights_gradient_is_clipped_at_each_step(cpu):
     assert_close(_gradients(jaxops.recurrent, step), _gradients(_scan, step))
 
 
-def test_an_unused_output_needs_no_derivative(implementation):
-    def step(w, h, x):
-        h = jnp.tanh(_sums(w, h, x))
-        silent = h * jnp.floor(h * h / 2)
-        return h, (h, silent / jnp.linalg.norm(silent) * w["b"])
+def test_a_second_derivative_does_not_clip_again(cpu):
+    def curvature(loop):
+        def total(w):
+            ys = loop(lambda h, x: (jnp.tanh(_sums(w, _clip(h), x)),) * 2, STATE, X)[1]
+            return jnp.sum(ys**2)
+
+        return quick_jit(jax.grad(lambda w: jax.grad(total)(w)["U"].sum()))(WEIGHTS)
+
+    assert_close(curvature(jaxops.recurrent), curvature(_scan), 1e-4)
+
+
+def _head(w, h):
+    return jnp.log(h) @ w["table"].T
+
+
+# Name -> (w, h, x, the old value) -> a value that is NaN or has no finite slope.
+UNUSED = {
+    "an infinite slope": lambda w, h, x, _: jnp.sqrt(h - h)[:1] * w["table"][:, 0],
+    "a product's operand": lambda w, h, x, _: _head(w, h),
+    "a shared matrix": lambda w, h, x, _: (jnp.log(h) @ w["U"])[:1] + jnp.zeros(7),
+    "a matrix": lambda w, h, x, _: h @ jnp.log(w["table"].T - 9),
+    "an input": lambda w, h, x, _: h[0] + jnp.sqrt(x[0] * w["table"][:, 0]),
+    "a sum over the steps": lambda w, h, x, old: old + _head(w, h),
+}
+
+
+def _without_using(loop, unused, transform=jax.grad):
+    """The value is a leaf of the carry and an output. Only the other leaves enter the loss."""
+
+    def total(w):
+        def step(carry, x):
+            h = jnp.tanh(_sums(w, carry[0], x))
+            return ((h, UNUSED[unused](w, h, x, carry[1])),) * 2
+
+        last, ys = loop(step, (STATE, jnp.ones((B, 7))), X)
+        return last[0].sum() + jnp.sum(ys[0] ** 2)
+
+    return quick_jit(transform(total))(WEIGHTS)
+
+
+def _assert_unused_is_ignored(loop, *args):
+    expected = _without_using(_scan, *args)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    assert_close(_without_using(loop, *args), expected, 1e-4)
+
+
+@pytest.mark.parametrize("unused", UNUSED)
+@pytest.mark.version_independent(except_for="shared")
+def test_an_unused_result_needs_no_derivative(unused, implementation):
+    loop = functools.partial(jaxops.recurrent, implementation=implementation)
+    _assert_unused_is_ignored(loop, unused)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.grad(lambda w: jnp.sum(jax.grad(f)(w)["U"] ** 2)),
+        lambda f: jax.grad(lambda w: jax.vmap(f)(jax.tree.map(lambda a: a[None], w))[0]),
+        lambda f: jax.grad(jax.checkpoint(f)),
+    ],
+    ids=["grad of grad", "vmap", "checkpoint"],
+)
+def test_an_unused_result_under_other_transforms(transform, cpu):
+    _assert_unused_is_ignored(jaxops.recurrent, "a shared matrix", transform)
+
+
+def test_an_unused_result_in_chunks(cpu):
+    loop = functools.partial(jaxops.recurrent, checkpoint_every=4)
+    _assert_unused_is_ignored(loop, "a shared matrix")
+
+
+def test_an_unused_result_on_a_mesh(cpu):
+    def loop(*args):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",))):
+            return jaxops.recurrent(*args)
+
+    _assert_unused_is_ignored(loop, "a shared matrix")
+
+
+def test_a_second_derivative_gives_no_tangent_to_a_leaf_that_is_fixed(implementation):
+    def curvature(loop):
+        def total(w):
+            def step(carry, x):
+                h = jnp.tanh(_sums(w, carry[0], x)) * jnp.sqrt(carry[1])
+                return (h, carry[1] + 1), h
+
+            return jnp.sum(loop(step, (STATE, jnp.zeros(B)), X)[1] ** 2)
+
+        return quick_jit(jax.grad(lambda w: jax.grad(total)(w)["U"].sum()))(WEIGHTS)
 
     ours = functools.partial(jaxops.recurrent, implementation=implementation)
-    assert_close(_gradients(ours, step), _gradients(_scan, step))
+    assert_close(curvature(ours), curvature(_scan), 1e-4)
 
 
 @pytest.mark.parametrize("carry_dtype", [jnp.bfloat16, jnp.float32])

@@ -15,6 +15,12 @@ from tests.support.programs import BOTH_PASSES, QUICK, quick_jit, simd_passes
 
 pytestmark = pytest.mark.optimize(False)
 
+FORWARD_MODE = [
+    name
+    for name, steps in transforms.MATRIX.items()
+    if {transforms.jvp, jax.jacfwd, jax.hessian} & {*steps}
+]
+
 
 def expected(name):
     """The transforms that change no value are left out, so that cases share a program."""
@@ -38,19 +44,22 @@ def test_transform(name, implementation):
     function, args = transforms.transformed(name, lstm), transforms.example()
     compiled = function.lower(*args).compile(QUICK)
     assert_close(compiled(*args), expected(name))
-    first, *others = (choice.implementation for choice in jaxops.explain(function, *args))
-    assert first == implementation
-    is_per_example = name == "vmap of grad, over data"
-    on_xla_too = implementation == "simd" and (is_per_example or name in transforms.OTHER_MODES)
-    assert set(others) == ({"xla"} if on_xla_too else set())
-
+    listed = {choice.implementation for choice in jaxops.explain(function, *args)}
     passes = simd_passes(compiled.as_text())
-    if implementation == "xla":
-        assert not passes
-    elif name in transforms.VALUES or is_per_example:
-        assert passes == {"forward"}
-    elif name in transforms.REVERSE_MODE:
-        assert passes == BOTH_PASSES
+    if implementation == "xla" or name in FORWARD_MODE:
+        assert (listed, passes) == ({"xla"}, set())
+    elif name in ("vmap of grad, over data", "linearize"):
+        assert (listed, passes) == ({"simd", "xla"}, set() if name == "linearize" else {"forward"})
+    else:
+        assert listed == {"simd"}
+        assert passes == ({"forward"} if name in transforms.VALUES else BOTH_PASSES)
+
+
+def test_forward_mode_runs_one_loop(implementation):
+    function = transforms.transformed("jvp", transforms.lstm_on(implementation))
+    text = function.lower(*transforms.example()).as_text()
+    assert (text.count("stablehlo.while"), simd_passes(text)) == (1, set())
+    assert len(jaxops.explain(function, *transforms.example())) == 1
 
 
 def test_vmap_over_data_becomes_a_larger_batch(simd):

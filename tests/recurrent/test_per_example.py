@@ -63,10 +63,19 @@ def test_a_requested_kernel_gives_each_examples_weight_gradients_itself():
     assert simd_passes(ours.lower(WEIGHTS, BATCH).compile().as_text()) == BOTH_PASSES
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jax.vmap(f, (None, 0))], ids=["", "vmap"])
-def test_unused_outputs_are_not_stored(wrap):
+@pytest.mark.parametrize("how", ["simd", "xla", "vmap", "Auto", "Explicit", "shard_map"])
+def test_unused_outputs_are_not_stored(how):
     weights, x, *_ = make_case(steps=256, batch=8, hidden=64)
-    last = jax.jit(wrap(lambda weights, x: jaxops.lstm(weights, x)[0]))
-    compiled = last.lower(weights, x).compile()
+    expected = jaxops.lstm(weights, x)[0]
+
+    def last(weights, x):
+        return jaxops.lstm(weights, x, implementation="xla" if how == "xla" else None)[0]
+
+    if how in ("Auto", "Explicit"):
+        axis_types = (getattr(jax.sharding.AxisType, how),)
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",), axis_types)
+        x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    wrap = {"vmap": lambda f: jax.vmap(f, (None, 0)), "shard_map": transforms.shard_map}
+    compiled = jax.jit(wrap[how](last) if how in wrap else last).lower(weights, x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 256 * 8 * 64
-    assert_close(compiled(weights, x), jaxops.lstm(weights, x)[0])
+    assert_close(compiled(weights, x), expected)

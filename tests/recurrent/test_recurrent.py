@@ -67,6 +67,39 @@ def test_further_derivatives_with_padding_that_has_none(transform, implementatio
     assert_close(actual, expected, 2e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "wanted"),
+    [
+        ("GRU", {"reverse": True}, (0, 1, 2, 3)),
+        ("LSTM", {"checkpoint_every": 2}, (0,)),
+        ("GRU", {"time_major": True}, (2,)),
+    ],
+    ids=["everything", "the weights, in chunks", "the reset carry"],
+)
+def test_a_gradient_of_a_gradient_stays_on_the_kernel(name, options, wanted, simd):
+    case = named_case(name, steps=3, hidden=3, **EVERY_RULE, **options)
+
+    def second(function):
+        return jax.grad(loss(jax.grad(loss(function), wanted)), (0, 1, 2, 3))
+
+    ours = second(functools.partial(case.run, None))
+    assert_close(*(quick_jit(f)(*case.floats) for f in (ours, second(case.expected))), 2e-4)
+    assert {choice.implementation for choice in jaxops.explain(ours, *case.floats)} == {"simd"}
+
+
+def test_a_third_derivative_in_each_sequences_own_vector(cpu):
+    def third(loop):
+        def one(mask, h, x):
+            return loop(lambda h, x: (jnp.tanh(x @ W + (mask * h) @ U),) * 2, h, x)
+
+        function = functools.partial(jax.vmap(one), h=STATE, x=X[:, :3])
+        for _ in range(3):
+            function = jax.grad(loss(function))
+        return quick_jit(function)(STATE)
+
+    assert_close(third(jaxops.recurrent), third(lax.scan), 2e-4)
+
+
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit", "Manual"])
 @pytest.mark.parametrize("activate", [jnp.tanh, jnp.cumsum], ids=["fused", "not fused"])
 def test_a_sharded_batch(axis_type, activate, cpu):

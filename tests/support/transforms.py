@@ -142,7 +142,7 @@ REVERSE_MODE = {
     "grad of shard_map": [grad, shard_map],
     "grad of unchecked shard_map": [grad, unchecked_shard_map],
 }
-# and these need only be right.
+# and these take forward mode or a second derivative.
 OTHER_MODES = {
     "jvp": [jvp],
     "jacfwd": [jax.jacfwd],

@@ -15,10 +15,11 @@ from jaxops._cell.parts import Parts
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Choice, record
 from jaxops._dispatch.derivatives import with_reference
-from jaxops._dispatch.guard import Guard
+from jaxops._dispatch.forward_mode import forward_mode_from
+from jaxops._dispatch.guard import Function, Guard
 from jaxops._dispatch.plan import Plan, choose
 from jaxops._dispatch.target import Target
-from jaxops._ops.recurrent import fused, offers, reference, xla
+from jaxops._ops.recurrent import derived, fused, offers, reference, xla
 from jaxops._ops.recurrent.chunks import in_chunks
 from jaxops._ops.recurrent.options import LoopOptions
 from jaxops._ops.recurrent.per_example import sharing_weights
@@ -38,6 +39,7 @@ def choose_and_run(
     *,
     parts: Parts,
     options: LoopOptions,
+    rerun: derived.Rerun | None,
 ) -> Results:
     first, target, reverse = inputs[0], options.target, options.reverse
     batch_rank = first.ndim - 2
@@ -64,7 +66,7 @@ def choose_and_run(
         return choose(options.op, requested, target, (*sizes, *parts.sizes), **kernels)
 
     plan = plan_for(batch)
-    args = shared, carry, [plan.recorded(first), *inputs[1:]], live, clear
+    args = shared, carry, inputs, live, clear
     static = {"parts": parts, "reverse": reverse}
     chunked = functools.partial(in_chunks, batch_rank=batch_rank, reverse=reverse)
     recompute = (isinstance(step, str) or parts.is_in_pieces) and not parts.cell.has_effects
@@ -72,7 +74,7 @@ def choose_and_run(
     # On XLA, a loop of one step has nothing to hoist, and a step in pieces is slow to compile.
     prefers_plain = steps in (0, 1) or batch == 0 or parts.is_in_pieces
     if isinstance(step, str) or (plan.kernel is None and prefers_plain):
-        return chunked(plain, chunk)(*args)
+        return _recorded(plan.choice, chunked(plain, chunk))(*args)
 
     passes, guard = _passes(plan_for, batch, step, options)
     # Chunks inside the derivative rule save x twice. Outside it, devices would sum at each chunk.
@@ -81,11 +83,28 @@ def choose_and_run(
         fused.loop, **static, passes=passes, guard=guard, spec=spec, chunk=inner
     )
     plain = chunked(plain, inner)
+    other = Choice(options.op, "xla", "a plain scan gives these derivatives")
+    plain = _recorded(other, plain if guard else sharding.as_typed(plain, *args))
+
+    def loop(*args: Any) -> Results:
+        shortcuts = derived.shortcuts(parts, args, loop, plain, rerun, target.platform)
+        # The stamp in the GPU's tables is of a program that saves the recorded input.
+        choices = None if plan.is_pallas else plan.choice, other
+        function = with_reference(fast, plain, shortcuts=shortcuts, choices=choices)
+        function = _recorded(plan.choice, function) if plan.is_pallas else function
+        return forward_mode_from(plain, function, other)(*args)
+
     if guard:
-        other = Choice(options.op, "xla", "a plain scan gives forward-mode and higher derivatives")
-        return chunked(with_reference(fast, plain, choice=other), outer)(*args)
-    loop = chunked(with_reference(fast, sharding.as_typed(plain, *args)), outer)
-    return sharding.auto_sharded(loop, (PartitionSpec(*spec[1:]), PartitionSpec(*spec)))(*args)
+        return chunked(loop, outer)(*args)
+    out_specs = PartitionSpec(*spec[1:]), PartitionSpec(*spec)
+    return sharding.auto_sharded(chunked(loop, outer), out_specs)(*args)
+
+
+def _recorded(choice: Choice, loop: Function) -> Function:
+    """`loop`, which `explain` then lists."""
+    return lambda shared, carry, inputs, *flags: loop(
+        shared, carry, [record(choice, inputs[0]), *inputs[1:]], *flags
+    )
 
 
 def _passes(

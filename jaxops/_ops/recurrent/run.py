@@ -68,27 +68,62 @@ def _run(
     if reset_carry is not None:
         reset_carry = [new.astype(old.dtype) for new, old in zip(reset_carry, carry, strict=True)]
     reset_carry = None if clear is None else reset_carry
-
-    parts = cell_parts.take_apart(cell, len(carry), rough_logistic=options.rough_logistic)
-    known = dict(zip(cell.constants, sharding.onto(options.target.mesh, constants), strict=True))
-    inputs = _before_the_loop(parts, known, x, live, options.reverse)
-    known = dict(zip(parts.constants, cell.evaluate(parts.constants, known), strict=True))
-    function = functools.partial(choose_and_run, parts=parts, options=options)
-    if isinstance(parts.fused, Fused):
-        # A vmap may give each sequence its own vectors, and still share one call.
-        vectors = {v: known.pop(v) for v in parts.fused.own_vectors}
-        vectors = jax.tree.map(lambda a: jax.lax.broadcast(a, (1,) * batch_rank), vectors)
-        args = known, vectors, reset_carry, carry, inputs, live, clear
-        in_axes = None, Broadcast(), None, 0, 1, 1, 1
-        bare = functools.partial(function, parts=parts.without_outputs())
-        bare = bare if options.target.mesh.empty else None  # It is traced late, outside any mesh.
-        last, outputs = call_with_batch_axes(function, args, in_axes, (0, 1), first_only=bare)
-    else:
-        last, outputs = function(known, {}, reset_carry, carry, inputs, live, clear)
+    last, outputs = _loop(constants, carry, reset_carry, x, live, clear, cell=cell, options=options)
     return last, [jnp.moveaxis(y, 0, time_axis) for y in outputs]
 
 
 _run_jit = jax.jit(_run, static_argnames=("cell", "options"))
+
+
+def _run_derived(
+    cell: Callable[..., Any],
+    weights: PyTree,
+    carry: PyTree,
+    reset_carry: PyTree,
+    x: PyTree,
+    *flags: Array | None,
+    options: LoopOptions,
+) -> tuple[PyTree, PyTree]:
+    """`run` for a cell of `derived.py`, with time first and the flags `live` and `clear`."""
+    traced = tracing.trace_cell(cell, weights, carry, x, jax.tree.leaves(x)[0].ndim - 2, others=())
+    if options.implementation != "xla":  # A requested kernel need not take this cell.
+        options = options._replace(implementation=None, gpu_config=())
+    args = traced.constants, traced.carry, jax.tree.leaves(reset_carry) or None, jax.tree.leaves(x)
+    last, outputs = _loop(*args, *flags, cell=traced.cell, options=options)
+    return jax.tree.structure(carry).unflatten(last), traced.output_tree.unflatten(outputs)
+
+
+def _loop(
+    constants: Leaves,
+    carry: Leaves,
+    reset_carry: Leaves | None,
+    x: Leaves,
+    live: Array | None,
+    clear: Array | None,
+    *,
+    cell: Trace,
+    options: LoopOptions,
+) -> Results:
+    batch_rank, mesh = x[0].ndim - 2, options.target.mesh
+    parts = cell_parts.take_apart(cell, len(carry), rough_logistic=options.rough_logistic)
+    known = dict(zip(cell.constants, sharding.onto(mesh, constants), strict=True))
+    inputs = _before_the_loop(parts, known, x, live, options.reverse)
+    known = dict(zip(parts.constants, cell.evaluate(parts.constants, known), strict=True))
+    rerun = functools.partial(_run_derived, options=options) if mesh.empty else None
+    function = functools.partial(choose_and_run, parts=parts, options=options, rerun=rerun)
+    if not isinstance(parts.fused, Fused):
+        return function(known, {}, reset_carry, carry, inputs, live, clear)
+
+    def without_outputs(*args: Any) -> Results:
+        with jax.sharding.use_abstract_mesh(ambient):  # This is traced late, maybe outside it.
+            return function(*args, parts=parts.without_outputs())
+
+    # A vmap may give each sequence its own vectors, and still share one call.
+    vectors = {v: known.pop(v) for v in parts.fused.own_vectors}
+    vectors = jax.tree.map(lambda a: jax.lax.broadcast(a, (1,) * batch_rank), vectors)
+    args = known, vectors, reset_carry, carry, inputs, live, clear
+    in_axes, ambient = (None, Broadcast(), None, 0, 1, 1, 1), jax.sharding.get_abstract_mesh()
+    return call_with_batch_axes(function, args, in_axes, (0, 1), first_only=without_outputs)
 
 
 def _before_the_loop(
