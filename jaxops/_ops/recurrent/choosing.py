@@ -88,11 +88,10 @@ def choose_and_run(
 
     def loop(*args: Any) -> Results:
         shortcuts = derived.shortcuts(parts, args, loop, plain, rerun, target.platform)
-        # The stamp in the GPU's tables is of a program that saves the recorded input.
-        choices = None if plan.is_pallas else plan.choice, other
-        function = with_reference(fast, plain, shortcuts=shortcuts, choices=choices)
-        function = _recorded(plan.choice, function) if plan.is_pallas else function
-        return forward_mode_from(plain, function, other)(*args)
+        with_choices = functools.partial(with_reference, fast, plain, shortcuts=shortcuts)
+        if plan.is_pallas:  # The GPU's tables are stamped with a program that records its input.
+            return _recorded(plan.choice, with_choices(choices=(None, other)))(*args)
+        return forward_mode_from(plain, with_choices(choices=(plan.choice, other)), other)(*args)
 
     if guard:
         return chunked(loop, outer)(*args)
