@@ -81,7 +81,8 @@ def _split_under_checkpoint(*args: Any) -> Any:
     """Leave it to the rule of `jit`."""
     equation: JaxprEqn = args[-1]
     split = jax.jit(lambda *operands: equation.params["split"](*operands))
-    (call,) = jax.make_jaxpr(split)(*(atom.aval for atom in equation.invars)).eqns
+    with jax.disable_jit(False):
+        (call,) = jax.make_jaxpr(split)(*(atom.aval for atom in equation.invars)).eqns
     call = call.replace(invars=equation.invars, outvars=equation.outvars)
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call.primitive]
     return rule(*args[:-1], call)
