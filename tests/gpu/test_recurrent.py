@@ -173,9 +173,10 @@ def test_the_flax_module(kernel):
 
 
 # The interpreter can neither recompute nor shard these kernels: see test_recurrent_compiled.py.
-TRANSFORMS = ["grad of vmap, over weights", "vmap of grad, over data", "grad of scan", "jvp"]
+TRANSFORMS = ["grad of vmap, over weights", "vmap of grad, over data", "grad of scan"]
+TRANSFORMS += ["linearize"]
 if ON_GPU:
-    TRANSFORMS += ["grad of checkpoint", "grad of vmap, over lengths", "grad of grad"]
+    TRANSFORMS += ["grad of checkpoint", "grad of vmap, over lengths", "grad of grad", "jvp"]
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

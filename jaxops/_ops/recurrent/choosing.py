@@ -88,10 +88,8 @@ def choose_and_run(
 
     def loop(*args: Any) -> Results:
         shortcuts = derived.shortcuts(parts, args, loop, plain, rerun, target.platform)
-        with_choices = functools.partial(with_reference, fast, plain, shortcuts=shortcuts)
-        if plan.is_pallas:  # The GPU's tables are stamped with a program that records its input.
-            return _recorded(plan.choice, with_choices(choices=(None, other)))(*args)
-        return forward_mode_from(plain, with_choices(choices=(plan.choice, other)), other)(*args)
+        ruled = with_reference(fast, plain, shortcuts=shortcuts, choices=(plan.choice, other))
+        return forward_mode_from(plain, ruled, other)(*args)
 
     if guard:
         return chunked(loop, outer)(*args)
