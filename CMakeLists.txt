@@ -79,6 +79,7 @@ target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
 set(vector_sources
   ${src}/extremum.cc
   ${src}/factor.cc
+  ${src}/few_rows.cc
   ${src}/matmul.cc
   ${src}/rows.cc
   ${src}/sequence_softmax.cc

@@ -13,6 +13,8 @@
 #define _mm512_mask_storeu_ps portable::mask_storeu_ps
 #define _mm512_maskz_cvtepu16_epi32 portable::maskz_cvtepu16_epi32
 #define _mm512_maskz_cvtph_ps portable::maskz_cvtph_ps
+#undef _mm512_maskz_cvtps_ph  // A macro, unless the compiler optimises.
+#define _mm512_maskz_cvtps_ph portable::maskz_cvtps_ph
 #define _mm512_maskz_max_ps portable::maskz_max_ps
 #define _mm512_maskz_min_ps portable::maskz_min_ps
 
@@ -46,6 +48,15 @@ inline __m512 maskz_cvtph_ps(__mmask16 mask, __m256i halves) {
     if (mask >> lane & 1) x[lane] = _cvtsh_ss(__v16hu(halves)[lane]);
   }
   return x;
+}
+
+// Only to the nearest.
+inline __m256i maskz_cvtps_ph(__mmask16 mask, __m512 x, int) {
+  __v16hu halves = {};
+  for (int lane = 0; lane < 16; ++lane) {
+    if (mask >> lane & 1) halves[lane] = _cvtss_sh(x[lane], _MM_FROUND_TO_NEAREST_INT);
+  }
+  return __m256i(halves);
 }
 
 inline __m512 maskz_max_ps(__mmask16 mask, __m512 a, __m512 b) {

@@ -126,11 +126,12 @@ void test_a_team_that_fails_to_start_releases_its_helpers() {
   }
 }
 
-// The sizes are too small to cache, reused between threads, and numerous enough to be evicted.
+// The sizes stay with their thread, are reused between threads, and are numerous enough to be
+// evicted.
 void test_the_cache_gives_a_buffer_to_one_thread_at_a_time() {
   run_concurrently(kThreads, [](int thread) {
     for (Index i = 0; i < 100; ++i) {
-      const Index size = i % 10 == 0 ? 16 : i % 2 ? 8192 : 8192 + i + thread;
+      const Index size = i % 10 == 0 ? 16 : i % 2 ? 32768 : 32768 + i + thread;
       const Floats floats = allocate_floats(size);
       floats[0] = floats[size - 1] = thread;
       if (i % 8 == 1) std::this_thread::yield();

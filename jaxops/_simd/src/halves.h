@@ -60,10 +60,7 @@ JAXOPS_INLINE Bits zero_extend(Halves x) {
 }
 
 template <class Half>
-  requires std::is_enum_v<Half>
-JAXOPS_INLINE Vector load(const Half* from) {
-  Halves x;
-  std::memcpy(&x, from, sizeof(x));
+JAXOPS_INLINE Vector from_halves(Halves x) {
   if constexpr (std::is_same_v<Half, Float16>) {
 #if defined(__AVX512F__)
     return _mm512_maskz_cvtph_ps(0xffff, __m256i(x));
@@ -75,8 +72,28 @@ JAXOPS_INLINE Vector load(const Half* from) {
 }
 
 template <class Half>
+JAXOPS_INLINE Halves to_halves(Vector x) {
+  if constexpr (std::is_same_v<Half, Float16>) {
+#if defined(__AVX512F__)
+    return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__F16C__) && defined(__AVX2__)
+    return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#endif
+  }
+  return __builtin_convertvector(narrow(Half{}, x), Halves);
+}
+
+template <class Half>
+  requires std::is_enum_v<Half>
+JAXOPS_INLINE Vector load(const Half* from) {
+  Halves x;
+  std::memcpy(&x, from, sizeof(x));
+  return from_halves<Half>(x);
+}
+
+template <class Half>
 JAXOPS_INLINE void store_first(Half* to, Vector x, int count) {
-  const Halves halves = __builtin_convertvector(narrow(Half{}, x), Halves);
+  const Halves halves = to_halves<Half>(x);
   std::memcpy(to, &halves, count * sizeof(Half));
 }
 

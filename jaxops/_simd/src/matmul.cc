@@ -12,37 +12,42 @@ namespace jaxops {
 namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-template <class T>
-constexpr int kTileRowsOf = std::is_same_v<T, float> ? kTileRows : kFewRows;
 constexpr Index kPrefetchRows = 16;  // The prefetch distance within a panel.
 constexpr Index kPrefetchCols = 64;  // And along the rows of a block that is read only once.
 constexpr Index kStreamDepth = 16;   // The depth of a block that one or two rows read.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
+constexpr Index kNarrowestInBands = 256;      // Fewer columns of floats are faster in tiles.
+constexpr Index kWidestInBands = 2048;        // The sums of so many columns stay in the L1 cache.
 
 // Few rows need a wide tile to keep enough sums in flight.
 constexpr int panels_in_tile(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 // The operands of a product over one block.
-template <class T>
 struct Block {
   Matrix out;
   ConstMatrix addend;
   Factor a;
-  Panels<T> b;
-  bool is_streamed = false;  // No later strip reads b.
+  Panels b;
+  bool is_streamed = false;    // No later strip reads b.
+  View<const char> next = {};  // The bytes of b that will be packed after this block.
 };
 
 // The loops over the tile are unrolled so that each sum has a register of its own.
-template <int kRows, int kPanels, class T>
-void multiply_tile(const Block<T>& block, Index row, Index col) {
+template <int kRows, int kPanels>
+void multiply_tile(const Block& block, Index row, Index col) {
   constexpr int kVectors = 2 * kPanels;
   const float* a = block.a.at(row, 0);
-  const T* b = block.b.data + col / kPanel * block.b.panel_stride;
+  const float* b = block.b.data + col / kPanel * block.b.panel_stride;
   const Index a_row_stride = block.a.row_stride, a_step = block.a.col_stride;
   const Index b_panel_stride = block.b.panel_stride, b_step = block.b.row_stride;
+  const Index depth = block.a.cols;
   const Matrix out = block.out;
   const ConstMatrix addend = block.addend;
   const bool is_streamed = block.is_streamed;
+  // Each of the first tiles fetches one cache line of every row of the next block.
+  const Index line = (row / kRows * ceil_div(out.cols, kPanel) + col / kPanel) * kCacheLine;
+  const char* const next = line < block.next.cols ? block.next.data + line : nullptr;
+  const Index next_stride = block.next.stride;
 
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -52,7 +57,7 @@ void multiply_tile(const Block<T>& block, Index row, Index col) {
 
   Vector sums[kRows][kVectors] = {};
 #pragma GCC unroll 4
-  for (Index k = block.a.cols; k > 0; --k, a += a_step, b += b_step) {
+  for (Index k = depth; k > 0; --k, a += a_step, b += b_step) {
     // Beside the sums, only the tile's shorter side fits in registers, so that side varies fastest.
 #pragma GCC unroll 16
     for (int n = 0; n < kRows * kVectors; ++n) {
@@ -61,6 +66,7 @@ void multiply_tile(const Block<T>& block, Index row, Index col) {
       sums[r][v] +=
           broadcast(a[r * a_row_stride]) * load(b + v / 2 * b_panel_stride + v % 2 * kLanes);
     }
+    if (next) prefetch<kToL2>(next, (depth - k) * next_stride);
     if (kPanels == 1 && is_streamed) {
       for (int j = 0; j < kPanel; j += kFloatsPerLine) prefetch(b, kPrefetchCols + j);
     } else if (kPanels == 1) {
@@ -95,8 +101,8 @@ void multiply_tile(const Block<T>& block, Index row, Index col) {
 }
 
 // Computes kRows rows from column `col` on, with narrower tiles for the last columns.
-template <int kRows, int kPanels = panels_in_tile(kRows), class T>
-[[gnu::noinline]] void multiply_strip(const Block<T>& block, Index row, Index col = 0) {
+template <int kRows, int kPanels = panels_in_tile(kRows)>
+[[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
     multiply_tile<kRows, kPanels>(block, row, col);
   }
@@ -104,25 +110,23 @@ template <int kRows, int kPanels = panels_in_tile(kRows), class T>
 }
 
 // Dispatches to the `multiply_strip` that is compiled for this many rows.
-template <int kRows, class T>
-void multiply_rows(const Block<T>& block, Range rows) {
+template <int kRows>
+void multiply_rows(const Block& block, Range rows) {
   if (rows.size() == kRows) return multiply_strip<kRows>(block, rows.first);
   if constexpr (kRows > 1) multiply_rows<kRows - 1>(block, rows);
 }
 
-template <class T>
-void multiply_block(const Block<T>& block) {
+void multiply_block(const Block& block) {
   // Balance the strips' heights: 16 rows run faster as 5 + 5 + 6 than as 6 + 6 + 4.
-  const Index rows = block.out.rows, strips = ceil_div(rows, kTileRowsOf<T>);
+  const Index rows = block.out.rows, strips = ceil_div(rows, kTileRows);
   for (Index strip = 0; strip < strips; ++strip) {
-    multiply_rows<kTileRowsOf<T>>(block, even_part(rows, strips, strip));
+    multiply_rows<kTileRows>(block, even_part(rows, strips, strip));
   }
 }
 
 // One product's operands, from which its blocks are cut.
 struct Product {
-  template <class T>
-  Block<T> block(Range depth, Range cols, Panels<T> panels) const {
+  Block block(Range depth, Range cols, Panels panels) const {
     const ConstMatrix so_far = depth.first == 0 ? addend : out;
     return {out.columns(cols), so_far ? so_far.columns(cols) : so_far, a.columns(depth), panels};
   }
@@ -135,15 +139,24 @@ struct Product {
 // Not inlined, so that only this path has a large stack frame.
 [[gnu::noinline]] void pack_and_multiply(const Product& p, Range depth, Range cols) {
   alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols];
-  multiply_block(p.block(depth, cols, pack_block(p.b, depth, cols, buffer)));
+  Block block = p.block(depth, cols, pack_block(p.b, depth, cols, buffer));
+  const bool is_last = depth.last == p.b.rows;
+  const Index row = is_last ? 0 : depth.last, col = is_last ? cols.last : cols.first;
+  if (p.b.col_stride == 1 && col < p.b.cols) {
+    with_float_type(p.b.type, [&]<class T>(T) {
+      const Index size = sizeof(T), width = std::min(cols.size(), p.b.cols - col);
+      block.next = {reinterpret_cast<const char*>(p.b.at<T>(row, col)), 0, width * size,
+                    p.b.row_stride * size};
+    });
+  }
+  multiply_block(block);
 }
 
-template <class T>
 void multiply_in_place(const Product& p, Range depth, Range cols) {
   // Pack a partial last panel, because reading it in place would overrun the row.
   const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
-  const Panels<T> panels = {p.b.at<T>(depth.first, cols.first), p.b.row_stride, kPanel};
-  Block<T> block = p.block(depth, whole, panels);
+  const Panels panels = {p.b.at(depth.first, cols.first), p.b.row_stride, kPanel};
+  Block block = p.block(depth, whole, panels);
   block.is_streamed = p.out.rows <= kTileRows;
   multiply_block(block);
   if (whole.last < cols.last) pack_and_multiply(p, depth, {whole.last, cols.last});
@@ -160,12 +173,17 @@ Index mirrored(Index task, Index count, Index members) {
 
 void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
               const ConstMatrix& addend, bool from_the_right) {
-  // Packing costs more than it saves if b is read only once, or if its rows are close together.
-  const bool row_major = !b.packed && b.col_stride == 1;
   const bool is_wide = b.type == kTypeOf<float>;
-  const bool read_once = row_major && out.rows <= (is_wide ? kTileRows : kFewRows);
-  const bool in_place =
-      read_once || (row_major && is_wide && b.row_stride <= kLongestStrideInPlace);
+  const bool suits_tiles = is_wide && b.col_stride == 1 && b.cols < kNarrowestInBands;
+  if (out.rows <= kFewRows && a.col_stride == 1 && !b.packed && !suits_tiles) {
+    const ColumnParts parts(b, team, kWidestInBands);
+    return team.run(parts.count, [&](Index n) { multiply_few_rows(out, a, b, addend, parts[n]); });
+  }
+
+  // Packing costs more than it saves if b is read only once, or if its rows are close together.
+  const bool row_major = !b.packed && is_wide && b.col_stride == 1;
+  const bool read_once = row_major && out.rows <= kTileRows;
+  const bool in_place = read_once || (row_major && b.row_stride <= kLongestStrideInPlace);
   // If b is read only once, streaming a few whole rows at a time is fastest.
   // More rows of a need a deeper block to repay loading and storing their sums.
   const Index stream_depth = kStreamDepth * (out.rows > 4 ? 4 : out.rows > 2 ? 2 : 1);
@@ -181,10 +199,30 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
       if (b.packed) {
         multiply_block(product.block(depth, cols, find_packed_block(b, depth, cols)));
       } else if (in_place) {
-        with_float_type(b.type, [&]<class T>(T) { multiply_in_place<T>(product, depth, cols); });
+        multiply_in_place(product, depth, cols);
       } else {
         pack_and_multiply(product, depth, cols);
       }
+    }
+  });
+}
+
+void multiply_and_round(Team& team, const Array& out, const Factor& a, const Factor& b) {
+  const ColumnParts parts(b, team, kBlockCols);
+  team.run(parts.count, [&](Index part) {
+    alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols], sums[kTileRows * kBlockCols];
+    const Range cols = parts[part];
+    Block block = {
+        {sums, 0, cols.size(), kBlockCols}, {}, a, pack_block(b, {0, b.rows}, cols, buffer)};
+    for (Index row = 0; row < out.rows; row += kTileRows) {
+      block.out.rows = std::min<Index>(kTileRows, out.rows - row);
+      block.a.data = a.at(row, 0);
+      multiply_block(block);
+      with_float_type(out.type, [&]<class T>(T) {
+        for (Index r = 0; r < block.out.rows; ++r) {
+          store_row(out.as<T>()[row + r] + cols.first, block.out[r], cols.size());
+        }
+      });
     }
   });
 }

@@ -1,13 +1,12 @@
-// The page faults of fresh memory can cost more than the computation that fills it. So large
-// allocations are cached for the next call, which in a loop needs the same sizes again.
+// The page faults of fresh memory can cost more than the computation that fills it, and so can the
+// allocator in a single small step. So memory is cached for the next call, which in a loop needs
+// the same sizes again.
 #include "memory.h"
 
-#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <mutex>
 #include <new>
-#include <utility>
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -17,47 +16,75 @@ namespace jaxops {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr Index kSmallestCached = (32 << 10) / sizeof(float);
-constexpr Index kCacheCapacity = (64 << 20) / sizeof(float);
+constexpr Index kKibibyte = 1024 / sizeof(float);
+constexpr Index kSmallestShared = 128 * kKibibyte;
 
-struct Allocation {
-  float* data = nullptr;
-  Index size = 0;
+// Holds the latest allocations, up to `capacity` floats in all.
+class Cache {
+ public:
+  explicit constexpr Cache(Index capacity) : capacity_(capacity) {}
+
+  float* take(Index size) {
+    for (int n = count_ - 1; n >= 0; --n) {
+      if (held_[n].size == size) return remove(n);
+    }
+    return nullptr;
+  }
+
+  void put(float* data, Index size) {
+    if (size > capacity_) return discard(data);
+    while (count_ == std::ssize(held_) || total_ + size > capacity_) discard(remove(0));
+    held_[count_++] = {data, size};
+    total_ += size;
+  }
+
+  void clear() {
+    while (count_ > 0) discard(remove(count_ - 1));
+  }
+
+ private:
+  struct Allocation {
+    float* data;
+    Index size;
+  };
+
+  static void discard(float* data) { operator delete(data, kAlignment); }
+
+  float* remove(int n) {
+    const auto [data, size] = held_[n];
+    for (--count_; n < count_; ++n) held_[n] = held_[n + 1];
+    total_ -= size;
+    return data;
+  }
+
+  const Index capacity_;
+  std::array<Allocation, 64> held_ = {};  // Oldest first.
+  int count_ = 0;
+  Index total_ = 0;
 };
 
+// Small allocations stay with their thread, in whose core's cache they are likely to be.
+struct OwnCache : Cache {
+  OwnCache() : Cache(1024 * kKibibyte) {}
+  ~OwnCache() { clear(); }
+};
+thread_local OwnCache own_cache;
+
 std::mutex mutex;
-std::array<Allocation, 64> cache;  // Newest first.
-
-void discard(Allocation& allocation) {
-  operator delete(std::exchange(allocation, {}).data, kAlignment);
-}
-
-bool is_cacheable(Index size) { return kSmallestCached <= size && size <= kCacheCapacity; }
+Cache shared_cache(64 * 1024 * kKibibyte);
 
 float* reuse(Index size) {
-  if (!is_cacheable(size)) return nullptr;
+  if (size < kSmallestShared) return own_cache.take(size);
   const std::lock_guard lock(mutex);
-  const auto allocation =
-      std::find_if(cache.begin(), cache.end(), [=](Allocation b) { return b.size == size; });
-  if (allocation == cache.end()) return nullptr;
-  std::rotate(allocation, allocation + 1, cache.end());
-  return std::exchange(cache.back(), {}).data;
+  return shared_cache.take(size);
 }
 
 }  // namespace
 
 void ReleaseFloats::operator()(float* data) const {
-  Allocation released = {data, size};
-  if (!is_cacheable(size)) return discard(released);
+  if (size < kSmallestShared) return own_cache.put(data, size);
   const std::lock_guard lock(mutex);
-  discard(cache.back());
-  cache.back() = released;
-  std::rotate(cache.begin(), cache.end() - 1, cache.end());
-  Index total = 0;
-  for (Allocation& allocation : cache) {
-    total += allocation.size;
-    if (total > kCacheCapacity) discard(allocation);
-  }
+  shared_cache.put(data, size);
 }
 
 Floats allocate_floats(Index size) {

@@ -50,11 +50,13 @@ JAXOPS_INLINE Vector load(const float* from) {
 }
 JAXOPS_INLINE void store(float* to, Vector x) { *reinterpret_cast<UnalignedVector*>(to) = x; }
 
+constexpr int kToL1 = 3, kToL2 = 2;
+
 // The address may lie past the end of the array, where pointer arithmetic would be undefined.
-template <class T>
+template <int kLocality = kToL1, class T>
 JAXOPS_INLINE void prefetch(const T* array, Index offset) {
   const auto address = reinterpret_cast<std::uintptr_t>(array) + offset * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address));
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
 // These touch only the first `count` floats, 0 <= count <= kLanes. The other lanes load as zero.

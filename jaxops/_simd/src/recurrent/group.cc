@@ -13,35 +13,40 @@ Group::Group(const ThreadPool& pool, const Pass& pass, const Schedule& schedule,
       schedule_(schedule),
       block_rows_(std::min(pass.block_rows, schedule.largest_chunk)),
       max_parts_(std::min(pass.team_size + pass.max_joiners, schedule.largest_chunk)),
-      team_(pool, pass.team_size, pass.max_joiners) {
-  buffers_.reserve(program_.buffers.size());
+      team_(pool, pass.team_size, pass.max_joiners),
+      buffers_(program_.buffers.size()) {
   scratch_.reserve(program_.buffers.size());
   linked_.reserve(program_.instructions.size());
-  for (Index n = 0; n < std::ssize(program_.buffers); ++n)
-    buffers_.push_back(allocate(n, is_first));
-  const auto place = [&](Operand operand) {
-    if (!operand || !buffers_[operand.buffer].matrix) return Place{};
-    const Matrix matrix = buffers_[operand.buffer].matrix;
-    return Place{matrix.data + operand.column, matrix.stride,
-                 program_.buffers[operand.buffer].space};
+  stretches_.reserve(program_.instructions.size());
+  for (Index n = 0; n < std::ssize(buffers_); ++n) buffers_[n].matrix = allocate(n, is_first);
+  const auto link = [&](Place& place, Operand operand) {
+    if (!operand || !buffers_[operand.buffer].matrix) return;
+    const Matrix& matrix = buffers_[operand.buffer].matrix;
+    place = {matrix.data + operand.column, matrix.stride, program_.buffers[operand.buffer].space};
   };
   for (const Instruction& in : program_.instructions) {
     const Index n = linked_.size();
     const auto [buffer, column] = in.op == kLoad ? in.sources[0] : in.result;
     const Array& array = program_.buffers[buffer].array;
-    linked_.push_back(
-        {function_of(in.op, array.type), in.width, place(in.result), {}, array, column});
-    std::transform(in.sources.begin(), in.sources.end(), linked_[n].sources.begin(), place);
-    if (in.op == kLoad) inputs_.push_back(array);
-    std::vector<Range>& stretches = stretches_[int(in.phase)];
-    if (stretches.empty() || in.is_product() || program_.instructions[n - 1].is_product()) {
-      stretches.push_back({n, n});
+    // Filled in place: copying a record that was just written would stall the processor.
+    Linked& linked = linked_.emplace_back();
+    linked.run = function_of(in.op, array.type);
+    linked.width = in.width, linked.array = &array, linked.column = column;
+    link(linked.result, in.result);
+    for (int k = 0; k < kMaxSources; ++k) link(linked.sources[k], in.sources[k]);
+    if (in.op == kLoad && is_streamed()) inputs_.push_back(&array);
+    const Instruction& before = program_.instructions[std::max<Index>(n - 1, 0)];
+    if (n == 0 || in.is_product() || before.is_product() || in.phase != before.phase) {
+      stretches_.push_back({n, n});
     }
-    ++stretches.back().last;
+    ++stretches_.back().last;
+    for (int later = int(in.phase) + 1; later < std::ssize(phase_starts_); ++later) {
+      phase_starts_[later] = stretches_.size();
+    }
   }
 }
 
-Group::Storage Group::allocate(Index number, bool is_first) {
+Matrix Group::allocate(Index number, bool is_first) {
   const Buffer& buffer = program_.buffers[number];
   // A group with no steps still gets a row, for its instructions to point into.
   const auto scratch = [&](Index rows) -> Matrix {
@@ -53,25 +58,26 @@ Group::Storage Group::allocate(Index number, bool is_first) {
   const Index size = schedule_.size(), slots = schedule_.largest_chunk;
   switch (buffer.space) {
     case Space::kVector:
-      return {{buffer.array.as<float>().data, 1, buffer.width, 0}};
+      return {buffer.array.as<float>().data, 1, buffer.width, 0};
     case Space::kSum:
-      return {{},
-              Sum(buffer.array, !is_first || buffer.array.is_half(), schedule_.positions.size())};
+      buffers_[number].sum = std::make_unique<Sum>(buffer.array, is_first, pass_.has_one_chunk,
+                                                   schedule_.positions.size());
+      return {};
     case Space::kStart:
-      return {scratch(slots + size)};
+      return scratch(slots + size);
     case Space::kSaved:
-      saved_ = buffer.array.as<float>().slice({schedule_.first_row, buffer.array.rows});
-      return {saved_};
+      return saved_ = buffer.array.as<float>().slice({schedule_.first_row, buffer.array.rows});
     case Space::kCarry:
-      return {scratch(2 * size), {}, std::vector<double>(program_.is_backward * buffer.reset.cols)};
+      buffers_[number].d_reset.resize(program_.is_backward * buffer.reset.cols);
+      return scratch(2 * size);
     case Space::kNewCarry:
-      return {buffers_.back().matrix};
+      return buffers_[number - 1].matrix;
     case Space::kChunk:
-      return {scratch(slots + size * std::ranges::any_of(program_.instructions, holds_a_round))};
+      return scratch(slots + size * std::ranges::any_of(program_.instructions, holds_a_round));
     case Space::kRound:
-      return {scratch(size)};
+      return scratch(size);
     case Space::kBlock:
-      return {scratch(max_parts_ * block_rows_)};
+      return scratch(max_parts_ * block_rows_);
     default:
       return {};
   }
@@ -99,14 +105,14 @@ void Group::run_chunk() {
   };
   const Rows all = rows_of(slots);
   run_phase(Phase::kBefore, all);
-  const bool is_backward = program_.is_backward, is_streamed = schedule_.chunks.size() > 2;
+  const bool is_backward = program_.is_backward;
   for (Index n = 0; n < chunk.size(); ++n) {
     const Index round = is_backward ? chunk.last - 1 - n : chunk.first + n;
     Rows rows = rows_of(schedule_.slots(round));
     rows[Space::kCarry] = carry_before(round + is_backward);
     rows[Space::kNewCarry] = carry_before(round + !is_backward);
     if (!is_backward) reset(round);
-    if (is_streamed) prefetch_ahead(schedule_.slots(round));
+    if (is_streamed()) prefetch_ahead(schedule_.slots(round));
     run_phase(Phase::kRound, rows);
     if (is_backward) reset(round);
   }
@@ -115,7 +121,8 @@ void Group::run_chunk() {
 }
 
 void Group::run_phase(Phase phase, const Rows& rows) {
-  for (const Range stretch : stretches_[int(phase)]) {
+  for (Index n = phase_starts_[int(phase)]; n < phase_starts_[int(phase) + 1]; ++n) {
+    const Range stretch = stretches_[n];
     const Instruction& first = program_.instructions[stretch.first];
     if (!first.is_product()) {
       run_rowwise(stretch, rows);
@@ -159,7 +166,7 @@ void Group::run_product(Index instruction, const Rows& rows) {
 void Group::run_sum(Index instruction, const Rows& rows) {
   const auto& sources = linked_[instruction].sources;
   Sum& sum = *buffers_[program_.instructions[instruction].result.buffer].sum;
-  sum.add(team_, sources[0].at(rows, sum.total().rows), sources[1].at(rows, sum.total().cols));
+  sum.add(team_, sources[0].at(rows, sum.rows()), sources[1].at(rows, linked_[instruction].width));
 }
 
 // A round's b goes with the a of the round before. So the b of a chunk's first round waits for the
@@ -217,9 +224,9 @@ void Group::prefetch_ahead(Range slots) const {
   }
   const Index first = slots.first + direction * schedule_.largest_chunk;
   const Index last = std::min(first + std::min<Index>(slots.size(), 16), count);
-  for (const Array& input : inputs_) {
+  for (const Array* input : inputs_) {
     for (Index slot = std::max<Index>(first, 0); slot < last; ++slot) {
-      fetch(input.bytes(schedule_.positions[slot]), input.cols * input.item_size, 4);
+      fetch(input->bytes(schedule_.positions[slot]), input->cols * input->item_size, 4);
     }
   }
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <optional>
+#include <memory>
 #include <vector>
 
 #include "factor.h"
@@ -19,6 +19,7 @@ struct Pass {
   Index team_size;    // The threads that share the work of each group.
   Index max_joiners;  // How many more threads may join a group after finishing their own.
   Index block_rows;
+  bool has_one_chunk;           // And so one group.
   std::vector<Factor> factors;  // By instruction: a product's matrix.
 };
 
@@ -32,18 +33,19 @@ class Group {
   Team& team() { return team_; }
   void run();
 
-  // This group's part of a kSum, and of the gradient of a kCarry's reset value.
+  // This group's part of a kSum, and of the gradient of a kCarry's reset value. A sum that
+  // is already rounded into its result is absent.
   Matrix sum(Index buffer) const { return buffers_[buffer].sum->total(); }
   const std::vector<double>& d_reset(Index buffer) const { return buffers_[buffer].d_reset; }
 
  private:
   struct Storage {
     Matrix matrix;  // For kStart, scratch with a row for each slot of a chunk and one more round.
-    std::optional<Sum> sum = {};
-    std::vector<double> d_reset = {};
+    std::unique_ptr<Sum> sum;
+    std::vector<double> d_reset;
   };
 
-  Storage allocate(Index number, bool is_first);
+  Matrix allocate(Index number, bool is_first);
 
   void run_chunk();
   void run_phase(Phase phase, const Rows& rows);
@@ -61,6 +63,8 @@ class Group {
     return pass_.sequences.clear && pass_.sequences.clear[schedule_.position(round, rank)];
   }
 
+  bool is_streamed() const { return schedule_.chunks.size() > 2; }
+
   // A carry has two halves, which take turns. This is the first row of the one before a round.
   Index carry_before(Index round) const { return round % 2 * schedule_.size(); }
 
@@ -72,12 +76,13 @@ class Group {
   std::vector<Scratch> scratch_;
   std::vector<Storage> buffers_;
   std::vector<Linked> linked_;
-  // For each phase, its products one by one, and the stretches of instructions between them.
-  std::array<std::vector<Range>, 3> stretches_;
-  Index chunk_ = 0;  // The one at hand.
+  // The products one by one, and the stretches of instructions between them within a phase.
+  std::vector<Range> stretches_;
+  std::array<Index, 4> phase_starts_ = {};  // Each phase's first stretch, and then their number.
+  Index chunk_ = 0;                         // The one at hand.
   // What to prefetch.
   Matrix saved_;
-  std::vector<Array> inputs_;
+  std::vector<const Array*> inputs_;
 };
 
 }  // namespace jaxops::recurrent

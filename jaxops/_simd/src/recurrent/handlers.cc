@@ -44,23 +44,15 @@ void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_
   }
 }
 
-Sequences read_sequences(Call& call) {
-  const Index steps = call.int64_attribute("steps"), batch = call.int64_attribute("batch");
-  require(steps > 0 && batch > 0 && steps <= std::numeric_limits<Index>::max() / batch,
-          "the sizes");
-  const auto flags = [&](const char* name) {
-    const Array array = call.input();
-    require(!array.data || array.size() == steps * batch, name);
-    return array.as<const bool>().data;
-  };
-  const bool reverse = call.bool_attribute("reverse");
-  return {steps, batch, reverse, call.bool_attribute("time_major"), flags("live"), flags("clear")};
+const bool* read_flags(Call& call, const Sequences& sequences, const char* name) {
+  const Array array = call.input();
+  require(!array.data || array.size() == sequences.steps * sequences.batch, name);
+  return array.as<const bool>().data;
 }
 
 // The order of the saved rows depends on the groups, so the forward pass reports their number.
-Index count_groups(const ThreadPool& pool, Call& call, Index batch, bool is_backward) {
+Index count_groups(const ThreadPool& pool, Call& call, Index most, bool is_backward) {
   const View<std::int32_t> groups = is_backward ? call.input() : call.output();
-  const Index most = std::min(call.int64_attribute("max_groups"), batch);
   require(groups && has_shape(groups, 1, 1), "the number of groups");
   if (!is_backward) *groups.data = std::min(pool.size, most);
   require(0 < *groups.data && *groups.data <= most, "the number of groups");
@@ -74,35 +66,52 @@ struct Job {
   Options options;
 };
 
-Job read_job(const ThreadPool& pool, Call& call, bool is_backward) {
-  Program program = {is_backward, read_buffers(call.input()), read_instructions(call.input())};
-  const Sequences sequences = read_sequences(call);
-  const Options options = {.groups = count_groups(pool, call, sequences.batch, is_backward),
-                           .max_team = call.int64_attribute("max_team"),
-                           .chunk_steps = call.int64_attribute("chunk_steps"),
-                           .block_rows = call.int64_attribute("block_rows")};
-  require(options.max_team > 0, "the number of threads");
-  require(options.block_rows > 0, "block_rows");
-  for (Buffer& buffer : program.buffers) bind_array(call, buffer, sequences, is_backward);
+// What all the sets share: a job with no arrays, and with the most groups allowed.
+Job read_outline(Call& call, bool is_backward) {
+  const Index steps = call.int64_attribute("steps"), batch = call.int64_attribute("batch");
+  require(steps > 0 && batch > 0 && steps <= std::numeric_limits<Index>::max() / batch,
+          "the sizes");
+  Job job = {{is_backward, read_buffers(call.input()), read_instructions(call.input())},
+             {steps, batch, call.bool_attribute("reverse"), call.bool_attribute("time_major"),
+              nullptr, nullptr},
+             {.groups = std::min(call.int64_attribute("max_groups"), batch),
+              .max_team = call.int64_attribute("max_team"),
+              .chunk_steps = call.int64_attribute("chunk_steps"),
+              .block_rows = call.int64_attribute("block_rows")}};
+  require(job.options.max_team > 0, "the number of threads");
+  require(job.options.block_rows > 0, "block_rows");
   // Without one, nothing would bound the sizes.
   const auto is_input = [](const Buffer& buffer) { return buffer.space == Space::kInput; };
-  require(std::any_of(program.buffers.begin(), program.buffers.end(), is_input), "an input");
-  check(program);
-  return {std::move(program), sequences, options};
+  require(std::ranges::any_of(job.program.buffers, is_input), "an input");
+  return job;
+}
+
+void bind_arrays(const ThreadPool& pool, Call& call, Job& job) {
+  auto& [program, sequences, options] = job;
+  sequences.live = read_flags(call, sequences, "live");
+  sequences.clear = read_flags(call, sequences, "clear");
+  options.groups = count_groups(pool, call, options.groups, program.is_backward);
+  for (Buffer& buffer : program.buffers) bind_array(call, buffer, sequences, program.is_backward);
 }
 
 // Threads go first to separate sets, which share nothing. Each set gets an equal part of the pool.
 void handle_pass(const ThreadPool& pool, Call& call, bool is_backward) {
+  constexpr Index kTables = 2;  // The arguments that hold the program.
   Sets sets(call);
+  if (sets.count() == 0) return;
   const Index sets_per_thread = call.int64_attribute("sets_per_thread");
   require(sets_per_thread > 0, "the number of threads");
   Team team(pool, pool.threads_for(sets.count(), sets_per_thread));
   const ThreadPool part = {pool.size / team.size(), pool.schedule};
   std::vector<Job> jobs;
+  jobs.reserve(sets.count());
+  jobs.push_back(read_outline(sets, is_backward));
+  jobs.resize(sets.count(), jobs[0]);
   for (Index set = 0; set < sets.count(); ++set) {
-    sets.select(set);
-    jobs.push_back(read_job(part, sets, is_backward));
+    sets.select(set, kTables);
+    bind_arrays(part, sets, jobs[set]);
   }
+  check(jobs[0].program);  // The arrays of every set have the same shapes.
   for_each_set(team, sets.count(), [&](Index set) {
     run_loop(part, jobs[set].program, jobs[set].sequences, jobs[set].options);
   });

@@ -27,9 +27,8 @@ std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
     const Factor matrix = pass.program.buffers[in.sources[1].buffer].array;
     factor = in.op == kProduct ? matrix : transposed(matrix);
     // Packed, a large 16-bit matrix would take twice as long to read.
-    const bool is_streamed = in.op == kProduct && in.phase == Phase::kRound &&
-                             matrix.type != kTypeOf<float> && has_few_rows &&
-                             matrix.rows * matrix.cols > kLargestCached;
+    const bool is_streamed = in.phase == Phase::kRound && matrix.type != kTypeOf<float> &&
+                             has_few_rows && matrix.rows * matrix.cols > kLargestCached;
     if (is_streamed) continue;
     if (in.phase == Phase::kRound ? has_rounds : has_chunks) memory.push_back(pack(team, factor));
   }
@@ -49,7 +48,7 @@ void add_up(Team& team, const Program& program, const std::deque<Group>& groups)
     for (Index g = 1; buffer.space == Space::kSum && g < std::ssize(groups); ++g) {
       add_matrix(team, groups[0].sum(n), groups[g].sum(n));
     }
-    if (buffer.space == Space::kSum && buffer.array.is_half()) {
+    if (buffer.space == Space::kSum && buffer.array.is_half() && groups[0].sum(n)) {
       round_into(team, buffer.array, groups[0].sum(n));
     }
     const bool has_d_reset = program.is_backward && buffer.space == Space::kCarry;
@@ -70,7 +69,8 @@ void run_loop(const ThreadPool& pool, const Program& program, const Sequences& s
   const Index count = schedules.size(), max_team = std::min(options.max_team, pool.size);
   const Index team_size = std::clamp<Index>(pool.size / count, 1, max_team);
   const Index max_joiners = count == 1 ? 0 : max_team - team_size;
-  Pass pass = {program, sequences, team_size, max_joiners, options.block_rows, {}};
+  const bool has_one_chunk = count == 1 && schedules[0].chunks.size() == 1;
+  Pass pass = {program, sequences, team_size, max_joiners, options.block_rows, has_one_chunk, {}};
   const std::vector<Floats> packed = prepare_factors(pool, pass, schedules);
 
   Team leaders(pool, std::min(count, pool.size));
@@ -90,6 +90,8 @@ void run_loop(const ThreadPool& pool, const Program& program, const Sequences& s
   Team rounders(pool,
                 count == 1 && std::ranges::any_of(program.buffers, needs_rounding) ? team_size : 1);
   add_up(count == 1 ? rounders : leaders, program, groups);
+  // Last first, so that in the next call each group gets the scratch that its core has cached.
+  while (!groups.empty()) groups.pop_back();
 }
 
 }  // namespace jaxops::recurrent

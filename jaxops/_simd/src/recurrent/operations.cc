@@ -33,7 +33,7 @@ constexpr auto kCopy = [](Vector x) { return x; };
 template <class T>
 [[gnu::flatten]] void load_rows(const Linked& in, const Rows& rows) {
   const Matrix to = in.result.at(rows, in.width);
-  const View<const T> from = {static_cast<const T*>(in.array.data) + in.column, 0, in.array.cols};
+  const View<const T> from = {static_cast<const T*>(in.array->data) + in.column, 0, in.array->cols};
   for (Index row = 0; row < to.rows; ++row) {
     map_row(kCopy, to.cols, to[row], from[rows.positions[row]]);
   }
@@ -41,7 +41,7 @@ template <class T>
 
 template <class T>
 [[gnu::flatten]] void store_rows(const Linked& in, const Rows& rows) {
-  const View<T> to = {static_cast<T*>(in.array.data) + in.column, 0, in.array.cols};
+  const View<T> to = {static_cast<T*>(in.array->data) + in.column, 0, in.array->cols};
   const Matrix from = in.sources[0].at(rows, in.width);
   for (Index row = 0; row < from.rows; ++row) {
     if constexpr (std::is_same_v<T, float>) {
@@ -126,7 +126,7 @@ using V = Vector;
 constexpr Elementwise kElementwise[] = {
     vectorized(kCopy),
     vectorized([](V x) { return round_mantissa(x, 16); }),
-    vectorized([](V x) { return widen(Float16{}, narrow(Float16{}, x)); }),
+    vectorized([](V x) { return from_halves<Float16>(to_halves<Float16>(x)); }),
     vectorized([](V x) { return -x; }),
     vectorized([](V x) { return abs(x); }),
     vectorized([](V x) { return abs(x) > 0.0f ? with_sign_of(x, broadcast(1)) : x; }),

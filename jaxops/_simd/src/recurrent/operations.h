@@ -33,7 +33,7 @@ struct Linked {
   Index width;
   Place result;
   std::array<Place, kMaxSources> sources;
-  Array array = {};  // What a kLoad reads or a kStore writes, from this column on.
+  const Array* array = nullptr;  // What a kLoad reads or a kStore writes, from this column on.
   Index column = 0;
 };
 

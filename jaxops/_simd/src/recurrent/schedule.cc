@@ -37,8 +37,8 @@ Schedule make_schedule(const Sequences& in, const std::vector<Index>& lengths, R
   Schedule s;
   s.sequences.resize(group.size());
   std::iota(s.sequences.begin(), s.sequences.end(), group.first);
-  std::stable_sort(s.sequences.begin(), s.sequences.end(),
-                   [&](Index a, Index b) { return lengths[a] > lengths[b]; });
+  const auto is_longer = [&](Index a, Index b) { return lengths[a] > lengths[b]; };
+  if (in.live) std::stable_sort(s.sequences.begin(), s.sequences.end(), is_longer);
   s.lengths.reserve(s.size());
   for (Index sequence : s.sequences) s.lengths.push_back(lengths[sequence]);
 

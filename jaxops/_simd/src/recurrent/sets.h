@@ -18,8 +18,8 @@ class Sets final : public Call {
 
   Index count() const { return count_; }
 
-  // From now on, `input` and `output` give this set's arrays, starting with the first.
-  void select(Index set) { set_ = set, input_ = output_ = 0; }
+  // From now on, `input` and `output` give this set's arrays, but for the first few arguments.
+  void select(Index set, Index skipped) { set_ = set, input_ = skipped, output_ = 0; }
 
   Array input() override;
   Array output() override;

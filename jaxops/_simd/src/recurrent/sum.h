@@ -15,16 +15,20 @@ inline void add_matrix(Team& team, Matrix sum, ConstMatrix term) {
 // A sum of outer products, which does not drift however many there are.
 class Sum {
  public:
-  // It sums into `result`, or else into a matrix of its own with that shape.
-  Sum(const Array& result, bool is_own, Index most_terms) {
-    total_ = is_own ? allocate_like(result, memory_[0]) : result.as<float>();
+  // The first part sums into `result` if that holds floats, and otherwise a part has a matrix of
+  // its own. But if `add` gets all the terms at once, a short sum is rounded straight into 16 bits.
+  Sum(const Array& result, bool is_first, bool is_at_once, Index most_terms) : result_(result) {
+    if (result.is_half() && is_at_once && most_terms <= kBlockDepth) return;
+    total_ = is_first && !result.is_half() ? result.as<float>() : allocate_like(result, memory_[0]);
     if (most_terms > kTermsPerPart) earlier_ = allocate_like(result, memory_[1]);
   }
 
+  Index rows() const { return result_.rows; }
   Matrix total() const { return total_; }
 
   // Each pair of rows is a term.
   void add(Team& team, ConstMatrix left, ConstMatrix right) {
+    if (!total_) return multiply_and_round(team, result_, transposed(left), right);
     for (Index row = 0; row < left.rows;) {
       const Index summed = terms_ % kTermsPerPart;
       if (terms_ == kTermsPerPart) zero(earlier_);
@@ -53,6 +57,7 @@ class Sum {
 
   static void zero(Matrix matrix) { std::fill_n(matrix.data, matrix.rows * matrix.cols, 0.0f); }
 
+  const Array& result_;
   Floats memory_[2];
   Matrix total_, earlier_;  // Until `finish`, the latest part and the sum of the others.
   Index terms_ = 0;
