@@ -1,7 +1,11 @@
 """What every operation needs to know about types."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 
@@ -10,6 +14,15 @@ def accumulator(dtype: DTypeLike) -> np.dtype:
     dtype = jnp.dtype(dtype)
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return jnp.dtype(jnp.float32) if narrow else dtype
+
+
+def is_half(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize == 2
+
+
+def widen(x: Any) -> Array:
+    """16-bit floats as float32, and anything else as it is."""
+    return lax.convert_element_type(x, jnp.float32) if is_half(jax.typeof(x).dtype) else x
 
 
 def extremes(dtype: DTypeLike) -> np.ndarray:

@@ -19,6 +19,7 @@ from jax.core import Tracer
 
 from jaxops._cell import trace
 from jaxops._cell.trace import Operation, Trace
+from jaxops._checks import dtypes
 from jaxops._dispatch import sharding
 from jaxops._flax import axes, opening
 
@@ -58,10 +59,6 @@ def step(
     if any(y.shape[:rank] != batch_shape or y.rows not in (None, rows) for y in results):
         raise UnsafeCellError("returns an array that does not start with the batch axes")
     return [lax.squeeze(y.cut(rows), range(rank)) for y in results]
-
-
-def widen(x: Any) -> Array:
-    return _as(x, jnp.float32) if _is_narrow(jax.typeof(x)) else x
 
 
 def _evaluate(
@@ -112,10 +109,10 @@ def _apply(operation: Operation, operands: Sequence[_Value]) -> list[_Value]:
         params |= {k: _cut(params[k], cuts[0]) for k in sizes}
     if rows is not None and operation.name not in axes.ANY_WIDTH:
         arrays = [_as(x, atom.aval.dtype) for x, atom in zip(arrays, eqn.invars, strict=True)]
-        if operation.name == "dot_general" and _is_narrow(eqn.outvars[0].aval):
+        if operation.name == "dot_general" and dtypes.is_half(eqn.outvars[0].aval.dtype):
             params["preferred_element_type"] = jnp.dtype(jnp.float32)
     elif rows is not None and operation.name != "convert_element_type":
-        arrays = list(map(widen, arrays))
+        arrays = list(map(dtypes.widen, arrays))
     operation = dataclasses.replace(operation, source=eqn.replace(params=params))
     results = operation(*sharding.vary_alike(arrays))
     return [_Value(y, var.aval.shape, rows) for y, var in zip(results, eqn.outvars, strict=True)]
@@ -208,10 +205,6 @@ def _like(derivative: _Value, primal: _Value) -> Array:
 
 def _cut(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-
-
-def _is_narrow(aval: Any) -> bool:
-    return trace.is_float(aval) and aval.dtype.itemsize == 2
 
 
 def _as(x: Any, dtype: Any) -> Array:

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.typing import ArrayLike
 
 from jaxops._cell.trace import Trace, trace
-from jaxops._checks import check
+from jaxops._checks import check, dtypes
 from jaxops._dispatch import sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.guard import PyTree
@@ -83,7 +83,7 @@ def run(cell: Cell, carry: PyTree, call: Call) -> Any:
     with on_trial():
         flat, constants, carry, y_types = _trace(cell, carry, call)
     step = functools.partial(one_row.step, constants, cell=flat, batch_shape=batch_shape)
-    wide, rank = jax.tree.map(one_row.widen, carry), len(batch_shape)
+    wide, rank = jax.tree.map(dtypes.widen, carry), len(batch_shape)
     x_type = sharding.row_type(call.inputs, rank + 1)
     types = [*(sharding.row_type(leaf, rank) for leaf in jax.tree.leaves(wide)), x_type]
     with on_trial():  # Before any argument is refused, since Flax's loop checks fewer.

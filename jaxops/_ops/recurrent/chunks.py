@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._checks import dtypes
@@ -22,7 +21,7 @@ def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> 
 
     def chunked(shared: Any, carry: Any, inputs: Any, live: Array | None, clear: Any) -> tuple:
         # The scan adds up the chunks' gradients in the type that the weights have outside it.
-        wide = jax.tree.map(_widen, shared)
+        wide = jax.tree.map(dtypes.widen, shared)
 
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def run_chunk(carry: Any, sequences: tuple) -> tuple:
@@ -41,8 +40,3 @@ def in_chunks(loop: Loop, chunk: int | None, batch_rank: int, reverse: bool) -> 
 
 def _narrow(wide: Array, old: Array) -> Array:
     return wide if wide is old else wide.astype(old.dtype)
-
-
-def _widen(x: Array) -> Array:
-    is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize == 2
-    return x.astype(dtypes.accumulator(x.dtype)) if is_narrow else x
