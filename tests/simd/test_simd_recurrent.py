@@ -105,7 +105,7 @@ def assert_identical(actual, expected):
 
 # Between them: each tile height, each kind of partial vector and panel, and several blocks.
 SIZES = [(1, 1, 1, 1), (1, 3, 70, 67), (1, 13, 300, 33), (9, 1, 5, 48), (7, 11, 3, 19)]
-SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (6, 2, 33, 270), (1, 7, 9, 165)]
+SIZES += [(3, 5, 263, 131), (2, 300, 17, 6), (6, 2, 33, 270), (1, 7, 9, 165), (1, 4, 13, 515)]
 
 
 @pytest.mark.parametrize("flags", [False, True])
@@ -220,7 +220,9 @@ def test_a_product_rounds_its_operand_to_the_type_of_the_matrix():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("sizes", [(1, 3, 70, 67), (12, 1, 5, 270), (7, 11, 263, 19)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 3, 70, 67), (12, 1, 5, 270), (7, 11, 263, 19), (2, 7, 263, 35)], ids=str
+)
 @pytest.mark.version_independent
 def test_16_bit_arrays_give_the_rounded_results_of_wide_ones(sizes, dtype):
     step, operands, (d_last, d_outputs) = make_problem(named_step("LSTM", *sizes[2:]), *sizes[:2])
@@ -273,6 +275,36 @@ def test_a_short_call_reads_the_blocks_instead_of_the_matrices(name):
     config = recurrent.plan(step=step, steps=2, batch=7)._replace(max_team=2)
     results, _ = recurrent.recurrent(operands, step=step, reverse=False, wanted=None, config=config)
     assert_close(results, run_xla(problem)[0])
+
+
+@pytest.mark.parametrize("sizes", [(1, 3, 70, 67), (12, 2, 520, 8), (3, 11, 256, 260)], ids=str)
+@pytest.mark.version_independent
+def test_matrices_that_xla_has_packed(sizes):
+    step, operands, _ = problem = make_problem(named_step("LSTM", *sizes[2:]), *sizes[:2])
+    expected = run_xla(problem)[0]
+    for vector_width in library.widths():
+        config = recurrent.SimdRecurrentConfig(vector_width, True, 1, 2, 16, 3, is_packed=True)
+        options = {"step": step, "reverse": False, "wanted": None, "config": config}
+        assert_close(
+            jax.jit(functools.partial(recurrent.recurrent, **options))(operands)[0], expected
+        )
+
+
+@pytest.mark.optimize(True)
+def test_only_weights_that_stay_constants_are_packed_and_no_call_copies_them():
+    weights = jax.device_get(jaxops.gru_init(jax.random.key(0), 300, 70))
+    x = np.ones((2, 3, 300), np.float32)
+
+    def run(weights, x):
+        return jaxops.stacked_gru([(weights,)], x)[1]
+
+    closed, given = jax.jit(lambda x: run(weights, x)).lower(x), jax.jit(run).lower(weights, x)
+    is_embedded = "300x210xf32" not in closed.as_text().partition("@main")[2].partition("\n")[0]
+    assert ("panel = 0" not in closed.as_text()) == is_embedded
+    assert "panel = 0" in given.as_text()
+    compiled = closed.compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < weights.recurrent_kernel.nbytes
+    assert_close(compiled(x), given.compile()(weights, x))
 
 
 def test_one_step_does_not_join_the_matrices_of_its_gates():

@@ -62,6 +62,7 @@ def choose_and_run(
             time_major=options.time_major or chunk is not None,  # Chunks are time-major copies.
             gpu_config=options.gpu_config,
             copies_weights=parts.transposes_weights,
+            constant_weights=options.constant_weights,
         )
         return choose(options.op, requested, target, (*sizes, *parts.sizes), **kernels)
 

@@ -15,6 +15,7 @@ from jaxops._ops.recurrent.kinds import Carry, Kind, Weights, check_carry, hidde
 from jaxops._ops.recurrent.options import (
     Flags,
     LoopOptions,
+    are_constants,
     check_flags,
     check_loop,
     check_sequences,
@@ -34,7 +35,7 @@ def one_step(
     reset_carry: Any,
     implementation: Any,
 ) -> tuple[Carry, Array]:
-    weights = kinds.check_weights(kind, weights)
+    given, weights = weights, kinds.check_weights(kind, weights)
     x = _check_features(check.ranked("x", x, ("*batch", "I")), weights)
     name, hidden = "carry" if kind is kinds.LSTM else "h", hidden_size(weights)
     carry = check_carry(kind, name, carry, x.shape[:-1], hidden)
@@ -42,6 +43,7 @@ def one_step(
     reset = check.flags("reset", reset, x.shape[:-1], "x without its last axis")
     target = find_target((x, carry, weights))
     options = check_loop(f"{kind.name.lower()}_cell", target, implementation)
+    options = options._replace(constant_weights=are_constants(given, x))
     function = _one_step if cell.is_custom else _one_step_jit
     return function(weights, carry, reset_carry, x, reset, cell=cell, options=options)
 
@@ -64,7 +66,7 @@ def sequence(
     keep: Array | None = None,
 ) -> tuple[Carry, Array]:
     """`keep` [*batch, H] is the scaled mask of recurrent dropout."""
-    weights = kinds.check_weights(kind, weights)
+    given, weights = weights, kinds.check_weights(kind, weights)
     x = _check_features(check_sequences("x", x, time_major), weights)
     (_, batch_shape), hidden = split_axes(x, time_major), hidden_size(weights)
     carry = check_carry(kind, "initial_carry", initial_carry, batch_shape, hidden)
@@ -72,6 +74,7 @@ def sequence(
     flags = check_flags(x, time_major, seq_lengths, mask, resets)
     op, target = kind.name.lower(), find_target((x, carry, weights))
     options = check_loop(op, target, implementation, time_major, reverse, checkpoint_every)
+    options = options._replace(constant_weights=are_constants(given, x))
     function = _sequence if cell.is_custom else _sequence_jit
     return function(weights, carry, reset_carry, x, flags, keep, cell=cell, options=options)
 

@@ -36,6 +36,7 @@ def for_step(
     time_major: bool,
     gpu_config: gpu.Config,
     copies_weights: bool,
+    constant_weights: bool,
 ) -> dict[str, Any]:
     """The arguments of `choose` that describe the kernels."""
     if isinstance(step, str):
@@ -46,6 +47,8 @@ def for_step(
         offer = gpu.offer(step, *sizes, gpu_config)
         return {"obstacle" if isinstance(offer, str) else "gpu": offer}
     problem = {"step": step, **sizes._asdict(), "time_major": time_major}
+    problem["constant_weights"] = constant_weights
+    copies_weights = copies_weights and not constant_weights
     return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes, copies_weights))}
 
 

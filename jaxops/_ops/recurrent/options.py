@@ -3,7 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 from jax import Array
+from jax.core import Tracer
 
 from jaxops._checks import check
 from jaxops._dispatch.choice import Implementation
@@ -23,6 +25,7 @@ class LoopOptions(NamedTuple):
     checkpoint_every: int | None = None
     rough_logistic: bool = False  # See `Step`.
     gpu_config: tuple[tuple[str, int], ...] = ()  # The one that `tune` is trying.
+    constant_weights: bool = False  # See `are_constants`.
 
 
 class Flags(NamedTuple):
@@ -72,6 +75,17 @@ def check_flags(x: Array, time_major: bool, seq_lengths: Any, mask: Any, resets:
         check.flags("mask", mask, x.shape[:-1], "x without its last axis"),
         check.flags("resets", resets, x.shape[:-1], "x without its last axis"),
     )
+
+
+def are_constants(weights: Any, x: Any) -> bool:
+    """Whether a traced function closes over the weights, so that XLA computes on them just once."""
+
+    def is_traced(tree: Any) -> bool:
+        return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+    # This is the default from jax 0.12.1, and then the only way.
+    become_arguments = getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)
+    return is_traced(x) and not is_traced(weights) and not become_arguments
 
 
 def check_loop(

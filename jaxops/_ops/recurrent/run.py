@@ -19,7 +19,7 @@ from jaxops._dispatch.guard import PyTree
 from jaxops._dispatch.target import find_target
 from jaxops._ops.recurrent import padding, reference, tracing
 from jaxops._ops.recurrent.choosing import choose_and_run
-from jaxops._ops.recurrent.options import Flags, LoopOptions
+from jaxops._ops.recurrent.options import Flags, LoopOptions, are_constants
 from jaxops._ops.recurrent.reference import Leaves, Results
 
 
@@ -37,6 +37,8 @@ def run(
     traced = tracing.trace_cell(cell, weights, carry, x, batch_rank, others=(reset_carry, flags))
     if options.target.mesh.empty and not (target := find_target(traced.constants)).mesh.empty:
         options = options._replace(target=target)
+    if are_constants(traced.constants, x):
+        options = options._replace(constant_weights=True)
     reset_carry = None if reset_carry is None else jax.tree.leaves(reset_carry)
     function = _run if traced.cell.hides_rule else _run_jit
     args = traced.constants, traced.carry, reset_carry, jax.tree.leaves(x), flags

@@ -49,7 +49,10 @@ def run(
 ) -> tuple[Carries, Array]:
     """The other `options` go to each layer."""
     nesting = layers if initial_carry is None else initial_carry
-    layers = check_layers(layers, kind)
+    given, layers = (
+        layers,
+        check_layers(layers, kind),
+    )  # Checking may turn a constant into a tracer.
     x, carries = check_inputs("x", x, initial_carry, layers, time_major)
     fresh = check_carries("reset_carry", reset_carry, layers, None)
     reverse = check.boolean("reverse", reverse)
@@ -67,7 +70,7 @@ def run(
             keep = _recurrent_mask(x, keys[next(numbers)], recurrent_dropout, *sizes)
         own = {"initial_carry": carries[n][d], "reset_carry": fresh[n][d], "reverse": reverse != d}
         return one_layer.sequence(
-            kind, cell, weights, x, keep=keep, time_major=time_major, **own, **options
+            kind, cell, given[n][d], x, keep=keep, time_major=time_major, **own, **options
         )
 
     last = []
