@@ -30,6 +30,8 @@ _DROP = _names("""
 """)
 _ALONG = _names("concatenate cumlogsumexp cummax cummin cumprod cumsum rev sort split top_k")
 _MOVES = _names("broadcast_in_dim pad reshape slice stack tile transpose")
+# What the usual cells end in. None of them has a parameter that names an axis.
+ARITHMETIC = _names("add div logistic max mul sub tanh")
 # These mean the same in a wider type.
 ANY_WIDTH = _ELEMENTWISE | _DROP | _ALONG | _MOVES
 

@@ -114,8 +114,18 @@ def _apply(operation: Operation, operands: Sequence[_Value]) -> list[_Value]:
     elif rows is not None and operation.name != "convert_element_type":
         arrays = list(map(dtypes.widen, arrays))
     operation = dataclasses.replace(operation, source=eqn.replace(params=params))
-    results = operation(*sharding.vary_alike(arrays))
+    is_arithmetic = rows is not None and operation.name in axes.ARITHMETIC
+    function = functools.partial(_without_unit_axes, operation) if is_arithmetic else operation
+    results = function(*sharding.vary_alike(arrays))
     return [_Value(y, var.aval.shape, rows) for y, var in zip(results, eqn.outvars, strict=True)]
+
+
+def _without_unit_axes(operation: Operation, *arrays: Any) -> list[Array]:
+    """XLA fuses a step into twice as many loops if its results still have to lose these axes."""
+    shape = jnp.broadcast_shapes(*map(jnp.shape, arrays))
+    units = [axis for axis, size in enumerate(shape) if size == 1]
+    results = operation(*(lax.squeeze(x, units) if jnp.ndim(x) else x for x in arrays))
+    return [lax.expand_dims(y, units) for y in results]
 
 
 def _rows_of_results(
