@@ -39,7 +39,7 @@ void pack_columns(const Half* from, Index col_stride, Index depth, int width, fl
   pack_columns(static_cast<const float*>(wide[0]), kBlockDepth, depth, width, panel);
 }
 
-Panels consecutive_panels(const float* data, Range depth) {
+Panels<float> consecutive_panels(const float* data, Range depth) {
   return {data, kPanel, depth.size() * kPanel};
 }
 
@@ -69,7 +69,7 @@ void pack_panels(const Factor& b, Range depth, Range cols, float* to) {
 
 }  // namespace
 
-Panels pack_block(const Factor& b, Range depth, Range cols, float* to) {
+Panels<float> pack_block(const Factor& b, Range depth, Range cols, float* to) {
   with_float_type(b.type, [&]<class T>(T) { pack_panels<T>(b, depth, cols, to); });
   return consecutive_panels(to, depth);
 }
@@ -87,7 +87,7 @@ Floats pack(Team& team, Factor& b) {
   return memory;
 }
 
-Panels find_packed_block(const Factor& b, Range depth, Range cols) {
+Panels<float> find_packed_block(const Factor& b, Range depth, Range cols) {
   return consecutive_panels(b.packed + packed_offset(b, depth, cols), depth);
 }
 

@@ -51,8 +51,9 @@ inline Factor transposed(Factor factor) {
 }
 
 // A block of a right-hand factor: element (k, j) is in row k of panel j / kPanel.
+template <class T>
 struct Panels {
-  const float* data;
+  const T* data;
   Index row_stride, panel_stride;
 };
 
@@ -74,13 +75,13 @@ struct ColumnParts {
 };
 
 // Copies a block of b into consecutive panels of floats, and pads the last panel with zeros.
-Panels pack_block(const Factor& b, Range depth, Range cols, float* to);
+Panels<float> pack_block(const Factor& b, Range depth, Range cols, float* to);
 
 // Packs all of b in advance, which is worthwhile if several products read b. Afterwards, b is valid
 // only as long as the returned memory.
 [[nodiscard]] Floats pack(Team& team, Factor& b);
 
 // Where `pack` put a block.
-Panels find_packed_block(const Factor& b, Range depth, Range cols);
+Panels<float> find_packed_block(const Factor& b, Range depth, Range cols);
 
 }  // namespace jaxops

@@ -12,9 +12,9 @@ namespace jaxops {
 namespace {
 
 constexpr int kTileRows = kRegisters == 32 ? 8 : 6;
-constexpr Index kPrefetchRows = 16;  // The prefetch distance within a panel.
-constexpr Index kPrefetchCols = 64;  // And along the rows of a block that is read only once.
-constexpr Index kStreamDepth = 16;   // The depth of a block that one or two rows read.
+constexpr Index kPrefetchRows = 16;    // The prefetch distance within a panel.
+constexpr Index kPrefetchBytes = 256;  // And along the rows of a block that is read only once.
+constexpr Index kStreamDepth = 16;     // The depth of a block that one or two rows read.
 constexpr Index kLongestStrideInPlace = 640;  // Rows further apart than this are packed.
 constexpr Index kNarrowestInBands = 256;      // Fewer columns of floats are faster in tiles.
 constexpr Index kWidestInBands = 2048;        // The sums of so many columns stay in the L1 cache.
@@ -23,21 +23,22 @@ constexpr Index kWidestInBands = 2048;        // The sums of so many columns sta
 constexpr int panels_in_tile(int rows) { return rows == 1 ? 4 : 2 * rows <= kTileRows ? 2 : 1; }
 
 // The operands of a product over one block.
+template <class T>
 struct Block {
   Matrix out;
   ConstMatrix addend;
   Factor a;
-  Panels b;
+  Panels<T> b;
   bool is_streamed = false;    // No later strip reads b.
   View<const char> next = {};  // The bytes of b that will be packed after this block.
 };
 
 // The loops over the tile are unrolled so that each sum has a register of its own.
-template <int kRows, int kPanels>
-void multiply_tile(const Block& block, Index row, Index col) {
-  constexpr int kVectors = 2 * kPanels;
+template <int kRows, int kPanels, class T>
+void multiply_tile(const Block<T>& block, Index row, Index col) {
+  constexpr int kVectors = 2 * kPanels, kAhead = kPrefetchBytes / sizeof(T);
   const float* a = block.a.at(row, 0);
-  const float* b = block.b.data + col / kPanel * block.b.panel_stride;
+  const T* b = block.b.data + col / kPanel * block.b.panel_stride;
   const Index a_row_stride = block.a.row_stride, a_step = block.a.col_stride;
   const Index b_panel_stride = block.b.panel_stride, b_step = block.b.row_stride;
   const Index depth = block.a.cols;
@@ -68,7 +69,7 @@ void multiply_tile(const Block& block, Index row, Index col) {
     }
     if (next) prefetch<kToL2>(next, (depth - k) * next_stride);
     if (kPanels == 1 && is_streamed) {
-      for (int j = 0; j < kPanel; j += kFloatsPerLine) prefetch(b, kPrefetchCols + j);
+      for (int j = 0; j < kPanel; j += kCacheLine / sizeof(T)) prefetch(b, kAhead + j);
     } else if (kPanels == 1) {
       prefetch(b, kPrefetchRows * b_step);
     }
@@ -101,8 +102,8 @@ void multiply_tile(const Block& block, Index row, Index col) {
 }
 
 // Computes kRows rows from column `col` on, with narrower tiles for the last columns.
-template <int kRows, int kPanels = panels_in_tile(kRows)>
-[[gnu::noinline]] void multiply_strip(const Block& block, Index row, Index col = 0) {
+template <int kRows, int kPanels = panels_in_tile(kRows), class T>
+[[gnu::noinline]] void multiply_strip(const Block<T>& block, Index row, Index col = 0) {
   for (; col + (kPanels - 1) * kPanel < block.out.cols; col += kPanels * kPanel) {
     multiply_tile<kRows, kPanels>(block, row, col);
   }
@@ -110,13 +111,14 @@ template <int kRows, int kPanels = panels_in_tile(kRows)>
 }
 
 // Dispatches to the `multiply_strip` that is compiled for this many rows.
-template <int kRows>
-void multiply_rows(const Block& block, Range rows) {
+template <int kRows, class T>
+void multiply_rows(const Block<T>& block, Range rows) {
   if (rows.size() == kRows) return multiply_strip<kRows>(block, rows.first);
   if constexpr (kRows > 1) multiply_rows<kRows - 1>(block, rows);
 }
 
-void multiply_block(const Block& block) {
+template <class T>
+void multiply_block(const Block<T>& block) {
   // Balance the strips' heights: 16 rows run faster as 5 + 5 + 6 than as 6 + 6 + 4.
   const Index rows = block.out.rows, strips = ceil_div(rows, kTileRows);
   for (Index strip = 0; strip < strips; ++strip) {
@@ -126,7 +128,8 @@ void multiply_block(const Block& block) {
 
 // One product's operands, from which its blocks are cut.
 struct Product {
-  Block block(Range depth, Range cols, Panels panels) const {
+  template <class T>
+  Block<T> block(Range depth, Range cols, Panels<T> panels) const {
     const ConstMatrix so_far = depth.first == 0 ? addend : out;
     return {out.columns(cols), so_far ? so_far.columns(cols) : so_far, a.columns(depth), panels};
   }
@@ -152,10 +155,11 @@ struct Product {
   multiply_block(block);
 }
 
+template <class T>
 void multiply_in_place(const Product& p, Range depth, Range cols) {
   // Pack a partial last panel, because reading it in place would overrun the row.
   const Range whole = {cols.first, cols.first + cols.size() / kPanel * kPanel};
-  const Panels panels = {p.b.at(depth.first, cols.first), p.b.row_stride, kPanel};
+  const Panels<T> panels = {p.b.at<T>(depth.first, cols.first), p.b.row_stride, kPanel};
   Block block = p.block(depth, whole, panels);
   block.is_streamed = p.out.rows <= kTileRows;
   multiply_block(block);
@@ -181,9 +185,13 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
   }
 
   // Packing costs more than it saves if b is read only once, or if its rows are close together.
-  const bool row_major = !b.packed && is_wide && b.col_stride == 1;
+  const bool row_major = !b.packed && b.col_stride == 1;
   const bool read_once = row_major && out.rows <= kTileRows;
-  const bool in_place = read_once || (row_major && b.row_stride <= kLongestStrideInPlace);
+  // In place, each strip widens 16 bits again. But their rows are half as far apart.
+  const bool is_close =
+      is_wide ? b.row_stride <= kLongestStrideInPlace
+              : b.row_stride <= 2 * kLongestStrideInPlace && out.rows <= 4 * kTileRows;
+  const bool in_place = read_once || (row_major && is_close);
   // If b is read only once, streaming a few whole rows at a time is fastest.
   // More rows of a need a deeper block to repay loading and storing their sums.
   const Index stream_depth = kStreamDepth * (out.rows > 4 ? 4 : out.rows > 2 ? 2 : 1);
@@ -199,7 +207,7 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
       if (b.packed) {
         multiply_block(product.block(depth, cols, find_packed_block(b, depth, cols)));
       } else if (in_place) {
-        multiply_in_place(product, depth, cols);
+        with_float_type(b.type, [&]<class T>(T) { multiply_in_place<T>(product, depth, cols); });
       } else {
         pack_and_multiply(product, depth, cols);
       }
@@ -212,7 +220,7 @@ void multiply_and_round(Team& team, const Array& out, const Factor& a, const Fac
   team.run(parts.count, [&](Index part) {
     alignas(kCacheLine) float buffer[kBlockDepth * kBlockCols], sums[kTileRows * kBlockCols];
     const Range cols = parts[part];
-    Block block = {
+    Block<float> block = {
         {sums, 0, cols.size(), kBlockCols}, {}, a, pack_block(b, {0, b.rows}, cols, buffer)};
     for (Index row = 0; row < out.rows; row += kTileRows) {
       block.out.rows = std::min<Index>(kTileRows, out.rows - row);
