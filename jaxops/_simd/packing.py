@@ -1,5 +1,6 @@
 """The packed layout of src/factor.h as XLA operations, which it folds if a matrix is constant."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,7 +18,9 @@ def pays(step: Step, steps: int) -> bool:
     """Whether to pack constant matrices. Those of 16 bits would double in size."""
     size = sum(rows * columns for rows, columns in step.matrix_shapes)
     is_wide = all(dtype == jnp.float32 for dtype in step.matrix_dtypes)
-    return is_wide and steps <= _MOST_STEPS and size in _SIZES
+    # XLA cannot fold these. It is the default in jax 0.12.1, and after that the only way.
+    become_arguments = getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)
+    return is_wide and not become_arguments and steps <= _MOST_STEPS and size in _SIZES
 
 
 def pack(matrix: Array, panel: int) -> Array:

@@ -19,6 +19,7 @@ from jaxops._simd.program import Program
 # The multiply-adds that pay for waking a thread, and for a team's barrier in every round.
 _WORK_PER_THREAD = 2**20
 _WORK_PER_ROUND = 2**18
+_WORK_PER_SET = 2**18  # Preparing a set of weights takes about as long as this many.
 _WORK_PER_COLUMN = 2  # An elementwise operation takes about as long as this many.
 
 # Each group reads all the weights in every round, so it needs enough sequences to pay for that.
@@ -81,7 +82,7 @@ def plan(
         max_team=min(max(team, 1), threads),
         chunk_steps=chunk if steps * batch > 2 * chunk else 2 * chunk,
         block_rows=max(1, _BLOCK_SIZE // max(map(width, step.carry))),
-        sets_per_thread=-(-_WORK_PER_THREAD // max(steps * work, 1)),
+        sets_per_thread=-(-_WORK_PER_THREAD // (steps * work + _WORK_PER_SET)),
         is_packed=constant_weights and packing.pays(step, steps),
     )
 

@@ -362,6 +362,8 @@ def test_a_long_loop_of_a_tiny_cell_runs_on_xla(steps, batch, hidden, expected):
         (1, 1024, True, "xla"),
         (16, 512, True, "simd"),
         (16, 64, False, "xla"),
+        (1, 512, False, "xla"),
+        (2, 512, False, "simd"),
     ],
 )
 def test_one_step_must_repay_the_call_and_any_transpose(batch, hidden, transposed, expected):
@@ -371,6 +373,13 @@ def test_one_step_must_repay_the_call_and_any_transpose(batch, hidden, transpose
     h = np.zeros((batch, hidden), np.float32)
     case = case_of(cell, np.zeros((hidden, hidden), np.float32), h, h[:, None])
     assert case.explain().implementation == expected
+
+
+def test_a_frame_with_constant_weights_takes_the_kernel_from_a_smaller_size():
+    weights, x = jaxops.gru_init(jax.random.key(0), 128, 128), np.zeros((1, 128), np.float32)
+    [closed] = jaxops.explain(lambda x: jaxops.gru_cell(weights, None, x), x)
+    [given] = jaxops.explain(jaxops.gru_cell, weights, None, x)
+    assert (closed.implementation, given.implementation) == ("simd", "xla")
 
 
 @pytest.mark.parametrize(

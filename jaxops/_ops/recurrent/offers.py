@@ -14,7 +14,10 @@ from jaxops._ops.recurrent.gpu import offers as gpu
 
 # A single step on a CPU must repay the cost of a call, which a `vmap` over weights pays for each
 # set, and any copy of the weights. See the `acting` table of benchmarks/cpu/in_programs.py.
-_FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**19, 16
+_FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**16, 16
+# A step with constant weights is often a whole program, and then XLA's own products would send it
+# to another thread. See the `streaming` table.
+_FEWEST_WITH_CONSTANTS = 2**15
 # XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
 # That tells only over this many steps, counting all sequences.
 _FEWEST_TINY_STEPS = 512
@@ -47,9 +50,8 @@ def for_step(
         offer = gpu.offer(step, *sizes, gpu_config)
         return {"obstacle" if isinstance(offer, str) else "gpu": offer}
     problem = {"step": step, **sizes._asdict(), "time_major": time_major}
-    problem["constant_weights"] = constant_weights
-    copies_weights = copies_weights and not constant_weights
-    return {"cpu": Offer("recurrent", problem, _against_cpu(step, sizes, copies_weights))}
+    against = _against_cpu(step, sizes, copies_weights, constant_weights)
+    return {"cpu": Offer("recurrent", problem | {"constant_weights": constant_weights}, against)}
 
 
 def passes_of(plan: Plan) -> Callable[..., Any] | None:
@@ -61,12 +63,14 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
     return functools.partial(loop.recurrent, kernel)
 
 
-def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool) -> str | None:
+def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool, are_constants: bool) -> str | None:
     weights = sum(rows * columns for rows, columns in step.matrix_shapes)
-    # One row takes as long as two: the time goes on reading the weights.
-    work, widest = max(sizes.batch, 2) * weights, max(map(width, step.carry))
+    # XLA compiles the product of one row inline, and calls a library for more.
+    work = weights // 2 if sizes.batch == 1 else sizes.batch * weights
+    least = _FEWEST_WITH_CONSTANTS if are_constants else _FEWEST_CPU_MULTIPLY_ADDS
+    widest = max(map(width, step.carry))
     repays_copy = not copies_weights or sizes.batch >= _FEWEST_ROWS_FOR_A_COPY
-    if sizes.steps == 1 and not (repays_copy and work >= _FEWEST_CPU_MULTIPLY_ADDS):
+    if sizes.steps == 1 and not (repays_copy and work >= least):
         return "one small step is faster on XLA"
     if weights:
         is_tiny = weights < 512 and (sizes.batch == 1 or widest <= 2)

@@ -78,14 +78,12 @@ def check_flags(x: Array, time_major: bool, seq_lengths: Any, mask: Any, resets:
 
 
 def are_constants(weights: Any, x: Any) -> bool:
-    """Whether a traced function closes over the weights, so that XLA computes on them just once."""
+    """Whether a traced function closes over the weights."""
 
     def is_traced(tree: Any) -> bool:
         return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
-    # This is the default from jax 0.12.1, and then the only way.
-    become_arguments = getattr(jax.config, "jax_use_simplified_jaxpr_constants", True)
-    return is_traced(x) and not is_traced(weights) and not become_arguments
+    return is_traced(x) and not is_traced(weights)
 
 
 def check_loop(
