@@ -371,8 +371,12 @@ def test_one_step_must_repay_the_call_and_any_transpose(batch, hidden, transpose
         return jnp.tanh((w @ h if transposed else h @ w) + x), ()
 
     h = np.zeros((batch, hidden), np.float32)
-    case = case_of(cell, np.zeros((hidden, hidden), np.float32), h, h[:, None])
-    assert case.explain().implementation == expected
+
+    def run(w):
+        return jaxops.recurrent(functools.partial(cell, w), h, h[:, None])
+
+    [choice] = jaxops.explain(run, jnp.zeros((hidden, hidden)))
+    assert choice.implementation == expected
 
 
 def test_a_frame_with_constant_weights_takes_the_kernel_from_a_smaller_size():
