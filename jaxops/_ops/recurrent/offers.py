@@ -17,7 +17,7 @@ from jaxops._ops.recurrent.gpu import offers as gpu
 _FEWEST_CPU_MULTIPLY_ADDS, _FEWEST_ROWS_FOR_A_COPY = 3 * 2**16, 16
 # A step with constant weights is often a whole program, and then XLA's own products would send it
 # to another thread. See the `streaming` table.
-_FEWEST_WITH_CONSTANTS = 2**15
+_FEWEST_WITH_CONSTANTS = 3 * 2**15
 # XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
 # That tells only over this many steps, counting all sequences.
 _FEWEST_TINY_STEPS = 512
@@ -66,7 +66,7 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
 def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool, are_constants: bool) -> str | None:
     weights = sum(rows * columns for rows, columns in step.matrix_shapes)
     # XLA compiles the product of one row inline, and calls a library for more.
-    work = weights // 2 if sizes.batch == 1 else sizes.batch * weights
+    work = weights // 4 if sizes.batch == 1 and not are_constants else sizes.batch * weights
     least = _FEWEST_WITH_CONSTANTS if are_constants else _FEWEST_CPU_MULTIPLY_ADDS
     widest = max(map(width, step.carry))
     repays_copy = not copies_weights or sizes.batch >= _FEWEST_ROWS_FOR_A_COPY
