@@ -49,10 +49,8 @@ def run(
 ) -> tuple[Carries, Array]:
     """The other `options` go to each layer."""
     nesting = layers if initial_carry is None else initial_carry
-    given, layers = (
-        layers,
-        check_layers(layers, kind),
-    )  # Checking may turn a constant into a tracer.
+    given = layers  # Checking may turn a constant into a tracer.
+    layers = check_layers(layers, kind)
     x, carries = check_inputs("x", x, initial_carry, layers, time_major)
     fresh = check_carries("reset_carry", reset_carry, layers, None)
     reverse = check.boolean("reverse", reverse)

@@ -24,7 +24,7 @@ void for_each_example(const ThreadPool& pool, Call& call, const Body& kernel) {
   std::vector<Example> examples(sets.count());
   Index elements = 0;
   for (Index i = 0; i < sets.count(); ++i) {
-    sets.select(i);
+    sets.select(i, 0);
     for (Array& input : examples[i].inputs) input = sets.input();
     examples[i].result = sets.output();
     elements += std::max(examples[i].inputs[0].size(), examples[i].result.size());
