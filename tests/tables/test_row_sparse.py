@@ -343,6 +343,20 @@ def test_in_a_shard_map_the_gradient_is_summed_over_the_devices():
     assert_same(trained(*sparse_step(look), transform=on_shards), trained(*dense_step(look)))
 
 
+def test_in_a_shard_map_each_device_trains_its_own_rows_beside_replicated_weights():
+    def trained_on_shards(tx, step):
+        specs = {"embedding": P("data"), "w": P()}
+        run = jax.shard_map(
+            lambda params, ids: step(params, tx.init(params), ids)[0],
+            mesh=make_mesh(MESH_TYPES[0], data=4),
+            in_specs=(specs, P("data")),
+            out_specs=specs,
+        )
+        return jax.jit(run)(PARAMS, IDS % (ROWS // 4))
+
+    assert_same(trained_on_shards(*sparse_step(look)), trained_on_shards(*dense_step(look)))
+
+
 @pytest.mark.parametrize(
     ("loss", "rows", "tx"),
     [

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxops._cell.trace import is_float
+from jaxops._dispatch.sharding import varying_axes
 from jaxops._dispatch.target import find_mesh
 from jaxops._ops.tables import scatters
 from jaxops._ops.tables.scatters import Scatter
@@ -89,9 +90,18 @@ def _rows_last(leaves: list[Any]) -> list[Any]:
         padding = -1 - sum(jnp.isnan(x).sum(dtype=jnp.int32) for x in firsts)  # Any negative id.
         rows = {i: [x._replace(ids=jnp.maximum(x.ids, padding)) for x in rows[i]] for i in rows}
     else:
-        rows, arrays = lax.optimization_barrier((rows, arrays))
+        rows, arrays = _barrier((rows, arrays))
     gradients = {i: RowGradient(rows[i], leaves[i].todense()) for i in rows}
     return list((dict(enumerate(leaves)) | arrays | gradients).values())
+
+
+def _barrier(tree: Any) -> Any:
+    """In `shard_map`, jax 0.10 makes a barrier's results vary alike. Take none that changed."""
+
+    def choose(old: Array, new: Array) -> Array:
+        return new if varying_axes(new) == varying_axes(old) else old
+
+    return jax.tree.map(choose, tree, lax.optimization_barrier(tree))
 
 
 def name_of(path: KeyPath) -> str:
