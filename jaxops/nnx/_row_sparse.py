@@ -29,14 +29,21 @@ def row_sparse(grad_fn: Callable[P, Any]) -> Callable[P, Any]:
 
     @functools.wraps(grad_fn)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Any:
-        graph, variables, others = nnx.split((args, kwargs), nnx.Variable, ...)
+        # NNX's own transforms carry every change back to the arguments in these four steps.
+        with nnx.update_context(tag := object()):
+            with nnx.split_context(tag) as outside:
+                before = outside.split((args, kwargs))
 
-        def on_copies() -> tuple[Any, nnx.State]:
-            args, kwargs = copies = nnx.merge(graph, variables, others, copy=True)
-            return grad_fn(*args, **kwargs), nnx.state(copies, nnx.Variable)
+            def on_copies() -> tuple[Any, Any]:
+                with nnx.merge_context(tag, True) as inside:
+                    args, kwargs = copies = inside.merge(*before)
+                result = grad_fn(*args, **kwargs)
+                with nnx.split_context(tag) as inside:
+                    return result, inside.split(copies)
 
-        result, changed = gradients.row_sparse(on_copies)()
-        nnx.update((args, kwargs), changed)
+            result, after = gradients.row_sparse(on_copies)()
+            with nnx.merge_context(tag, False) as outside:
+                outside.merge(*gradients.dense(after))
         return result
 
     return wrapped

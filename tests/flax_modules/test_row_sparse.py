@@ -149,6 +149,29 @@ def test_nnx_keeps_a_variable_that_the_loss_adds():
     assert isinstance(embed.rows, nnx.Intermediate)
 
 
+@pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["jit", "eager"])
+def test_nnx_keeps_every_other_change_to_a_module(jit):
+    class Model(nnx.Module):
+        def __init__(self):
+            self.table = jaxops.nnx.Embed(12, 4, rngs=nnx.Rngs(0))
+            self.calls, self.is_new, self.stale = jnp.zeros(()), True, nnx.Cache(jnp.ones(2))
+            self.embedding = nnx.Cache(jnp.ones(2))
+
+    def loss(model):
+        model.calls, model.is_new = model.calls + 1, False
+        model.embedding[...] = jnp.zeros(2)  # It looks like the gradient of an unread table.
+        del model.stale
+        return model.table(IDS).sum()
+
+    @jit
+    def step(model):
+        jaxops.nnx.row_sparse(nnx.grad(loss))(model)
+
+    step(model := Model())
+    assert (model.calls, model.is_new, hasattr(model, "stale")) == (1, False, False)
+    assert model.embedding[...].tolist() == [0, 0]
+
+
 def test_the_example_of_the_nnx_function():
     function = jaxops.nnx.row_sparse
     names = {"jnp": jnp, "jaxops": jaxops, "nnx": nnx, "optax": optax, "row_sparse": function}

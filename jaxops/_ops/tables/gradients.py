@@ -68,6 +68,10 @@ def check_function(grad_fn: Any) -> None:
         raise TypeError(f"grad_fn must be a function that returns gradients, {problem}")
 
 
+def dense(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.todense() if isinstance(x, RowGradient) else x, tree)
+
+
 def _as_rows(path: KeyPath, value: Any, total: scatters.Sum | None) -> Any:
     value = value if isinstance(value, Array) else jnp.asarray(value)  # From a literal.
     # A table that this loss does not read has a gradient of zeros, and no row to train.
