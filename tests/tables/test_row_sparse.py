@@ -200,6 +200,39 @@ def test_the_mean_of_several_batches():
     assert_same(trained(ours, step_of(ours, grad_fn)), expected)
 
 
+def test_an_unread_table_stays_untrained_in_a_mean_of_gradients():
+    """A dense step would decay every row."""
+    tx = jaxops.table_optimizer(optax.adamw(0.1, weight_decay=1.0), rest=ADAM)
+    grad_fn = jaxops.row_sparse(
+        lambda *args: jax.tree.map(lambda g: g / 2, jax.grad(unread, 1)(jaxops, *args))
+    )
+    params, _ = trained(tx, step_of(tx, grad_fn))
+    np.testing.assert_array_equal(params["embedding"], PARAMS["embedding"])
+
+
+CHANGES = {
+    "negated": jnp.negative,
+    "shifted": lambda g: g + 1,
+    "masked": lambda g: g * (np.arange(ROWS) != 7)[:, None],
+    "normalised": lambda g: g / jnp.linalg.norm(g),
+    "quantized": lambda g: g.astype("float8_e4m3fn").astype(g.dtype),
+    "plus 0 / 0": lambda g: g + jnp.full_like(g, 0 / g[1, 0]),
+    "doubled in a loop": lambda g: lax.fori_loop(0, 2, lambda _, x: 2 * x + g, g),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_gradient_that_is_changed_inside_the_function(name):
+    def grad_fn(table, ids):
+        return CHANGES[name](
+            jax.grad(look, 1)(jaxops, PARAMS | {"embedding": table}, ids)["embedding"]
+        )
+
+    table, tx = PARAMS["embedding"], jaxops.table_optimizer(optax.sgd(1.0))
+    new, _ = jax.jit(step_of(tx, jaxops.row_sparse(grad_fn)))(table, tx.init(table), IDS)
+    np.testing.assert_allclose(new, table - grad_fn(table, IDS), atol=1e-5)
+
+
 def test_other_arguments_and_results_pass_through():
     def loss(params, ids, *, mode):
         assert mode == "train"

@@ -97,6 +97,8 @@ def _sum(equation: JaxprEqn, args: list[Any], sums: Sums) -> Sum | None:
         keeps_rows = all(jnp.shape(x) == result.shape for x in terms)
     if not (keeps_rows and is_float(result)):
         return None
+    if name == "convert_element_type" and result.dtype.itemsize < 2:  # It quantizes the sum.
+        return None
     if name == "reshard":  # It may leave `auto_sharded`. An update replicates the batch anyway.
         with jax.sharding.use_abstract_mesh(result.sharding.mesh):
             return jax.reshard(total, result.sharding.update(spec=jax.P()))
@@ -107,7 +109,7 @@ def _scaled(name: str, args: list[Any], sums: Sums) -> Sum | None:
     """A sum times or over a scalar, as for the mean of several batches or a scaled loss."""
     first = int(name == "mul" and jnp.ndim(args[0]) == 0)
     total, scalar = sums[first], args[1 - first]
-    if not total or total.inputs or not total.scatters or jnp.ndim(scalar):
+    if not total or total.inputs or jnp.ndim(scalar) or not jnp.ndim(args[first]):
         return None
     apply = jnp.multiply if name == "mul" else jnp.divide
 
