@@ -452,6 +452,56 @@ def test_extra_arguments_reach_both_optimizers():
     assert_same(optax.apply_updates(PARAMS, updates), expected)
 
 
+def test_the_layout_of_the_state_is_what_checkpoints_hold():
+    state = jaxops.table_optimizer(ADAGRAD, rest=ADAM).init({"layers": [PARAMS]})
+    found = {jax.tree_util.keystr(path): x.shape for path, x in jax.tree.leaves_with_path(state)}
+    assert found == {
+        ".tables['layers/0/embedding'][0].sum_of_squares": (ROWS, 3),
+        ".rest[0].count": (),
+        ".rest[0].mu['layers'][0]['w']": (3,),
+        ".rest[0].nu['layers'][0]['w']": (3,),
+    }
+    assert state.rest[0].mu["layers"][0]["embedding"] is None
+    bare = jaxops.table_optimizer(ADAGRAD).init(PARAMS["embedding"])
+    assert (list(bare.tables), bare.rest) == ([""], None)
+
+
+AROUND = {
+    "inject_hyperparams": lambda wrap: optax.inject_hyperparams(lambda rate: wrap(optax.sgd(rate)))(
+        optax.linear_schedule(0.5, 0.1, 2)
+    ),
+    "frozen table": lambda wrap: optax.partition(
+        {"embedding": optax.set_to_zero(), "w": ADAM}, {name: name for name in PARAMS}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AROUND)
+def test_transformations_around_it_that_do_no_arithmetic(name):
+    ours, dense = AROUND[name](jaxops.table_optimizer), AROUND[name](lambda tx: tx)
+    grad_fn = jax.grad(functools.partial(look, jaxops))
+    found = trained(ours, step_of(ours, jaxops.row_sparse(grad_fn)))
+    assert_same(found, trained(dense, step_of(dense, grad_fn)))
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        lambda tx: optax.MultiSteps(tx, 2),
+        lambda tx: optax.apply_if_finite(tx, 2),
+        lambda tx: optax.chain(optax.clip(1.0), tx),
+        lambda tx: optax.chain(tx, optax.scale(2.0)),
+        lambda tx: optax.chain(tx, optax.add_decayed_weights(0.1)),
+    ],
+    ids=["MultiSteps", "apply_if_finite", "clip before", "scale after", "decay after"],
+)
+def test_other_transformations_around_it_are_told_where_to_go(around):
+    tx = around(jaxops.table_optimizer(ADAGRAD, rest=ADAM))
+    step = step_of(tx, jaxops.row_sparse(jax.grad(functools.partial(look, jaxops))))
+    with pytest.raises((TypeError, ValueError), match="put any other transformation inside"):
+        trained(tx, step)
+
+
 def test_what_would_be_wrong_is_refused():
     tx = jaxops.table_optimizer(ADAGRAD, rest=ADAM)
     grads, state = jaxops.row_sparse(jax.grad(look, 1))(jaxops, PARAMS, IDS), tx.init(PARAMS)
@@ -460,8 +510,6 @@ def test_what_would_be_wrong_is_refused():
             other.update(grads, other.init(PARAMS), PARAMS)
     with pytest.raises(TypeError, match="Add or scale gradients inside"):
         jax.tree.map(lambda a, b: a + b, grads, grads)
-    with pytest.raises(TypeError, match="RowUpdate"):
-        optax.chain(tx, optax.scale(2.0)).update(grads, (state, optax.EmptyState()), PARAMS)
     with pytest.raises(ValueError, match="the params that it was given"):
         optax.apply_updates(jax.tree.map(jnp.sin, PARAMS), tx.update(grads, state, PARAMS)[0])
     with pytest.raises(ValueError, match="params must be given"):

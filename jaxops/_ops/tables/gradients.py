@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec
+from typing import Any, ClassVar, NoReturn, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -120,8 +120,21 @@ def is_embedding(path: KeyPath) -> bool:
     return name_of(path).rpartition("/")[2] == "embedding"
 
 
+class NotAnArray:
+    """It answers arithmetic with advice."""
+
+    _advice: ClassVar[str]
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{self} is not an array. {self._advice}")
+
+    __array__ = __neg__ = __pow__ = __truediv__ = astype = _refuse
+    __add__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    real = property(_refuse)  # The first thing that optax's norms ask for.
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RowGradient:
+class RowGradient(NotAnArray):
     """The gradient of a table, as a sum of scatters.
 
     It is no pytree, or arithmetic mapped over a model's gradients would reach its ids.
@@ -129,6 +142,13 @@ class RowGradient:
 
     scatters: list[Scatter]
     _dense: Array  # Under `jit` it is computed only if it is used.
+
+    _advice = (
+        "Pass it straight to jaxops.table_optimizer, under the same jit, and put any other "
+        "transformation inside that. Add or scale gradients inside the function that row_sparse "
+        "wraps, or call todense()."
+    )
+    __radd__ = NotAnArray._refuse
 
     def todense(self) -> Array:
         return self._dense
@@ -145,13 +165,7 @@ class RowGradient:
         count = sum(scatter.ids.size for scatter in self.scatters)
         return f"RowGradient({' x '.join(map(str, self.shape))}, {self.dtype}, {count} ids)"
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(
-            f"{self} is not an array. Pass it straight to jaxops.table_optimizer, and chain any "
-            "other transformation inside that. Add or scale gradients inside the function that "
-            "row_sparse wraps, or call todense()."
-        )
-
-    __array__ = __jax_array__ = __neg__ = __pow__ = __truediv__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = astype = _refuse
-    real = property(_refuse)  # The first thing that optax's norms ask for.
+    @property
+    def __jax_array__(self) -> NoReturn:
+        """`jit` only asks whether there is one, and would replace a `TypeError` with its own."""
+        raise ValueError(f"{self} is not an array. {self._advice}")

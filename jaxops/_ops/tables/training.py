@@ -12,7 +12,7 @@ from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import Choice, CpuImplementation, record
 from jaxops._ops.tables import optimizer, update
 from jaxops._ops.tables.arguments import check_table
-from jaxops._ops.tables.gradients import RowGradient, is_embedding, name_of
+from jaxops._ops.tables.gradients import NotAnArray, RowGradient, dense, is_embedding, name_of
 from jaxops._ops.tables.optimizer import Transformation
 
 
@@ -101,8 +101,7 @@ def table_optimizer(
             new, states[name] = _step(tx, name, *args, extra_args, implementation)
             updates[name] = _boxed_like(table, new)
         if rest is not None:
-            dense = jax.tree.map(lambda g: g.todense() if _has_rows(g) else g, other_grads)
-            others, rest_state = rest.update(dense, state.rest, others, **extra_args)
+            others, rest_state = rest.update(dense(other_grads), state.rest, others, **extra_args)
         joined = _map(
             lambda path, _, x: updates[name_of(path)] if is_table(path) else x, params, others
         )
@@ -134,7 +133,7 @@ def _step(
     if gradient.shape != array.shape:
         raise ValueError(f"grads must have shape {array.shape} at {name!r}, got {gradient.shape}")
     state = jax.tree.map(_unboxed, boxed_state, is_leaf=_is_box)
-    if _has_rows(gradient):
+    if isinstance(gradient, RowGradient):
         new, state = update.update(tx, array, state, gradient.scatters, extra_args, implementation)
         result = RowUpdate(table, new)
     else:
@@ -147,12 +146,16 @@ def _step(
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RowUpdate:
+class RowUpdate(NotAnArray):
     """What `optax.apply_updates` adds to a table. The sum has been made already, in place."""
 
     table: Any
     new: Array
 
+    _advice = (
+        "Pass it straight to optax.apply_updates, and put any other transformation inside "
+        "jaxops.table_optimizer."
+    )
     __array_ufunc__ = None  # So that NumPy's `+` defers to `__radd__`.
 
     def __radd__(self, table: Any) -> Array:
@@ -165,10 +168,6 @@ class RowUpdate:
 
     def __repr__(self) -> str:
         return f"RowUpdate({' x '.join(map(str, self.new.shape))}, {self.new.dtype})"
-
-
-def _has_rows(gradient: Any) -> bool:
-    return isinstance(gradient, RowGradient)
 
 
 def _is_box(node: Any) -> bool:
