@@ -325,6 +325,28 @@ def test_an_unused_result_under_other_transforms(transform, cpu):
     _assert_unused_is_ignored(jaxops.recurrent, "a shared matrix", transform)
 
 
+@pytest.mark.parametrize("where", ["output", "carry"])
+@pytest.mark.parametrize("read", [lax.stop_gradient, lambda a: a > 1], ids=["stopped", "compared"])
+def test_an_unused_result_whose_value_is_read(where, read, implementation):
+    def gradient(loop):
+        def total(w):
+            def step(carry, x):
+                h = jnp.tanh(_sums(w, carry[0], x))
+                root = jnp.sqrt(jnp.maximum(h, 0) * 4)  # No finite slope where it is 0.
+                if where == "output":
+                    return (h, carry[1]), (h + read(root), root)
+                return (h, root), (h + read(carry[1]), h)
+
+            return jnp.sum(loop(step, (STATE, STATE), X)[1][0] ** 2)
+
+        return quick_jit(jax.grad(total))(WEIGHTS)
+
+    expected = gradient(_scan)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    ours = functools.partial(jaxops.recurrent, implementation=implementation)
+    assert_close(gradient(ours), expected, 1e-4)
+
+
 def test_an_unused_result_in_chunks(cpu):
     loop = functools.partial(jaxops.recurrent, checkpoint_every=4)
     _assert_unused_is_ignored(loop, "a shared matrix")

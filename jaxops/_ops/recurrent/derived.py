@@ -41,7 +41,7 @@ def shortcuts(
     def pruned(used: Sequence[bool]) -> Function | None:
         kept = list(itertools.compress(results, used))
         stops = _without_slope(parts)
-        unused = _sources(parts, results, stops) - stops - _sources(parts, kept, ())
+        unused = _sources(parts, results, stops) - stops - _sources(parts, kept, stops)
         in_loop = cell.needed(cell.results, (*parts.constants, *parts.inputs))
         if all(e.operation.name in LINEAR or unused.isdisjoint(e.outputs) for e in in_loop):
             return None
@@ -68,7 +68,13 @@ def _run_pruned(parts: Parts, kept: Sequence[int], rerun: Rerun, *args: Any) -> 
     (constants, carry, resets, x), found = _by_variable(parts, *args), _sources(parts, kept, ())
     carry, resets = ({v: a for v, a in old.items() if v in found} for old in (carry, resets))
     outputs = [k for k in kept if k >= len(parts.carry)]
-    step = functools.partial(_step, parts, outputs)
+    with_slope = _sources(parts, kept, _without_slope(parts))
+
+    def step(*args: Arrays) -> tuple[Arrays, Arrays]:
+        # A leaf that is needed only for its value stays in the carry, but must get no cotangent.
+        new, ys = _step(parts, outputs, *args)
+        return {v: a if v in with_slope else lax.stop_gradient(a) for v, a in new.items()}, ys
+
     return _pick(parts, kept, *rerun(step, constants, carry, resets or None, x, *args[3:]))
 
 
