@@ -85,8 +85,7 @@ def with_reference(
             hidden = lax.stop_gradient((args, with_float0(shapes, cotangents), pullback))
             grads = guarded(kernel_grads, guard and guard.map(grads_of), *hidden)
             plain = grads_of(lambda *args: _used(reference(*args), used))
-            tangents_of = shortcuts and shortcuts.tangents
-            return _differentiable(grads, plain, tangents_of, (args, given), active, used)
+            return _differentiable(grads, plain, shortcuts, (args, given), active, used)
 
         def reaches(used: Sequence[bool]) -> list[bool]:
             reached = shortcuts.reaches(used) if shortcuts else active
@@ -117,7 +116,7 @@ def with_reference(
 def _differentiable(
     grads: list[Array],
     plain: Function,
-    tangents_of: Function | None,
+    shortcuts: Shortcuts | None,
     fixed: PyTree,
     active: list[int],
     used: Sequence[bool],
@@ -125,10 +124,11 @@ def _differentiable(
     """`grads`, which equal `plain(*fixed)` for `fixed` = (args, the `used` cotangents).
 
     With J the Jacobian, v . grads is cotangents . (J v). So the gradient of a gradient takes just
-    one forward and one backward pass of `tangents_of`.
+    one forward and one backward pass of `shortcuts.tangents`.
     """
-    if tangents_of is None:
+    if shortcuts is None or (tangents_of := shortcuts.tangents) is None:
         return differentiate_as(plain, fixed, value=grads)
+    unreached = set(range(len(jax.tree.leaves(fixed[0])))).difference(shortcuts.reaches(used))
 
     def jvp_rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
         (fixed, grads), (moved, tangents) = primals, nonzero(jax.tree.leaves(tangents[0]))
@@ -144,7 +144,10 @@ def _differentiable(
 
             return vjp_in(product, fixed, moved)[1](jnp.ones(()))[0]
 
-        rules = Rules(evaluate=push_forward, differentiate=push_forward, transpose=pull_back)
+        def reaches(_: Sequence[bool]) -> list[bool]:
+            return [n not in unreached for n in moved]
+
+        rules = Rules(push_forward, push_forward, transpose=pull_back, reaches=reaches)
         tangents = linear_map(rules, fixed, tangents, like=grads)
         return differentiate_as(plain, fixed, value=grads), tangents
 

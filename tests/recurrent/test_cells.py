@@ -352,6 +352,22 @@ def test_an_unused_result_in_chunks(cpu):
     _assert_unused_is_ignored(loop, "a shared matrix")
 
 
+def test_a_second_derivative_in_chunks_skips_a_leaf_behind_stop_gradient(cpu):
+    def curvature(loop):
+        def total(w):
+            def step(carry, x):
+                h = jnp.tanh(_sums(w, carry[0], x)) + lax.stop_gradient(carry[1])
+                return (h, jnp.sqrt(jnp.maximum(h, 0))), h
+
+            return jnp.sum(loop(step, (STATE, STATE), X)[1] ** 2)
+
+        return quick_jit(jax.grad(lambda w: jax.grad(total)(w)["U"].sum()))(WEIGHTS)
+
+    expected = curvature(_scan)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(expected))
+    assert_close(curvature(functools.partial(jaxops.recurrent, checkpoint_every=3)), expected, 1e-4)
+
+
 def test_an_unused_result_on_a_mesh(cpu):
     def loop(*args):
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((1,), ("data",))):
