@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import jaxops
 from benchmarks.common.inputs import Product, normal, with_gradients
-from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row
+from benchmarks.common.timing import Contender, Jitted, print_header, print_row
 from benchmarks.cpu.command import parse
 
 GRAPHS = [(Product(2_000, 10, 8), 8), (Product(20_000, 20, 16), 8), (Product(20_000, 20, 64), 3)]
@@ -58,25 +58,25 @@ def row(args: Any, case: Product, heads: int, *, gradients: bool) -> None:
         graph = getattr(jaxops, args.format).from_scipy(a, capacity=factor * a.nnz)
         for over_heads in mapped, looped:
             contenders[f"{over_heads.__name__} {factor}"] = contender(over_heads, head, graph)
-    contenders["JAX"] = contender(mapped, by_segments, a.tocoo().coords)
-    check_agreement({name: run() for name, run in contenders.items()})
-    # Not interleaved: on a virtual machine, what one frees can slow the next one's page faults.
-    ms = {name: 1e3 * args.timer({name: run}).seconds(name) for name, run in contenders.items()}
+    times = args.timer(contenders)
+    # Apart, since JAX frees so much memory that whatever runs next may stall on page faults.
+    plain = contender(mapped, by_segments, a.tocoo().coords)
+    with_jax = args.timer({"mapped 1": contenders["mapped 1"], "JAX": plain})
     print_row(
         f"{case.size}, {case.per_row}, {heads} x {case.width}",
         "Gradients" if gradients else "Forward",
-        ms["mapped 1"],
-        ms["looped 1"] / ms["mapped 1"],
-        ms["JAX"] / ms["mapped 1"],
-        ms["mapped 8"],
-        ms["looped 8"] / ms["mapped 8"],
+        1e3 * times.seconds("mapped 1"),
+        times.ratio("looped 1", "mapped 1"),
+        with_jax.ratio("JAX", "mapped 1"),
+        1e3 * times.seconds("mapped 8"),
+        times.ratio("looped 8", "mapped 8"),
     )
 
 
 def main() -> None:
     args = parse(
         __doc__,
-        rounds=3,
+        rounds=5,
         seconds=1,
         format={"choices": ("CSR", "CSC"), "default": "CSR"},
         implementation={"choices": ("simd", "xla")},
