@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxops._cell.graph import Operands, Step, Wanted, width
-from jaxops._simd import library, packing
+from jaxops._simd import library
 from jaxops._simd.assembler import Programs, assemble
 from jaxops._simd.call import call
 from jaxops._simd.program import Program
@@ -48,11 +48,10 @@ class SimdRecurrentConfig(NamedTuple):
     chunk_steps: int  # The most steps in a chunk, over all its sequences.
     block_rows: int  # The most rows that an elementwise instruction takes at a time.
     sets_per_thread: int = 1  # Under a `vmap` over weights, the sets that pay for a thread.
-    is_packed: bool = False  # XLA packs the matrices of a forward pass that saves nothing.
 
 
 def plan(
-    *, step: Step, steps: int, batch: int, time_major: bool = True, constant_weights: bool = False
+    *, step: Step, steps: int, batch: int, time_major: bool = True
 ) -> SimdRecurrentConfig | str:
     """Return a configuration for these sizes, or the reason why the kernel cannot run them."""
     best = library.widest(floats=[step.dtype])
@@ -83,7 +82,6 @@ def plan(
         chunk_steps=chunk if steps * batch > 2 * chunk else 2 * chunk,
         block_rows=max(1, _BLOCK_SIZE // max(map(width, step.carry))),
         sets_per_thread=-(-_WORK_PER_THREAD // (steps * work + _WORK_PER_SET)),
-        is_packed=constant_weights and packing.pays(step, steps),
     )
 
 
@@ -97,10 +95,7 @@ def recurrent(
 ) -> tuple[tuple[list[Array], list[Array]], Any]:
     """The results, and a pullback if any gradient is `wanted`. 16-bit types compute in float32."""
     programs = assemble(step, wanted)
-    panel = packing.PANELS[config.width] if config.is_packed and wanted is None else 0
-    if panel:
-        operands = operands._replace(matrices=[packing.pack(m, panel) for m in operands.matrices])
-    elif operands.blocks and wanted is None and len(operands.inputs[0]) <= _MOST_STEPS_IN_BLOCKS:
+    if operands.blocks and wanted is None and len(operands.inputs[0]) <= _MOST_STEPS_IN_BLOCKS:
         widths = tuple(tuple(b.shape[1] for b in blocks) for blocks in operands.blocks)
         programs = assemble(step, None, widths)
         operands = operands._replace(matrices=jax.tree.leaves(operands.blocks))
@@ -114,7 +109,7 @@ def recurrent(
     groups = jax.ShapeDtypeStruct((1,), jnp.int32)
     carry = _with_resets(operands)
     like = groups, [leaf for leaf, _ in carry], outputs, [saved] if programs.saved_width else []
-    run = functools.partial(_run_pass, reverse=reverse, config=config, panel=panel)
+    run = functools.partial(_run_pass, reverse=reverse, config=config)
     groups, last, outputs, saved = run("forward", programs.forward, operands, like, (), carry)
     last = [new.astype(old.dtype) for new, old in zip(last, operands.carry, strict=True)]
     if wanted is None:
@@ -169,7 +164,6 @@ def _run_pass(
     *,
     reverse: bool,
     config: SimdRecurrentConfig,
-    panel: int,
 ) -> Any:
     """Call the C++ with every array in the caller's own layout, and return results `like` these."""
 
@@ -180,10 +174,9 @@ def _run_pass(
         return jax.tree.map(lambda a: a.swapaxes(0, 1) if a.ndim == 3 else a, tree)
 
     steps, batch, _ = operands.inputs[0].shape
-    sizes = {**config._asdict(), "steps": steps, "batch": batch, "panel": panel}
-    del sizes["width"], sizes["is_packed"]
+    sizes = {**config._asdict(), "steps": steps, "batch": batch}
     attributes = {"reverse": bool(reverse), "time_major": bool(sizes.pop("time_major"))}
-    attributes |= {key: np.int64(size) for key, size in sizes.items()}
+    attributes |= {key: np.int64(size) for key, size in sizes.items() if key != "width"}
     # Give the flags a third axis, so that `swap_layout` transposes them too.
     flags = jax.tree.map(lambda flags: flags[..., None], (operands.live, operands.clear))
     arrays = program.literals, operands.matrices, _wide(operands.vectors), operands.inputs, more

@@ -126,8 +126,7 @@ void check_recurrent(const char* name, Index max_groups, Index max_team, Index s
   const Attributes attributes = {
       {"steps", kSteps},  {"batch", kBatch},          {"reverse", 0},
       {"time_major", 1},  {"max_groups", max_groups}, {"max_team", max_team},
-      {"chunk_steps", 8}, {"block_rows", 2},          {"sets_per_thread", 1},
-      {"panel", 0}};
+      {"chunk_steps", 8}, {"block_rows", 2},          {"sets_per_thread", 1}};
   const Buffer matrix = numbers(kWidth, kWidth), vector = floats(1, kWidth);
   const Buffer carry = floats(kBatch, kWidth), x = numbers(kRows, kWidth);
   const Buffer live =

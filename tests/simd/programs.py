@@ -11,7 +11,7 @@ OPTIONS = {"max_groups": 1, "max_team": 1, "chunk_steps": 64, "block_rows": 5, "
 
 
 def run_pass(name, args, like, *, width=None, **sizes):
-    options = {key: np.int64(size) for key, size in (OPTIONS | {"panel": 0} | sizes).items()}
+    options = {key: np.int64(size) for key, size in (OPTIONS | sizes).items()}
     options |= {"reverse": False, "time_major": True}
     results = call(f"recurrent_{name}", width or library.widths()[0], like, args, options)
     return jax.block_until_ready(results)

@@ -77,7 +77,6 @@ ARGS = {
 }
 RESULTS = {"output": SEQUENCE, "sum": floats(WIDTH, WIDTH), "d_reset": floats(WIDTH), "last": CARRY}
 SIZES = {"steps": STEPS, "batch": BATCH, "max_team": 1, "block_rows": 1, "sets_per_thread": 1}
-SIZES["panel"] = 0
 
 # What replaces parts of the valid call, and what the error names.
 FAULTS = [
@@ -138,9 +137,6 @@ FAULTS = [
     ({"max_team": 0}, "the number of threads"),
     ({"sets_per_thread": 0}, "the number of threads"),
     ({"block_rows": 0}, "block_rows"),
-    ({"panel": -1}, "panel"),
-    ({"panel": 2 * WIDTH}, "a packed matrix"),
-    ({"panel": WIDTH}, "a packed matrix"),
     ({"matrix": np.ones((WIDTH, WIDTH), np.int16)}, "a matrix"),
     ({"input": SEQUENCE.astype(np.int8)}, "an input"),
     ({"vector": np.ones(WIDTH, np.float16)}, "a vector"),

@@ -277,34 +277,20 @@ def test_a_short_call_reads_the_blocks_instead_of_the_matrices(name):
     assert_close(results, run_xla(problem)[0])
 
 
-@pytest.mark.parametrize("sizes", [(1, 3, 70, 67), (12, 2, 520, 8), (3, 11, 256, 260)], ids=str)
-@pytest.mark.version_independent
-def test_matrices_that_xla_has_packed(sizes):
-    step, operands, _ = problem = make_problem(named_step("LSTM", *sizes[2:]), *sizes[:2])
-    expected = run_xla(problem)[0]
-    for vector_width in library.widths():
-        config = recurrent.SimdRecurrentConfig(vector_width, True, 1, 2, 16, 3, is_packed=True)
-        options = {"step": step, "reverse": False, "wanted": None, "config": config}
-        assert_close(
-            jax.jit(functools.partial(recurrent.recurrent, **options))(operands)[0], expected
+@pytest.mark.optimize(True)
+def test_a_step_copies_no_weights_that_a_scan_closes_over():
+    weights = jaxops.lstm_init(jax.random.key(0), 256, 256)
+
+    def step(carry, x):
+        return jax.lax.cond(
+            x[0, 0] > 0, lambda: jaxops.lstm_cell(weights, carry, x), lambda: (carry, x)
         )
 
-
-@pytest.mark.optimize(True)
-def test_only_weights_that_stay_constants_are_packed_and_no_call_copies_them():
-    weights = jax.device_get(jaxops.gru_init(jax.random.key(0), 300, 70))
-    x = np.ones((2, 3, 300), np.float32)
-
-    def run(weights, x):
-        return jaxops.stacked_gru([(weights,)], x)[1]
-
-    closed, given = jax.jit(lambda x: run(weights, x)).lower(x), jax.jit(run).lower(weights, x)
-    is_embedded = "300x210xf32" not in closed.as_text().partition("@main")[2].partition("\n")[0]
-    assert ("panel = 0" not in closed.as_text()) == is_embedded
-    assert "panel = 0" in given.as_text()
-    compiled = closed.compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < weights.recurrent_kernel.nbytes
-    assert_close(compiled(x), given.compile()(weights, x))
+    x = np.ones((4, 1, 256), np.float32)
+    carry = jaxops.LSTMCarry(x[0], x[0])
+    compiled = jax.jit(lambda x: jax.lax.scan(step, carry, x)).lower(x).compile()
+    assert "jaxops_recurrent_forward" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < weights.kernel.nbytes
 
 
 def test_one_step_does_not_join_the_matrices_of_its_gates():

@@ -51,7 +51,7 @@ def for_step(
         return {"obstacle" if isinstance(offer, str) else "gpu": offer}
     problem = {"step": step, **sizes._asdict(), "time_major": time_major}
     against = _against_cpu(step, sizes, copies_weights, constant_weights)
-    return {"cpu": Offer("recurrent", problem | {"constant_weights": constant_weights}, against)}
+    return {"cpu": Offer("recurrent", problem, against)}
 
 
 def passes_of(plan: Plan) -> Callable[..., Any] | None:

@@ -11,16 +11,7 @@ namespace {
 
 using namespace recurrent;
 
-// A packed matrix has whole panels.
-Array unpadded(Array packed, Index width, Index panel) {
-  require(packed.type == kTypeOf<float> && packed.cols == round_up(width, panel),
-          "a packed matrix");
-  packed.cols = width;
-  return packed;
-}
-
-void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_backward,
-                Index panel) {
+void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_backward) {
   const auto bind = [&](const Array& array, Index rows, const char* name) {
     const bool may_be_half = buffer.space <= Space::kSum && buffer.space != Space::kVector;
     require(array.type == kTypeOf<float> || (may_be_half && array.is_half()), name);
@@ -30,8 +21,7 @@ void bind_array(Call& call, Buffer& buffer, const Sequences& sequences, bool is_
   const Index positions = sequences.steps * sequences.batch, any = 0;
   switch (buffer.space) {
     case Space::kMatrix:
-      return bind(panel ? unpadded(call.input(), buffer.width, panel) : call.input(), any,
-                  "a matrix");
+      return bind(call.input(), any, "a matrix");
     case Space::kVector:
       return bind(call.input(), 1, "a vector");
     case Space::kInput:
@@ -87,11 +77,9 @@ Job read_outline(Call& call, bool is_backward) {
              {.groups = std::min(call.int64_attribute("max_groups"), batch),
               .max_team = call.int64_attribute("max_team"),
               .chunk_steps = call.int64_attribute("chunk_steps"),
-              .block_rows = call.int64_attribute("block_rows"),
-              .panel = call.int64_attribute("panel")}};
+              .block_rows = call.int64_attribute("block_rows")}};
   require(job.options.max_team > 0, "the number of threads");
   require(job.options.block_rows > 0, "block_rows");
-  require(0 <= job.options.panel && job.options.panel <= std::numeric_limits<int>::max(), "panel");
   // Without one, nothing would bound the sizes.
   const auto is_input = [](const Buffer& buffer) { return buffer.space == Space::kInput; };
   require(std::ranges::any_of(job.program.buffers, is_input), "an input");
@@ -103,8 +91,7 @@ void bind_arrays(const ThreadPool& pool, Call& call, Job& job) {
   sequences.live = read_flags(call, sequences, "live");
   sequences.clear = read_flags(call, sequences, "clear");
   options.groups = count_groups(pool, call, options.groups, program.is_backward);
-  for (Buffer& buffer : program.buffers)
-    bind_array(call, buffer, sequences, program.is_backward, options.panel);
+  for (Buffer& buffer : program.buffers) bind_array(call, buffer, sequences, program.is_backward);
 }
 
 // Threads go first to separate sets, which share nothing. Each set gets an equal part of the pool.

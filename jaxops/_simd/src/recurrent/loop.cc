@@ -12,11 +12,11 @@ constexpr Index kLargestCached = 1 << 18;  // The floats that stay in an L2 cach
 
 // Fills `pass.factors`, and packs those that a group will read often enough.
 std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
-                                    const std::vector<Schedule>& schedules, Index panel) {
+                                    const std::vector<Schedule>& schedules) {
   // A transpose is the most costly to read unpacked, and a few rows lose the least.
   const bool has_few_rows = schedules[0].size() <= kFewRows;
   const Index most_unpacked = pass.program.is_backward ? 1 : has_few_rows ? 10 : 4;
-  const bool has_rounds = !panel && pass.sequences.steps > most_unpacked;
+  const bool has_rounds = pass.sequences.steps > most_unpacked;
   const bool has_chunks = schedules[0].chunks.size() > 1;
   Team team(pool, has_rounds ? std::min(pool.size, std::ssize(schedules) * pass.team_size) : 1);
   std::vector<Floats> memory;
@@ -26,11 +26,6 @@ std::vector<Floats> prepare_factors(const ThreadPool& pool, Pass& pass,
     if (in.op != kProduct && in.op != kTransposedProduct) continue;
     const Factor matrix = pass.program.buffers[in.sources[1].buffer].array;
     factor = in.op == kProduct ? matrix : transposed(matrix);
-    if (panel) {
-      require(panel == kPanel && in.op == kProduct, "a packed matrix");
-      factor.packed = matrix.at(0, 0);
-      continue;
-    }
     // Packed, a large 16-bit matrix would take twice as long to read.
     const bool is_streamed = in.phase == Phase::kRound && matrix.type != kTypeOf<float> &&
                              has_few_rows && matrix.rows * matrix.cols > kLargestCached;
@@ -76,7 +71,7 @@ void run_loop(const ThreadPool& pool, const Program& program, const Sequences& s
   const Index max_joiners = count == 1 ? 0 : max_team - team_size;
   const bool has_one_chunk = count == 1 && schedules[0].chunks.size() == 1;
   Pass pass = {program, sequences, team_size, max_joiners, options.block_rows, has_one_chunk, {}};
-  const std::vector<Floats> packed = prepare_factors(pool, pass, schedules, options.panel);
+  const std::vector<Floats> packed = prepare_factors(pool, pass, schedules);
 
   Team leaders(pool, std::min(count, pool.size));
   std::deque<Group> groups;

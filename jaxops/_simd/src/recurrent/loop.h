@@ -10,7 +10,6 @@ namespace jaxops::recurrent {
 // How to share out the work. recurrent.py describes these.
 struct Options {
   Index groups, max_team, chunk_steps, block_rows;
-  Index panel;  // If not 0, the matrices come packed, in panels of so many columns.
 };
 
 // The program must have passed `check`.
