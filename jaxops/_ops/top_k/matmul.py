@@ -21,7 +21,7 @@ from jaxops._ops.tables.lookup import embedding_lookup
 from jaxops._ops.top_k.top_k import check_k, top_k
 from jaxops._ops.top_k.xla import take
 
-_MOST_ROWS = 256
+_MOST_ROWS = 128
 _MOST_KEPT = 2**18  # By all the rows of a tile. With more, merging would take most of the time.
 
 Best = tuple[Array, Array]  # Values and their indices.
