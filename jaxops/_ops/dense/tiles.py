@@ -92,28 +92,24 @@ class Placement(NamedTuple):
         x = x.reshape(math.prod(x.shape[:batch_rank]), *x.shape[batch_rank:])
         if not self.target.mesh.are_all_axes_explicit:
             return x
-        return lax.with_sharding_constraint(
-            x, NamedSharding(find_mesh(x), PartitionSpec(self.rows))
-        )
+        by_rows = NamedSharding(find_mesh(x), PartitionSpec(self.rows))
+        return lax.with_sharding_constraint(x, by_rows)
 
     def cut(self, rows: int, depth: int, columns: int, most_rows: int) -> tuple[Axis, Axis] | None:
         """Tiles for `[rows, depth] @ [depth, columns]`, or None if it is best computed at once.
 
         A device's part of a tile has at most `most_rows` rows, unless it spans all the columns.
         """
-        mesh, tile = (
-            self.target.mesh,
-            _CPU_TILE if self.target.platform == "cpu" else _ACCELERATOR_TILE,
-        )
+        mesh = self.target.mesh
+        tile = _CPU_TILE if self.target.platform == "cpu" else _ACCELERATOR_TILE
         symbolic = any(map(jax.export.is_symbolic_dim, (rows, depth, columns)))
         if symbolic or rows * columns <= _FEW_TILES * tile:
             return None
 
         def axis(size: int, names: MeshAxes, most: int) -> Axis:
             shards = math.gcd(size, sharding.count_shards(mesh, (*names, *mesh.auto_axes)))
-            return Axis(
-                shards, size // shards, _block_length(size // shards, max(most // shards, 1))
-            )
+            each = size // shards
+            return Axis(shards, each, _block_length(each, max(most // shards, 1)))
 
         guessed = min(sharding.count_shards(mesh, mesh.auto_axes), _MOST_GUESSED)
         row_devices = guessed * sharding.count_shards(mesh, self.rows)

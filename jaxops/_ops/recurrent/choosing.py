@@ -25,8 +25,6 @@ from jaxops._ops.recurrent.options import LoopOptions
 from jaxops._ops.recurrent.per_example import sharing_weights
 from jaxops._ops.recurrent.reference import Leaves, Results, Shared
 
-_NARROWEST_PIECES = 8  # On average. With 2 to 5 columns, the CPU kernel was slower than a scan.
-
 
 def choose_and_run(
     constants: Mapping[int, Array],
@@ -131,8 +129,7 @@ def _step_or_obstacle(parts: Parts, shared: Shared, options: LoopOptions) -> Ste
     if isinstance(parts.fused, str):
         return parts.fused
     step = fused.step_for(parts.fused, shared)
-    is_narrow = sum(node.width for node in step.nodes) < _NARROWEST_PIECES * len(step.nodes)
-    if options.implementation is None and parts.is_in_pieces and is_narrow:
+    if options.implementation is None and parts.is_in_pieces and offers.is_narrow(step):
         return "features, which lie in many narrow pieces"
     return step
 
