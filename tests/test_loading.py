@@ -281,6 +281,7 @@ def test_a_process_that_only_imports_jaxops_runs_a_serialized_executable(simd, t
             jaxops.reduce_max(table, 0, **simd),
             jaxops.embedding_bag(table, IDS, **simd),
             jaxops.sequence_softmax(table[0], np.int32([0, 1, 4]), **simd),
+            jaxops.softmax(jaxops.CSR(table[0], [0, 1, 0, 1], [0, 2, 4], (2, 2)), **simd).data,
             jaxops.update_rows(tx, table, tx.init(table), IDS[0], table[:2], **simd)[0],
         ]
 

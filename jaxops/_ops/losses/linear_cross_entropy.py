@@ -136,10 +136,10 @@ def _losses(
         logits = _logits(layer._replace(x=_unpadded(layer.x, labels)), precision)
         return cross_entropy.from_logits(logits, labels, smoothing)
 
-    rows = math.prod(labels.shape)
-    if not (axes := placement.cut(rows, *kernel.shape, _MOST_ROWS)):
+    rows, (depth, classes) = math.prod(labels.shape), kernel.shape
+    if not (axes := placement.cut(rows, depth, classes, _MOST_ROWS)):
         return [at_once(_Layer(x, kernel, bias), labels, smoothing)]
-    tiled = with_reference(functools.partial(_tiled, _Loops(*axes, precision)), at_once)
+    tiled = with_reference(functools.partial(_tiled, _Loops(axes[0], axes[1], precision)), at_once)
     x, flat_labels = (placement.flatten(a, labels.ndim) for a in (x, labels))
     return [tiled(_Layer(x, kernel, bias), flat_labels, smoothing).reshape(labels.shape)]
 
