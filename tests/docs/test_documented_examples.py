@@ -1,4 +1,4 @@
-"""The Python in the README, the manual and the API reference runs as written."""
+"""The Python in the README, the manual, the contributors' pages and the docstrings runs."""
 
 import doctest
 import inspect
@@ -15,7 +15,7 @@ import pytest
 from flax import nnx
 
 import jaxops
-from docs import make_api
+from tests.docs.test_manual import PUBLIC, find
 
 ROOT = Path(__file__).parents[2]
 
@@ -24,7 +24,11 @@ def python_blocks(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
 
 
-MANUAL = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))
+MANUAL = sorted(
+    path.relative_to(ROOT).as_posix()
+    for pattern in ("CONTRIBUTING.md", "benchmarks/*.md", "docs/**/*.md")
+    for path in ROOT.glob(pattern)
+)
 
 
 @pytest.mark.parametrize("page", ["README.md", *filter(python_blocks, MANUAL)])
@@ -47,7 +51,7 @@ def test_the_changelogs_step_opens_a_pickle_from_the_first_release():
 
 def docstring_examples(name):
     """The examples of a public name and of its methods, with the imports that api.md states."""
-    value = make_api.find(name)
+    value = find(name)
     names = {"jax": jax, "jnp": jnp, "jaxops": jaxops, "nn": nn, "nnx": nnx, "optax": optax}
     if name.startswith(("nnx.", "linen.")):
         names[value.__name__] = value
@@ -57,11 +61,11 @@ def docstring_examples(name):
 
 
 # The functions' examples run in test_package.py and convert/test_layouts.py.
-FUNCTIONS = [name for name in make_api.NAMES if inspect.isfunction(make_api.find(name))]
+FUNCTIONS = [name for name in PUBLIC if inspect.isfunction(find(name))]
 WITHOUT_EXAMPLES = ["ACTIVATIONS", "Choice", "GRUWeights", "LSTMBlock", "LSTMCarry", "LSTMWeights"]
 
 
-@pytest.mark.parametrize("name", sorted(set(make_api.NAMES) - {*FUNCTIONS, *WITHOUT_EXAMPLES}))
+@pytest.mark.parametrize("name", sorted(set(PUBLIC) - {*FUNCTIONS, *WITHOUT_EXAMPLES}))
 @pytest.mark.optimize(False)
 def test_the_examples_of_a_class_run(name):
     tests = docstring_examples(name)
@@ -70,7 +74,7 @@ def test_the_examples_of_a_class_run(name):
         assert not doctest.DocTestRunner(verbose=False).run(test).failed
 
 
-def test_the_reference_has_no_example_that_is_not_run():
-    names = set(make_api.NAMES) - set(WITHOUT_EXAMPLES)
+def test_no_docstring_has_an_example_that_is_not_run():
+    names = set(PUBLIC) - set(WITHOUT_EXAMPLES)
     run = sum(len(test.examples) for name in names for test in docstring_examples(name))
-    assert run == make_api.page().count(">>> ")
+    assert run == sum(path.read_text("utf-8").count(">>> ") for path in ROOT.glob("jaxops/**/*.py"))
