@@ -1,7 +1,6 @@
 """Benchmark `jaxops.recurrent` against `lax.scan` of the same cell."""
 
 import functools
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,20 +11,12 @@ from jax import lax
 
 import jaxops
 from benchmarks.common.cells import CELLS, Cell
+from benchmarks.common.lstm import LSTMShape
 from benchmarks.common.timing import Jitted, print_header, print_row
 from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.shapes import AWKWARD_SHAPES, SHAPES
 
-Shape = tuple[int, int, int, int]
 Loop = Callable[..., Any]  # (cell, weights, carry, x) -> (carry, outputs), with time first.
-
-SHAPES = [
-    (100, 1, 64, 64),
-    (1000, 8, 32, 32),
-    (128, 16, 128, 128),
-    (64, 32, 512, 512),
-    (256, 64, 256, 256),
-]
-AWKWARD_SHAPES = [(37, 5, 19, 50), (50, 256, 100, 100), (35, 5, 650, 650)]
 
 
 def scan(cell: Cell, weights: Any, carry: Any, x: Any) -> Any:
@@ -42,7 +33,7 @@ def built_in_lstm(_: Cell, w: Any, carry: Any, x: Any) -> Any:
     return jaxops.lstm(weights, x, initial_carry=carry, time_major=True)
 
 
-def make_inputs(cell: Cell, shape: Shape) -> tuple:
+def make_inputs(cell: Cell, shape: LSTMShape) -> tuple:
     """The weights, the carry, x, and the outputs' cotangent."""
     (steps, batch, features, hidden), rng = shape, np.random.default_rng(0)
     # Small weights keep the recurrence from amplifying the contenders' rounding.
@@ -67,25 +58,26 @@ def inference(loop: Loop, cell: Cell) -> Callable[..., Any]:
 
 def speed(
     names: Sequence[str],
-    shapes: Sequence[Shape],
+    shapes: Sequence[LSTMShape],
     timer: Timer,
     *,
     work: Callable[[Loop, Cell], Callable[..., Any]],
     loop: Loop = ours,
 ) -> None:
-    print_header("The time of lax.scan over ours", ["Cell", *map(_name, shapes), "Geometric mean"])
-    for name in names:
-        cell, ratios = CELLS[name], []
-        for shape in shapes:
+    print_header("The time of lax.scan over ours", ["T, B, I, H", *names])
+    for shape in shapes:
+        ratios = []
+        for name in names:
+            cell = CELLS[name]
             args = make_inputs(cell, shape)
             contenders = {"scan": Jitted(work(scan, cell), *args)}
             contenders["ours"] = Jitted(work(loop, cell), *args)
             ratios.append(timer(contenders).ratio("scan", "ours"))
-        print_row(name, *ratios, statistics.geometric_mean(ratios[: len(SHAPES)]))
+        print_row(shape, *ratios)
 
 
-def plain_lstm(_: Sequence[str], shapes: Sequence[Shape], timer: Timer) -> None:
-    print_header("An LSTM as a plain function: its time over jaxops.lstm's", [*map(_name, shapes)])
+def plain_lstm(_: Sequence[str], shapes: Sequence[LSTMShape], timer: Timer) -> None:
+    print_header("An LSTM as a plain function: its time over jaxops.lstm's", [*map(str, shapes)])
     cell, loops = CELLS["LSTM"], {"plain": ours, "built in": built_in_lstm}
     ratios = []
     for shape in shapes:
@@ -95,11 +87,11 @@ def plain_lstm(_: Sequence[str], shapes: Sequence[Shape], timer: Timer) -> None:
     print_row(*ratios)
 
 
-def costs(names: Sequence[str], shapes: Sequence[Shape], _: Timer) -> None:
+def costs(names: Sequence[str], shapes: Sequence[LSTMShape], _: Timer) -> None:
     """On the third shape, or the last."""
     shape = shapes[:3][-1]
     print_header(
-        f"At {_name(shape)}: floats saved for each of T B H, and seconds to trace and compile",
+        f"At {shape}: floats saved for each of T B H, and seconds to trace and compile",
         ["Cell", "Saved", "By lax.scan", "Seconds", "For lax.scan", "Ratio"],
     )
     for name in names:
@@ -132,10 +124,6 @@ def _compile_seconds(loop: Loop, cell: Cell, args: tuple) -> float:
     return time.perf_counter() - start
 
 
-def _name(shape: Shape) -> str:
-    return ", ".join(map(str, shape))
-
-
 def main() -> None:
     on_xla = functools.partial(ours, implementation="xla")
     tables = {
@@ -149,7 +137,7 @@ def main() -> None:
     shape = {"nargs": 4, "type": int, "action": "append", "metavar": tuple("TBIH")}
     cell = {"choices": CELLS, "action": "append"}
     args = parse(__doc__, tables, rounds=7, shape=shape, cell=cell)
-    shapes = list(map(tuple, args.shape)) if args.shape else SHAPES + AWKWARD_SHAPES
+    shapes = [LSTMShape(*sizes) for sizes in args.shape] if args.shape else SHAPES + AWKWARD_SHAPES
     for table in args.tables:
         table(args.cell or list(CELLS), shapes, args.timer)
 

@@ -16,23 +16,11 @@ from benchmarks.common import lstm
 from benchmarks.common.lstm import LSTMInputs, LSTMShape, make_inputs, ours
 from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row
 from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.shapes import AWKWARD_SHAPES, SHAPES
 from jaxops import convert
 from jaxops._simd import library
 from jaxops._tuning.pool import CORES
 
-SHAPES = [
-    LSTMShape(100, 1, 64, 64),
-    LSTMShape(1000, 8, 32, 32),
-    LSTMShape(128, 16, 128, 128),
-    LSTMShape(64, 32, 512, 512),
-    LSTMShape(256, 64, 256, 256),
-]
-AWKWARD_SHAPES = [
-    LSTMShape(100, 5, 100, 100),
-    LSTMShape(50, 256, 100, 100),
-    LSTMShape(35, 5, 650, 650),
-    LSTMShape(16, 256, 650, 650),
-]
 SHAPE = "T, B, I, H"
 _MATRIX_SIZE = 1024
 

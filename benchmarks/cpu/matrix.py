@@ -144,18 +144,12 @@ def product_pairs(dtype: Any) -> Iterator[FunctionPair]:
 def patch_pairs(
     shape: tuple[int, ...], window: int, stride: int, pad: int
 ) -> Iterator[FunctionPair]:
+    # On a CPU, `lax.conv_general_dilated_patches` is a far slower peer than this.
     def slices(x: Array) -> Array:
         x = jnp.pad(x, [(0, 0)] * (x.ndim - 3) + [(pad, pad)] * 3)
         taps = [[slice(k, n - window + k + 1, stride) for k in range(window)] for n in x.shape[-3:]]
         patches = jnp.stack([x[..., *tap] for tap in itertools.product(*taps)], -4)
         return patches.reshape(*shape[:-4], shape[-4] * window**3, -1)
-
-    def convolution(x: Array) -> Array:
-        volumes = x.reshape(-1, *shape[-4:])
-        cols = lax.conv_general_dilated_patches(
-            volumes, [window] * 3, [stride] * 3, [(pad, pad)] * 3
-        )
-        return cols.reshape(*shape[:-4], cols.shape[1], -1)
 
     def vol2col(x: Array) -> Array:
         return jaxops.vol2col(x, window, strides=stride, padding=pad)
@@ -165,12 +159,9 @@ def patch_pairs(
 
     x = normal(shape)
     cols = normal(jax.eval_shape(slices, x).shape)
-    for peer in slices, convolution:
-        transposed = jax.linear_transpose(peer, x)
-        yield FunctionPair(f"vol2col, {peer.__name__}", vol2col, peer, (x,))
-        yield FunctionPair(
-            f"col2vol, {peer.__name__}", col2vol, lambda c, t=transposed: t(c)[0], (cols,)
-        )
+    transposed = jax.linear_transpose(slices, x)
+    yield FunctionPair("vol2col", vol2col, slices, (x,))
+    yield FunctionPair("col2vol", col2vol, lambda cols: transposed(cols)[0], (cols,))
 
 
 def contenders(pair: FunctionPair, gradient: bool) -> dict[str, Contender]:
@@ -257,7 +248,7 @@ def growth(args: argparse.Namespace) -> None:
         skewed = next(itertools.islice(sequence_pairs(scale * 9_000_000), 1, None))
         yield skewed._replace(name="sequence_softmax")
         yield from row_pairs((scale * 4500, 2000), np.float32)
-        yield from itertools.islice(patch_pairs((3 * scale, 8, 24, 24, 24), 3, 1, 1), 2)
+        yield from patch_pairs((3 * scale, 8, 24, 24, 24), 3, 1, 1)
 
     title = "Time with the gradient at ten times the size, over that at the usual size"
     print_header(title, ["Function", "Ratio"])
