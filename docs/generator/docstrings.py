@@ -8,7 +8,7 @@ import griffe
 _SUBPACKAGES = "convert", "linen", "nnx"
 # The classes that derive from these get their constructor from their fields, as a dataclass does.
 _RECORDS = "typing.NamedTuple", "flax.linen.Module", "jaxops.linen._stack.Stack"
-_DOCTEST_OR_CODE_OR_SHAPE = re.compile(r"(^>>> .*(?:\n.+)*)|`([^`]+)`|\*batch", re.MULTILINE)
+_DOCTEST_OR_CODE = re.compile(r"(^>>> .*(?:\n.+)*)|`([^`]+)`", re.MULTILINE)
 
 
 class Docstrings(griffe.Extension):
@@ -19,20 +19,18 @@ class Docstrings(griffe.Extension):
             cls.decorators.append(griffe.Decorator(dataclass, lineno=None, endlineno=None))
 
     def on_object(self, *, obj: griffe.Object, **_: Any) -> None:
-        """Fence the doctests, link the public names, and keep `*batch` from starting emphasis."""
+        """Fence the doctests, and link the public names."""
 
         def to_markdown(match: re.Match[str]) -> str:
             doctest, code = match.groups()
             if doctest:
                 return f"```pycon\n{doctest}\n```"
-            if code:
-                path = _public_path(code, obj)
-                return f"[`{code}`][{path}]" if path else match[0]
-            return rf"\{match[0]}"
+            path = _public_path(code, obj)
+            return f"[`{code}`][{path}]" if path else match[0]
 
         if obj.docstring:
             text = obj.docstring.value.replace("::\n", ":\n")
-            obj.docstring.value = _DOCTEST_OR_CODE_OR_SHAPE.sub(to_markdown, text)
+            obj.docstring.value = _DOCTEST_OR_CODE.sub(to_markdown, text)
 
 
 def _public_path(code: str, owner: griffe.Object) -> str | None:
