@@ -128,6 +128,28 @@ def test_an_unread_table_stays_untrained_in_a_mean_of_gradients():
     np.testing.assert_array_equal(params["embedding"], PARAMS["embedding"])
 
 
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_an_unread_table_of_any_name_stays_untrained(transform):
+    params = {"read": PARAMS["embedding"], "unread": PARAMS["embedding"]}
+    tx = jaxops.table_optimizer(optax.adamw(0.1, weight_decay=1.0))
+    grad_fn = jax.grad(lambda p, ids: jaxops.embedding_lookup(p["read"], ids).sum())
+    new, _ = trained(tx, step_of(tx, jaxops.row_sparse(grad_fn)), params, transform=transform)
+    np.testing.assert_array_equal(new["unread"], params["unread"])
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_an_auxiliary_output_of_zeros_stays_an_array(transform):
+    """It has the names and the shapes of the gradient."""
+
+    def loss(params):
+        return look(jaxops, params, IDS), jax.tree.map(jnp.zeros_like, params)
+
+    grad_fn = jaxops.row_sparse(jax.grad(loss, has_aux=True))
+    aux = transform(lambda params: grad_fn(params)[1])(PARAMS)
+    assert isinstance(aux["embedding"], jax.Array)
+    np.testing.assert_array_equal(aux["embedding"], np.zeros((ROWS, 3)))
+
+
 CHANGES = {
     "negated": jnp.negative,
     "shifted": lambda g: g + 1,

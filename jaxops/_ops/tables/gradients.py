@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, NoReturn, ParamSpec
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxops._cell.trace import is_float
 from jaxops._dispatch.sharding import varying_axes
@@ -18,20 +18,28 @@ from jaxops._ops.tables.scatters import Scatter
 
 P = ParamSpec("P")
 
+# The results of `row_sparse` that are known to be all zeros, by `id`. Each may be an auxiliary
+# output or the gradient of an unread table. Only the optimizer can tell, so they stay arrays.
+_zeros: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
 
 def row_sparse(grad_fn: Callable[P, Any]) -> Callable[P, Any]:
     """`grad_fn`, with each table's gradient kept as the rows that were read, for `table_optimizer`.
 
-    A table is any array that the loss reads only by `embedding_lookup` and `embedding_bag`, as our
-    `Embed` modules do. One that it also uses whole keeps its dense gradient. Call the result under
-    the same `jit` as the optimizer. For an NNX model, use `jaxops.nnx.row_sparse`.
+    A table is any array that the loss reads only by `embedding_lookup` and `embedding_bag`, as the
+    `Embed` modules of jaxops do. A table that the loss also uses in another way, as with tied
+    weights, keeps its dense gradient. A table that the loss does not read gets an array of zeros,
+    and `table_optimizer` then trains none of its rows.
+
+    Call the result under the same `jit` as the optimizer. For an NNX model, use
+    `jaxops.nnx.row_sparse`.
 
     Args:
         grad_fn: A function that returns gradients, such as `jax.value_and_grad(loss)`.
 
     Returns:
-        A function with the same arguments and results, except that a table's gradient is not an
-        array. Its `todense()` gives the array.
+        A function with the same arguments and results, except that a table's gradient is a
+        `RowGradient`. That is not an array, but its `todense()` gives one.
 
     >>> def loss(table):
     ...     return jaxops.embedding_lookup(table, [2, 0, 2]).sum()
@@ -49,14 +57,12 @@ def row_sparse(grad_fn: Callable[P, Any]) -> Callable[P, Any]:
 
         def arrays() -> list[Array]:
             """The arguments are closed over and only arrays return, so nothing else is traced."""
-            found, layout["tree"] = jax.tree.flatten_with_path(grad_fn(*args, **kwargs))
-            layout["leaves"] = [(path, None if isinstance(x, Array) else x) for path, x in found]
-            return [x for _, x in found if isinstance(x, Array)]
+            found, layout["tree"] = jax.tree.flatten(grad_fn(*args, **kwargs))
+            layout["leaves"] = [None if isinstance(x, Array) else x for x in found]
+            return [x for x in found if isinstance(x, Array)]
 
         results = zip(*scatters.evaluate(jax.make_jaxpr(arrays)()), strict=True)
-        leaves = [
-            _as_rows(path, *next(results)) if x is None else x for path, x in layout["leaves"]
-        ]
+        leaves = [_as_rows(*next(results)) if x is None else x for x in layout["leaves"]]
         return layout["tree"].unflatten(_rows_last(leaves))
 
     return wrapped
@@ -72,11 +78,19 @@ def dense(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.todense() if isinstance(x, RowGradient) else x, tree)
 
 
-def _as_rows(path: KeyPath, value: Any, total: scatters.Sum | None) -> Any:
+def scatters_of(gradient: Any) -> list[Scatter] | None:
+    """The scatters that a result of `row_sparse` is the sum of, or None if it is dense."""
+    if isinstance(gradient, RowGradient):
+        return gradient.scatters
+    return [] if id(gradient) in _zeros else None
+
+
+def _as_rows(value: Any, total: scatters.Sum | None) -> Any:
     value = value if isinstance(value, Array) else jnp.asarray(value)  # From a literal.
-    # A table that this loss does not read has a gradient of zeros, and no row to train.
-    if total and (total.scatters or (is_embedding(path) and value.ndim)):
+    if total and total.scatters:
         return RowGradient(list(total.scatters), value)
+    if total:
+        _zeros[id(value)] = value
     return value
 
 
@@ -86,7 +100,8 @@ def _rows_last(leaves: list[Any]) -> list[Any]:
     Those may read a table, and XLA copies one that it could be updating meanwhile.
     """
     rows = {i: x.scatters for i, x in enumerate(leaves) if isinstance(x, RowGradient)}
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array) and is_float(x)}
+    others = {i: x for i, x in enumerate(leaves) if scatters_of(x) is None}
+    arrays = {i: x for i, x in others.items() if isinstance(x, Array) and is_float(x)}
     if not (rows and arrays):
         return leaves
     if find_mesh((rows, arrays)).empty:  # On a CPU, jax 0.10 drops a barrier too early.
@@ -108,20 +123,8 @@ def _barrier(tree: Any) -> Any:
     return jax.tree.map(choose, tree, lax.optimization_barrier(tree))
 
 
-def name_of(path: KeyPath) -> str:
-    """Such as "params/Embed_0/embedding", with or without Flax's box around the array."""
-    return keystr(
-        path[:-1] if path[-1:] == (GetAttrKey("value"),) else path, simple=True, separator="/"
-    )
-
-
-def is_embedding(path: KeyPath) -> bool:
-    """Whether it leads to the table of an `Embed` module."""
-    return name_of(path).rpartition("/")[2] == "embedding"
-
-
 class NotAnArray:
-    """It answers arithmetic with advice."""
+    """Raises a `TypeError` with advice on any arithmetic."""
 
     _advice: ClassVar[str]
 
@@ -137,7 +140,7 @@ class NotAnArray:
 class RowGradient(NotAnArray):
     """The gradient of a table, as a sum of scatters.
 
-    It is no pytree, or arithmetic mapped over a model's gradients would reach its ids.
+    It is not a pytree, so that arithmetic mapped over a model's gradients cannot reach its ids.
     """
 
     scatters: list[Scatter]

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.tree_util import KeyPath
+from jax.tree_util import GetAttrKey, KeyPath, keystr
 
 from jaxops._checks import check, dtypes
 from jaxops._dispatch.choice import Choice, CpuImplementation, record
 from jaxops._ops.tables import optimizer, update
 from jaxops._ops.tables.arguments import check_table
-from jaxops._ops.tables.gradients import NotAnArray, RowGradient, dense, is_embedding, name_of
+from jaxops._ops.tables.gradients import NotAnArray, dense, scatters_of
 from jaxops._ops.tables.optimizer import Transformation
 
 
@@ -63,12 +63,12 @@ def table_optimizer(
     check.implementation(implementation, CpuImplementation)
 
     def is_table(path: KeyPath) -> bool:
-        return rest is None or is_embedding(path)
+        return rest is None or _name(path).rpartition("/")[2] == "embedding"
 
     def split(tree: Any) -> tuple[dict[str, Any], Any]:
         """The tables by name, and the tree with None in their places."""
         found = jax.tree.leaves_with_path(tree, is_leaf=_is_box)
-        tables = [(name_of(path), x) for path, x in found if is_table(path)]
+        tables = [(_name(path), x) for path, x in found if is_table(path)]
         if len(dict(tables)) < len(tables):
             raise ValueError(
                 f"the tables in params must have distinct paths, got {[*dict(tables)]}"
@@ -103,7 +103,7 @@ def table_optimizer(
         if rest is not None:
             others, rest_state = rest.update(dense(other_grads), state.rest, others, **extra_args)
         joined = _map(
-            lambda path, _, x: updates[name_of(path)] if is_table(path) else x, params, others
+            lambda path, _, x: updates[_name(path)] if is_table(path) else x, params, others
         )
         return joined, TableOptimizerState(states, rest_state)
 
@@ -133,8 +133,8 @@ def _step(
     if gradient.shape != array.shape:
         raise ValueError(f"grads must have shape {array.shape} at {name!r}, got {gradient.shape}")
     state = jax.tree.map(_unboxed, boxed_state, is_leaf=_is_box)
-    if isinstance(gradient, RowGradient):
-        new, state = update.update(tx, array, state, gradient.scatters, extra_args, implementation)
+    if (scatters := scatters_of(gradient)) is not None:
+        new, state = update.update(tx, array, state, scatters, extra_args, implementation)
         result = RowUpdate(table, new)
     else:
         optimizer.check_state(tx, state, array)
@@ -168,6 +168,12 @@ class RowUpdate(NotAnArray):
 
     def __repr__(self) -> str:
         return f"RowUpdate({' x '.join(map(str, self.new.shape))}, {self.new.dtype})"
+
+
+def _name(path: KeyPath) -> str:
+    """Such as "params/Embed_0/embedding", with or without Flax's box around the array."""
+    path = path[:-1] if path[-1:] == (GetAttrKey("value"),) else path
+    return keystr(path, simple=True, separator="/")
 
 
 def _is_box(node: Any) -> bool:
