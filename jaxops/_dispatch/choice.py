@@ -55,16 +55,25 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}; try explain(fn, *args)")
-    # Only arrays are traced, so that options such as reverse=True stay static. Flattening also
-    # rebuilds any modules inside the trace, where `fn` may update them without harm.
-    leaves, tree = jax.tree.flatten((fn, args, kwargs))
+    # Only arrays are traced, so that options such as reverse=True stay static. Any modules are
+    # rebuilt inside the trace, where `fn` may update them without harm.
+    leaves = jax.tree.leaves(given := (fn, args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, Array]) -> list[Array]:
-        fn, args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        fn, args, kwargs = _rebuilt(given, (arrays.get(i, x) for i, x in enumerate(leaves)), {})
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, Array)]
 
     return _ChoiceTable(_choices(jax.make_jaxpr(call)(arrays).jaxpr))
+
+
+def _rebuilt(node: Any, leaves: Iterator[Any], copies: dict[int, tuple[Any, Any]]) -> Any:
+    """The pytree with new leaves. Unlike `unflatten`, this keeps a shared module shared."""
+    children, tree = jax.tree.flatten(node, is_leaf=lambda child: child is not node)
+    if children and children[0] is node:
+        return next(leaves)
+    copy = tree.unflatten([_rebuilt(child, leaves, copies) for child in children])
+    return copies.setdefault(id(node), (node, copy))[1]  # Holding `node` keeps its id unique.
 
 
 def _choices(jaxpr: Jaxpr) -> Iterator[Choice]:

@@ -125,6 +125,17 @@ def test_nnx_with_its_optimizer_keeps_the_state_that_the_loss_changes(jit):
     assert is_dense == [False, False, True]
 
 
+def test_explain_takes_an_nnx_model_that_holds_a_table_under_two_names():
+    def step(model, optimizer):
+        grad_fn = jaxops.nnx.row_sparse(nnx.grad(lambda model: model(IDS).sum()))
+        optimizer.update(model, grad_fn(model))
+
+    model = NNXModel()
+    optimizer = nnx.Optimizer(model, SPARSE, wrt=nnx.Param)
+    assert dense_tables(step, model, optimizer) == ["tables/2/embedding"]
+    assert optimizer.step[...] == 0
+
+
 def test_nnx_with_a_partition():
     def train(tx, wrap):
         rngs = nnx.Rngs(0)
