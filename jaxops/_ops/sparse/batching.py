@@ -33,15 +33,16 @@ def batch(
     if _has_heads(operands, axes, product):
         return _batch_as_heads(operands, axes, product), 0
     if product.vmaps:  # Undo the inner ones, since this one must merge its axis with the rows.
-        one = functools.partial(contract, product._replace(vmaps=(), keeps_vmaps=False))
+        how = product.how._replace(keeps_vmaps=False)
+        one = functools.partial(contract, product._replace(vmaps=(), how=how))
         return jax.vmap(product.mapped(one), (axes,))(operands), 0
     return _batch_as_rows(operands, axes, product), 0
 
 
 def _has_heads(operands: Operands, axes: Any, product: Contraction) -> bool:
     """Whether examples share a structure, and it pays to keep their axis and not copy it."""
-    is_local = product.partition is not None and sharding.is_local(find_mesh(operands))
-    if not (product.keeps_vmaps and is_local) or operands.offsets is None:
+    is_local = product.how.partition is not None and sharding.is_local(find_mesh(operands))
+    if not (product.how.keeps_vmaps and is_local) or operands.offsets is None:
         return False
     if not product.vmaps and _maps_structure(axes):
         return False
@@ -52,7 +53,7 @@ def _has_heads(operands: Operands, axes: Any, product: Contraction) -> bool:
         return False
     # A shared `inner` is copied for each head, and so is its gradient. That is not for a table.
     is_table = product.want != "inner" and axes.second is None and product.inner_size > outer_size
-    return not is_table and (product.plan.implementation == "simd" or count <= _MOST_XLA_HEADS)
+    return not is_table and (product.how.plan.implementation == "simd" or count <= _MOST_XLA_HEADS)
 
 
 def _batch_as_heads(operands: Operands, axes: Any, product: Contraction) -> Array:

@@ -22,7 +22,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,23 +36,21 @@ from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.guard import Function
 from jaxops._dispatch.lookup import Rule
-from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan, choose
 from jaxops._dispatch.primitives import register_batching
 from jaxops._dispatch.target import Target, find_mesh
 from jaxops._ops.sparse import sharded, xla
 from jaxops._ops.sparse.batching import batch
-from jaxops._ops.sparse.primitive import Contraction, Part, contract, contract_p, touches_few
+from jaxops._ops.sparse.primitive import (
+    Contraction,
+    Part,
+    ProductPlan,
+    contract,
+    contract_p,
+    touches_few,
+)
 from jaxops._ops.sparse.sharded import Operands
 from jaxops._ops.sparse.structure import Structure, is_broken
-
-
-class ProductPlan(NamedTuple):
-    """How a product and its derivatives run."""
-
-    plan: Plan
-    partition: Partition | None  # None if only XLA will know how the operands are sharded.
-    keeps_vmaps: bool = False  # Whether heads may share one structure: see `batching.py`.
 
 
 def choose_kernel(
@@ -105,7 +103,7 @@ def _start(
 ) -> Array:
     mesh = find_mesh((structure, parts))
     partition = partitioning.usable(how.partition, mesh, interpreted=how.plan.is_interpreted)
-    product = Contraction(want, inner_size, dtype, how.plan, partition, keeps_vmaps=how.keeps_vmaps)
+    product = Contraction(want, inner_size, dtype, how._replace(partition=partition))
     offsets = None if structure.is_bags else structure.offsets
     return contract(product, Operands(structure.indices, offsets, *parts))
 
@@ -116,7 +114,7 @@ def _start(
 def _abstract_eval(*bound: Any, product: Contraction) -> Any:
     operands = product.restore(bound)
     result = sharding.replicated_type(operands.second, product.shape(operands), product.dtype)
-    return result, _effects_of_interpreting() if product.plan.is_interpreted else frozenset()
+    return result, _effects_of_interpreting() if product.how.plan.is_interpreted else frozenset()
 
 
 def _effects_of_interpreting() -> Any:
@@ -127,13 +125,13 @@ def _effects_of_interpreting() -> Any:
 def _evaluate(*bound: Array, product: Contraction) -> Array:
     operands = product.restore(bound)
     like = jax.ShapeDtypeStruct(product.shape(operands)[len(product.vmaps) :], product.dtype)
-    local = functools.partial(_on_one_device, want=product.want, plan=product.plan)
+    local = functools.partial(_on_one_device, want=product.want, plan=product.how.plan)
     if product.vmaps:
         return product.mapped(lambda operands: local(operands, like))(operands)
     # To update a few rows in place, gather the batch: a psum of the results would touch every row.
     few = operands.initial is not None and touches_few(operands.indices, product.inner_size)
     return sharded.run(
-        local, operands, like, product.partition, want=product.want, gather_batch=few
+        local, operands, like, product.how.partition, want=product.want, gather_batch=few
     )
 
 
@@ -189,7 +187,7 @@ def _differentiate(
     if d.first is not None:
         terms.append(contract(product, factors._replace(first=d.first)))
     if d.second is not None:
-        if product.partition is None and product.want != "inner" and operands.second.size != 0:
+        if product.how.partition is None and product.want != "inner" and operands.second.size != 0:
             factors = factors._replace(column=lax.stop_gradient(operands.second)[:, 0])
         terms.append(contract(product, factors._replace(second=d.second)))
     return contract(product, operands), functools.reduce(jnp.add, terms)

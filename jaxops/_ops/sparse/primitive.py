@@ -23,17 +23,25 @@ PARTS: tuple[Part, ...] = ("values", "outer", "inner")
 contract_p = Primitive("jaxops_contraction")
 
 
+class ProductPlan(NamedTuple):
+    """How a product and its derivatives run."""
+
+    plan: Plan
+    partition: Partition | None  # None if only XLA will know how the operands are sharded.
+    keeps_vmaps: bool = False  # Whether heads may share one structure: see `batching.py`.
+
+
 class Contraction(NamedTuple):
+    """The static parameters of one product."""
+
     want: Part
     inner_size: int
     dtype: np.dtype
-    plan: Plan
-    partition: Partition | None
+    how: ProductPlan
     present: tuple[bool, ...] = ()  # Which of the operands are bound.
     # The parts and the result have a leading axis for each `vmap` over heads, and each around it.
     # For each, outermost first: whether the structure has that axis too.
     vmaps: tuple[bool, ...] = ()
-    keeps_vmaps: bool = False  # Whether a further `vmap` may join them.
 
     def restore(self, bound: Sequence[Any]) -> Any:
         """`Operands` of one item each, with None for an absent one."""

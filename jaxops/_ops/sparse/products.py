@@ -20,7 +20,7 @@ from jaxops._dispatch.sharding import REPLICATED
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import compressed, contraction, sharded
 from jaxops._ops.sparse.compressed import Compressed, Matrix, is_by_rows
-from jaxops._ops.sparse.contraction import ProductPlan
+from jaxops._ops.sparse.primitive import ProductPlan
 from jaxops._ops.sparse.structure import Structure, broken_if
 
 

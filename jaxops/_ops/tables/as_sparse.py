@@ -13,7 +13,7 @@ from jaxops._dispatch import partitioning, sharding
 from jaxops._dispatch.choice import Implementation
 from jaxops._dispatch.target import Target
 from jaxops._ops.sparse import contraction, sharded
-from jaxops._ops.sparse.contraction import ProductPlan
+from jaxops._ops.sparse.primitive import ProductPlan
 from jaxops._ops.sparse.structure import Structure, of_bags
 
 

@@ -17,6 +17,7 @@ from jaxops._dispatch.guard import Function, guarded
 from jaxops._dispatch.plan import Plan
 from jaxops._dispatch.target import Target, find_target
 from jaxops._ops.sparse import contraction
+from jaxops._ops.sparse.primitive import touches_few
 from jaxops._ops.sparse.structure import of_bags
 from jaxops._ops.tables import as_sparse
 from jaxops._ops.tables.arguments import check_ids, check_rows, check_table
@@ -132,7 +133,7 @@ def _scatter_add(
 
     args = ids, table, how.plan.recorded(rows)
     # With more ids than rows, the kernel is faster on a float32 copy of the table.
-    in_place = how.plan.implementation == "simd" and contraction.touches_few(ids, table.shape[0])
+    in_place = how.plan.implementation == "simd" and touches_few(ids, table.shape[0])
     if in_place and table.ndim != 2 and sharding.is_local(target.mesh):
         return _without_reshaping(how.plan, add)(*args)
     return sharding.auto_sharded(add, jax.typeof(table).sharding.spec)(*args)

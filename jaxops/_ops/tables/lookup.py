@@ -16,7 +16,7 @@ from jaxops._dispatch.partitioning import Partition
 from jaxops._dispatch.plan import Offer, Plan, choose
 from jaxops._dispatch.target import Target, find_mesh, find_target
 from jaxops._ops.sparse import contraction, sharded
-from jaxops._ops.sparse.contraction import ProductPlan
+from jaxops._ops.sparse.primitive import ProductPlan
 from jaxops._ops.tables import as_sparse, row_operations
 from jaxops._ops.tables.arguments import check_ids, check_table
 

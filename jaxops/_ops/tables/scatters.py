@@ -184,7 +184,7 @@ def _is_scatter(equation: JaxprEqn) -> bool:
         return False
     product = equation.params["product"]
     into_zeros = product.want == "inner" and product.restore(equation.invars).initial is None
-    return into_zeros and product.plan.op in _LOOK_UPS
+    return into_zeros and product.how.plan.op in _LOOK_UPS
 
 
 def _holds_scatter(equation: JaxprEqn) -> bool:
