@@ -43,7 +43,7 @@ def find(
     device_kind: str, kernel: str, problem: Mapping[str, Any], rule: Rule
 ) -> Mapping[str, int] | str:
     """The fields of the kernel's fastest configuration, or the reason why XLA should run."""
-    entries = _entries_for(device_kind, kernel, problem.get("cell"), rule)
+    entries = _entries_for(device_kind, kernel, problem, rule)
     if isinstance(entries, str):
         return entries
     entry = _nearest(entries, {**problem, "dtype": np.dtype(problem["dtype"]).name}, rule)
@@ -62,26 +62,32 @@ def find(
 
 
 def _entries_for(
-    device_kind: str, kernel: str, cell: str | None, rule: Rule
+    device_kind: str, kernel: str, problem: Mapping[str, Any], rule: Rule
 ) -> Sequence[Entry] | str:
-    """The current entries. With a `cell`, only those that name it, as if they named no other."""
+    """The current entries that may apply to the problem, or the reason why there are none."""
     lists = [_current_entries(device_kind, kernel, name, rule) for name in rule.lists or [kernel]]
-    unmeasured = f"the GPU kernel has not been measured on {device_kind}: run {TUNE}"
-    if cell is None:
-        return unmeasured if lists[0] is None else lists[0]
-    entries = [
-        entry._replace(problem={**entry.problem, "cell": cell})
-        for found in lists
-        for entry in (found if isinstance(found, list) else ())
-        if cell in entry.problem.get("cell", ())
-    ]
-    unchecked = "a cell that it has not checked runs on the GPU kernel only on request"
-    if not any(lists):
-        return f"{unmeasured}; {unchecked}"
-    stale = next((found for found in lists if isinstance(found, str)), None)
-    return (
-        entries or stale or f"{TUNE} has no entry for this cell on {device_kind}, and {unchecked}"
-    )
+    current = [entry for found in lists if isinstance(found, list) for entry in found]
+    if entries := [narrow for entry in current if (narrow := _narrowed(entry, problem))]:
+        return entries
+    if stale := next((found for found in lists if isinstance(found, str)), None):
+        return stale
+    unchecked = "what it has not checked runs on the GPU kernel only on request"
+    if not current:
+        return f"the GPU kernel has not been measured on {device_kind}: run {TUNE}; {unchecked}"
+    variant = " and ".join(_listed_variants(current[0]))
+    return f"{TUNE} has no entry for this {variant} on {device_kind}, and {unchecked}"
+
+
+def _narrowed(entry: Entry, problem: Mapping[str, Any]) -> Entry | None:
+    """`entry` with the problem's value in place of each list, or None if a list lacks the value."""
+    own = {name: problem.get(name) for name in _listed_variants(entry)}
+    if all(value in entry.problem[name] for name, value in own.items()):
+        return entry._replace(problem=entry.problem | own)
+    return None
+
+
+def _listed_variants(entry: Entry) -> list[str]:
+    return [name for name, value in entry.problem.items() if isinstance(value, list)]
 
 
 def _current_entries(

@@ -20,7 +20,7 @@ VERSION = 2
 TUNE = "`python -m jaxops tune`"
 _SHIPPED = Path(__file__).with_name("tables")
 
-# The integers are sizes, and the rest must match exactly. "cell" lists all the cells that match.
+# Integers are sizes. The rest are variants, which must match exactly, or match a string in a list.
 Problem = dict[str, Any]
 # "unfinished" is no verdict on the kernel: time or memory ran out, or the profiler was missing.
 Status = Literal["passed", "failed", "unfinished"]
@@ -60,7 +60,7 @@ def shipped_path(device_kind: str) -> Path:
 
 
 def update(path: Path, device_kind: str, lists: Table) -> None:
-    """Replace these kernels' lists in one step, so that an interruption leaves the table whole."""
+    """Replace these kernels' lists in one step, so that an interruption cannot damage the table."""
     kernels = {
         kernel: {**stamp._asdict(), "entries": [entry._asdict() for entry in entries]}
         for kernel, (stamp, entries) in {**read_or_ignore(path), **lists}.items()
@@ -138,10 +138,12 @@ def _is_valid(field: str, value: Any) -> bool:
         case "config", dict():
             return all(isinstance(x, int) for x in value.values())
         case "problem", {"dtype": str()}:
-            cells = value.get("cell", [])
-            is_list = isinstance(cells, list) and all(isinstance(cell, str) for cell in cells)
-            return is_list and all(isinstance(value[n], int | str) for n in value if n != "cell")
+            return all(isinstance(x, int | str) or _is_strings(x) for x in value.values())
     return False
+
+
+def _is_strings(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(x, str) for x in value)
 
 
 def _from_version_1(table: dict[str, Any]) -> dict[str, Any]:

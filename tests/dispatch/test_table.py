@@ -126,6 +126,11 @@ def test_each_cell_follows_its_own_entries():
     assert (find_lstm(), find_lstm(cell="gru")) == (LONG, SHORT)
 
 
+def test_an_entry_whose_cell_is_a_number_applies_to_no_cell():
+    tables.write(KIND, lstm=[LSTM[0]._replace(problem=LSTM[0].problem | {"cell": 3})])
+    assert "not been measured" in find_lstm()
+
+
 def test_the_users_list_comes_before_the_shipped_one():
     tables.write(KIND, lstm=LSTM[1:2])
     assert "run `python -m jaxops tune`" in find_top_k()
@@ -230,7 +235,7 @@ def test_each_shipped_table_opens_and_is_named_for_its_card():
         '{"version": 2, "kernels": {"lstm": {"entries": []}}}',
         version_2()[:-9],
         version_2(problem={"k": 3}),
-        version_2(problem=PROBLEM | {"cell": 3}),
+        version_2(problem=PROBLEM | {"cell": [3]}),
         version_2(kernel_ms=np.nan),
         version_2(status="fine"),
         version_2(config={"chunk": "8"}),
