@@ -94,7 +94,7 @@ def slot_ids(data: movielens.MovieLens, pairs: list[tuple[str, str]]) -> np.ndar
 
 
 def area_under_curve(scores: np.ndarray, clicks: np.ndarray) -> float:
-    """How often a click outscores a rating that is not one."""
+    """The share of (click, no click) pairs in which the click has the higher score."""
     wins, _ = mannwhitneyu(scores[clicks].astype(float), scores[~clicks].astype(float))
     return float(wins / (clicks.sum() * (~clicks).sum()))
 
@@ -116,7 +116,7 @@ def parse_arguments() -> argparse.Namespace:
     add("folder", metavar="FOLDER", type=Path, help="with u.data, u.user and u.item")
     add("--user", metavar="ID", default="1", help="whom to recommend to (default: %(default)s)")
     add("--top", metavar="K", type=int, default=10, help="how many movies (default: %(default)s)")
-    add("--epochs", metavar="N", type=int, default=EPOCHS, help="(default: %(default)s)")
+    add("--epochs", metavar="N", type=int, default=EPOCHS, help="to train (default: %(default)s)")
     add("--seed", metavar="N", type=int, default=0, help="of the split and the training")
     arguments = parser.parse_args()
     if min(arguments.top, arguments.epochs) < 1 or arguments.seed < 0:

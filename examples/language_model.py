@@ -67,7 +67,7 @@ TrainingState = tuple[LanguageModel, nnx.Optimizer, jax.Array]
 
 
 def read_text(path: Path | None) -> np.ndarray:
-    """The file's bytes, or the standard library's documentation. Exits if they will not do."""
+    """The file's bytes, or the standard library's documentation. Exits on a bad file."""
     if path is None:
         return np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
     try:

@@ -53,7 +53,7 @@ def observe(key: Array, episode: Episode) -> Array:
     return jnp.concatenate([jax.nn.one_hot(symbol, CUES), flags])
 
 
-def advance(key: Array, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
+def env_step(key: Array, episode: Episode, action: Array) -> tuple[Episode, Array, Array]:
     """The next state, the reward, and whether the episode is done. A new one then begins."""
     done = episode.steps_left == 0
     going_on = Episode(episode.cue, episode.steps_left - 1, jnp.array(False))
@@ -96,12 +96,12 @@ class Rollout(NamedTuple):
 
 def act(apply: Callable, state: tuple[Array, Episode], key: Array) -> tuple[Any, Rollout]:
     carry, episodes = state
-    observe_key, action_key, advance_key = jax.random.split(key, 3)
+    observe_key, action_key, env_key = jax.random.split(key, 3)
     observations = jax.vmap(observe)(jax.random.split(observe_key, ENVIRONMENTS), episodes)
     carry, (log_probs,), (values,) = apply(carry, observations[None], episodes.is_first[None])
     actions = jax.random.categorical(action_key, log_probs)
-    keys = jax.random.split(advance_key, ENVIRONMENTS)
-    following, rewards, dones = jax.vmap(advance)(keys, episodes, actions)
+    keys = jax.random.split(env_key, ENVIRONMENTS)
+    following, rewards, dones = jax.vmap(env_step)(keys, episodes, actions)
     taken = chosen(log_probs, actions)
     step = Rollout(observations, episodes.is_first, actions, taken, values, rewards, dones)
     return (carry, following), step

@@ -72,7 +72,7 @@ class State(NamedTuple):
 
 
 def load_model(path: Path | None) -> Model:
-    """The weights in this file, or else those in the makers' wheel. Exits if they will not do."""
+    """The weights in this file, or else those in the makers' wheel. Exits on a bad file."""
     if path is None:
         try:
             folder = from_wheel("silero-vad", "6.3", "silero_vad/data")
@@ -146,7 +146,7 @@ def spoken_intervals(probabilities: np.ndarray, seconds: float) -> list[tuple[fl
 
 
 def read_blocks(path: Path) -> Iterator[np.ndarray]:
-    """The mean of the channels at 16 kHz, a block at a time. Exits if the file will not do."""
+    """The mean of the channels at 16 kHz, a block at a time. Exits on a bad file."""
     # Recordings that were joined may differ in rate or channels, and a resampler takes one kind.
     parts = itertools.groupby(decoded(path), lambda x: (x.rate, x.layout.name, x.format.name))
     for (rate, *_), frames in parts:

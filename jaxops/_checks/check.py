@@ -132,6 +132,17 @@ def ranked(name: str, value: Any, axes: Sequence[str]) -> Array:
     return value
 
 
+def broadcasting(name: str, value: Any, shape: Shape, owner: str) -> Array:
+    """`value` as an array that broadcasts to `shape`, which is that of `owner`."""
+    value = array(name, value)
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"{name} must broadcast to {shape}, the shape of {owner}, got {value.shape}"
+        )
+    return value
+
+
 def scalar(name: str, value: Any, dtype: np.dtype) -> Array | np.ndarray:
     """A scalar for an array of `dtype`. A host value is cast here, or JAX might round it first."""
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:

@@ -21,7 +21,7 @@ from jaxops._checks.debug_check import debug_checked
 def checked(name: str, value: Any, limit: int | None) -> Array:
     """`value` as int32 ids below `limit`, if there is one. A negative id is padding.
 
-    A JAX array's values go unchecked, so this is for ids that mark the row that they read.
+    A JAX array's values go unchecked, so use this only where a bad id shows in the result.
     """
     host = check.host_integers(value)
     if host is None:
@@ -34,7 +34,7 @@ def checked(name: str, value: Any, limit: int | None) -> Array:
 
 
 def in_range(name: str, value: Any, limit: int) -> Array:
-    """`checked`, which also reads a concrete JAX array."""
+    """Like `checked`, but a concrete JAX array is range-checked too."""
     if not check.is_on_host(value) and (host := known(value)) is not None:
         check_below(name, host, limit)
     return checked(name, value, limit)

@@ -58,7 +58,7 @@ def _replace_bad(bad: Array, x: Array) -> Array:
 
 
 def spoil(bad: Array, x: Array) -> Array:
-    """`replace_bad`, with NaN in the derivatives too."""
+    """Like `replace_bad`, but the derivatives are NaN there too."""
     if jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.where(bad, x * replace_bad(bad, jnp.ones_like(bad, x.dtype)), x)
     return replace_bad(bad, x)

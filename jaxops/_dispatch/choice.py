@@ -15,8 +15,8 @@ from jax.interpreters import ad, mlir
 from jaxops._dispatch.primitives import register_batching
 
 Implementation = Literal["xla", "simd", "pallas", "interpret"]
-CpuImplementation = Literal["xla", "simd"]  # Of an operation whose only kernel is for CPUs,
-GpuImplementation = Literal["xla", "pallas", "interpret"]  # or for GPUs.
+CpuImplementation = Literal["xla", "simd"]  # For an operation with only a CPU kernel.
+GpuImplementation = Literal["xla", "pallas", "interpret"]  # For one with only a GPU kernel.
 
 
 class Choice(NamedTuple):

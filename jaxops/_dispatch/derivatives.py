@@ -131,10 +131,11 @@ def _differentiable(
     unreached = set(range(len(jax.tree.leaves(fixed[0])))).difference(shortcuts.reaches(used))
 
     def jvp_rule(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-        (fixed, grads), (moved, tangents) = primals, nonzero(jax.tree.leaves(tangents[0]))
+        fixed, grads = primals
+        perturbed, tangents = nonzero(jax.tree.leaves(tangents[0]))
 
         def push_forward(fixed: PyTree, tangents: list[Array]) -> list[Array]:
-            return jvp_in(plain, fixed, moved, tangents)[1]
+            return jvp_in(plain, fixed, perturbed, tangents)[1]
 
         def pull_back(fixed: PyTree, vs: list[Array], has_v: Sequence[bool]) -> list[Array]:
             def product(args: PyTree, cotangents: list[Array]) -> Array:
@@ -142,10 +143,10 @@ def _differentiable(
                 pairs = zip(cotangents, _used(tangents_of(args, *along), used), strict=True)
                 return sum((jnp.sum(a * b).astype(float) for a, b in pairs), jnp.zeros(()))
 
-            return vjp_in(product, fixed, moved)[1](jnp.ones(()))[0]
+            return vjp_in(product, fixed, perturbed)[1](jnp.ones(()))[0]
 
         def reaches(_: Sequence[bool]) -> list[bool]:
-            return [n not in unreached for n in moved]
+            return [n not in unreached for n in perturbed]
 
         rules = Rules(push_forward, push_forward, transpose=pull_back, reaches=reaches)
         tangents = linear_map(rules, fixed, tangents, like=grads)

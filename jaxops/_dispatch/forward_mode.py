@@ -2,8 +2,8 @@
 
 A rule for reverse mode must compute the results without reading the tangents. In forward mode that
 costs a loop its forward pass twice, since the tangents need every step's values too. A rule cannot
-see the mode, but only reverse mode goes on to split the rule by what depends on the tangents. So
-the rule is a primitive, which changes its body at the moment when it is split.
+see the mode, but only reverse mode goes on to partially evaluate the rule. So the rule is a
+primitive with a body for each mode, and partial evaluation replaces it with the reverse one.
 """
 
 from collections.abc import Sequence
@@ -51,14 +51,18 @@ def forward_mode_from(
 
 
 def _either(
-    whole: Function, split: Function, operands: Sequence[Array], start: int, choice: Choice | None
+    forward: Function,
+    reverse: Function,
+    operands: Sequence[Array],
+    start: int,
+    choice: Choice | None,
 ) -> PyTree:
     """The results and their tangents. The `operands` are tangents from the position `start` on."""
-    traced, like = jax.make_jaxpr(split, return_shape=True)(*operands)
+    traced, like = jax.make_jaxpr(reverse, return_shape=True)(*operands)
     outputs = _jvp_p.bind(
         *operands,
-        whole=lambda *operands: jax.tree.leaves(whole(*operands)),
-        split=jaxpr_as_fun(traced),  # As a jaxpr, `explain` would list what it holds.
+        forward=lambda *operands: jax.tree.leaves(forward(*operands)),
+        reverse=jaxpr_as_fun(traced),  # As a jaxpr, `explain` would list what it holds.
         start=start,
         choice=choice,
         results=len(jax.tree.leaves(like[0])),
@@ -68,21 +72,21 @@ def _either(
     return jax.tree.structure(like).unflatten(outputs)
 
 
-def _evaluate(*operands: Array, whole: Function, **_: Any) -> list[Array]:
-    return whole(*operands)
+def _evaluate(*operands: Array, forward: Function, **_: Any) -> list[Array]:
+    return forward(*operands)
 
 
-def _split(trace: Any, *operands: Any, split: Function, **_: Any) -> list[Array]:
+def _partial_eval(trace: Any, *operands: Any, reverse: Function, **_: Any) -> list[Array]:
     with set_current_trace(trace):
-        return split(*operands)
+        return reverse(*operands)
 
 
-def _split_under_checkpoint(*args: Any) -> Any:
-    """Leave it to the rule of `jit`."""
+def _partial_eval_under_checkpoint(*args: Any) -> Any:
+    """Wrap the reverse body in a `jit`, and use the rule of that."""
     equation: JaxprEqn = args[-1]
-    split = jax.jit(lambda *operands: equation.params["split"](*operands))
+    reverse = jax.jit(lambda *operands: equation.params["reverse"](*operands))
     with jax.disable_jit(False):
-        (call,) = jax.make_jaxpr(split)(*(atom.aval for atom in equation.invars)).eqns
+        (call,) = jax.make_jaxpr(reverse)(*(atom.aval for atom in equation.invars)).eqns
     call = call.replace(invars=equation.invars, outvars=equation.outvars)
     rule: Any = partial_eval.partial_eval_jaxpr_custom_rules[call.primitive]
     return rule(*args[:-1], call)
@@ -106,7 +110,7 @@ def _batch(
 
         return jax.vmap(in_two, tuple(axes), (axis, 0))
 
-    bodies = batched(params["whole"]), batched(params["split"])
+    bodies = batched(params["forward"]), batched(params["reverse"])
     values, tangents = _either(*bodies, operands, start, params["choice"])
     return [*values, *tangents], [axis] * len(values) + [0] * len(tangents)
 
@@ -116,7 +120,7 @@ _jvp_p.multiple_results = True
 _jvp_p.def_impl(_evaluate)
 _jvp_p.def_effectful_abstract_eval(lambda *_, types, side_effects, **__: (types, side_effects))
 mlir.register_lowering(_jvp_p, mlir.lower_fun(_evaluate, multiple_results=True))
-ad.primitive_jvps[_jvp_p] = lambda xs, dxs, whole, **_: jvp_of_nonzero(whole, tuple(xs), dxs)
+ad.primitive_jvps[_jvp_p] = lambda xs, dxs, forward, **_: jvp_of_nonzero(forward, tuple(xs), dxs)
 register_batching(_jvp_p, _batch)
-partial_eval.custom_partial_eval_rules[_jvp_p] = _split
-partial_eval.partial_eval_jaxpr_custom_rules[_jvp_p] = _split_under_checkpoint
+partial_eval.custom_partial_eval_rules[_jvp_p] = _partial_eval
+partial_eval.partial_eval_jaxpr_custom_rules[_jvp_p] = _partial_eval_under_checkpoint

@@ -91,7 +91,7 @@ def _transpose(
 
 
 def _remove_dead_operands(*args: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Or an enclosing scan would keep an unused leaf of its carry, and give it a cotangent of 0."""
+    """Without this, a scan would keep an unused leaf of its carry, and give it a zero cotangent."""
     used, equation = args[0], args[-1]
     rules, start = equation.params["rules"], equation.params["start"]
     if not any(used) and not equation.effects:

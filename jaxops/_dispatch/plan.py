@@ -51,7 +51,7 @@ class Plan(NamedTuple):
     @property
     def kernel(self) -> Function | None:
         """The kernel with its configuration, or None for XLA."""
-        # Not when the plan is made: one for a derivative may never be used.
+        # Warn here and not in `choose`, since a plan for a derivative may never be used.
         if self.lacks_library:
             _warn_once(self.reason)
         return self.function and functools.partial(self.function, config=self.config)

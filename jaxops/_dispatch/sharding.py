@@ -223,7 +223,7 @@ def varying_axes(tree: PyTree) -> frozenset[Hashable]:
 
 
 def _is_explicit(mesh: AbstractMesh) -> bool:
-    """Whether it has explicit axes, over which an array may be resharded here."""
+    """Whether the mesh has explicit axes, over which an array may be resharded here."""
     return bool(mesh.explicit_axes) and can_shard(mesh)
 
 

@@ -147,7 +147,7 @@ def _in_range(cosine: Array) -> Array:
 @_cosine_and_norms.defjvp
 def _cosine_and_norms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     cosine, norms = _cosine_and_norms(*primals)
-    (a, da, a_growth), (b, db, b_growth) = map(_unit_and_moves, primals, tangents, norms)
+    (a, da, a_growth), (b, db, b_growth) = map(_unit_and_tangents, primals, tangents, norms)
     cross = _matmul if _is_matmul(a, b) else lambda x, y: jnp.sum(x * y, -1)
     if _is_all_pairs(a, b):  # There may be far more pairs than rows.
         tangent = cross(da - a * a_growth[..., None], b) + cross(a, db - b * b_growth[..., None])
@@ -160,8 +160,8 @@ def _cosine_and_norms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple
     return (cosine, norms), (tangent, norm_tangents)
 
 
-def _unit_and_moves(x: Array, dx: Array, norm: _InverseNorm) -> tuple[Array, Array, Array]:
-    """The unit row, its move if the length were fixed, and the length's relative growth."""
+def _unit_and_tangents(x: Array, dx: Array, norm: _InverseNorm) -> tuple[Array, Array, Array]:
+    """The unit row, its tangent if the length were fixed, and the length's relative growth."""
     x = lax.optimization_barrier(x)  # Or XLA would store 16-bit rows widened.
     unit = _widened(x) * norm.factor[..., None] * norm.rest[..., None]
     inverse = norm.factor * norm.rest

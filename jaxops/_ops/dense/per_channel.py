@@ -58,9 +58,8 @@ def _per_feature(values: Array, x: Array) -> Array:
     if values.ndim == 0:
         return values
     if values.size != x.shape[-1]:
-        values = jnp.broadcast_to(
-            values[:, None], (values.size, x.shape[-1] // values.size)
-        ).ravel()
+        blocks = values.size, x.shape[-1] // values.size
+        values = jnp.broadcast_to(values[:, None], blocks).ravel()
     return jnp.expand_dims(values, range(x.ndim - 1))
 
 

@@ -19,7 +19,7 @@ from jaxops._dispatch.target import Target, find_mesh
 
 State = TypeVar("State")
 
-_CPU_TILE, _ACCELERATOR_TILE = 2**22, 2**26  # Scores. A CPU's stay in its cache.
+_CPU_TILE, _ACCELERATOR_TILE = 2**22, 2**26  # Scores in a tile. A CPU's tile fits its cache.
 _FEW_TILES = 2  # Up to here, the product is computed at once.
 # Automatic mesh axes may not shard a tile, so it grows with at most this many of their devices.
 _MOST_GUESSED = 8
@@ -35,19 +35,20 @@ class Block(NamedTuple):
     def take(self, x: Array, axis: int = 0) -> Array:
         if self.shards == 1:  # With an axis of length 1, XLA copies all of x to change its layout.
             return lax.dynamic_slice_in_dim(x, self.start, self.length, axis)
-        ranges = lax.dynamic_slice_in_dim(self._split(x, axis), self.start, self.length, axis + 1)
+        shards = self._by_shard(x, axis)
+        ranges = lax.dynamic_slice_in_dim(shards, self.start, self.length, axis + 1)
         return lax.collapse(ranges, axis, axis + 2)
 
     def put(self, x: Array, new: Array, axis: int = 0) -> Array:
         """`x`, with this block replaced."""
-        whole, ranges = self._split(x, axis), self._split(new.astype(x.dtype), axis)
-        return lax.dynamic_update_slice_in_dim(whole, ranges, self.start, axis + 1).reshape(x.shape)
+        old, ranges = self._by_shard(x, axis), self._by_shard(new.astype(x.dtype), axis)
+        return lax.dynamic_update_slice_in_dim(old, ranges, self.start, axis + 1).reshape(x.shape)
 
     def firsts(self, size: int) -> Array:
         """Where each of the block's ranges starts, along an axis of this size."""
         return jnp.arange(0, size, size // self.shards, jnp.int32) + self.start
 
-    def _split(self, x: Array, axis: int) -> Array:
+    def _by_shard(self, x: Array, axis: int) -> Array:
         each = x.shape[axis] // self.shards
         return x.reshape(*x.shape[:axis], self.shards, each, *x.shape[axis + 1 :])
 

@@ -1,4 +1,4 @@
-"""Cross entropies with one label for each row. Each gives one loss a row, and has no epsilon."""
+"""Cross entropies with one label for each row. Each gives a loss for each row, with no epsilon."""
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def _scores_and_labels(name: str, scores: ArrayLike, labels: ArrayLike) -> tuple
     scores = check.ranked(name, scores, ("*batch", "C"))
     check.within_int32(f"the number of classes in {name}", scores.shape[-1])
     labels = ids.checked("labels", labels, scores.shape[-1])
-    return scores, check.shaped("labels", labels, scores.shape[:-1], f"one a row of {name}")
+    return scores, check.shaped("labels", labels, scores.shape[:-1], f"one for each row of {name}")
 
 
 def check_smoothing(value: ArrayLike) -> ArrayLike | None:
@@ -149,8 +149,8 @@ def _mean_gap(logits: Array, shift: Array) -> tuple[Array, Array]:
 @_mean_gap.defjvp
 def _mean_gap_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     mean, count = _mean_gap(*primals)
-    moves = jnp.where(primals[0] > -np.inf, tangents[1] - tangents[0].astype(mean.dtype), 0)
-    return (mean, count), (jnp.sum(moves, -1, keepdims=True) / count, jnp.zeros_like(count))
+    d_gaps = jnp.where(primals[0] > -np.inf, tangents[1] - tangents[0].astype(mean.dtype), 0)
+    return (mean, count), (jnp.sum(d_gaps, -1, keepdims=True) / count, jnp.zeros_like(count))
 
 
 def _penalty_and_count(logits: Array, shift: Array, gap: Array) -> tuple[Array, Array]:
@@ -200,7 +200,7 @@ def _from_logits_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 def _loss_tangent(saved: tuple, tangent: Array) -> Array:
-    """`(softmax - target) . tangent`. The target is `on_each` class, and `on_label` more there."""
+    """`(softmax - target) . tangent`. The target is `on_each`, plus `on_label` at the label."""
     logits, labels, shift, total, on_label, on_each = saved
     if not _stores_exp(logits):
         logits, shift = lax.optimization_barrier((logits, shift))  # Forces a recompute.

@@ -90,7 +90,7 @@ def linear_cross_entropy(
     if bias is not None:
         bias = check.shaped("bias", bias, (classes,), "[V], to match kernel")
     labels = ids.checked("labels", labels, classes)
-    labels = check.shaped("labels", labels, x.shape[:-1], "one a row of x")
+    labels = check.shaped("labels", labels, x.shape[:-1], "one for each row of x")
     layer, smoothing = _Layer(x, kernel, bias), cross_entropy.check_smoothing(label_smoothing)
     placement = Placement.of(x, kernel, 1, find_target((layer, labels)))
     return _linear_cross_entropy(layer, labels, smoothing, check.precision(precision), placement)
@@ -211,9 +211,8 @@ def _add_logits(sums: _RowSums, logits: Array, places: Array, classes: int) -> _
 def _penalty(sums: _RowSums, classes: int) -> Array:
     """What full smoothing adds to the loss. An infinite loss stays so."""
     assert sums.allowed
-    penalty = sums.chosen - sums.allowed.scaled_sum * (
-        classes / jnp.maximum(sums.allowed.number, 1)
-    )
+    mean = sums.allowed.scaled_sum * (classes / jnp.maximum(sums.allowed.number, 1))
+    penalty = sums.chosen - mean
     return jnp.where(penalty > -np.inf, penalty, 0)
 
 

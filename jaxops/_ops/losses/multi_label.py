@@ -59,9 +59,8 @@ def _from_flags(probs: Array, positive: Array) -> Array:
     def loss(p: Array, positive: Array) -> Array:
         # Add back the rounding error of `1 - p`, for the accuracy of log1p from one logarithm.
         likelihood = _likelihood(p, positive)
-        return jnp.where(positive, 0, p.astype(likelihood.dtype) - (1 - likelihood)) - jnp.log(
-            likelihood
-        )
+        error = jnp.where(positive, 0, p.astype(likelihood.dtype) - (1 - likelihood))
+        return error - jnp.log(likelihood)
 
     return rowwise.total(loss, probs, positive)[..., 0]
 

@@ -67,15 +67,10 @@ def softmax(
         )
     x = check.array("x", x)
     axis = check.axis("axis", axis, x)
-    return _softmax(x, None if where is None else _mask(where, x), axis=axis)
-
-
-def _mask(where: ArrayLike, x: Array) -> Array | None:
-    where = check.array("where", where)
-    sizes = zip(reversed(where.shape), reversed(x.shape), strict=False)
-    if where.ndim > x.ndim or any(size not in (1, full) for size, full in sizes):
-        raise ValueError(f"where must broadcast to the shape of x, {x.shape}, got {where.shape}")
-    return check.flags("where", where, where.shape, "its own")
+    if where is not None:
+        where = check.broadcasting("where", where, x.shape, "x")
+        where = check.flags("where", where, where.shape, "its own")
+    return _softmax(x, where, axis=axis)
 
 
 @functools.partial(jax.jit, static_argnames="axis")
@@ -102,8 +97,8 @@ def _along_axis_jvp(axis: int, primals: tuple, tangents: tuple) -> tuple[Array, 
     x, where = primals
     y = _along_axis(x, where, axis)
     wide = y.astype(dtypes.accumulator(y.dtype))
-    moved = wide * _masked(tangents[0], where, 0).astype(wide.dtype)
-    dy = moved - wide * jnp.sum(moved, axis, keepdims=True)
+    weighted = wide * _masked(tangents[0], where, 0).astype(wide.dtype)
+    dy = weighted - wide * jnp.sum(weighted, axis, keepdims=True)
     return y, _masked(dy, where, 0).astype(y.dtype)
 
 

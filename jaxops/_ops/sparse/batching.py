@@ -32,7 +32,7 @@ def batch(
         return result, result.ndim - 2
     if _has_heads(operands, axes, product):
         return _batch_as_heads(operands, axes, product), 0
-    if product.vmaps:  # Undo the inner ones, since this one must merge its axis with the rows.
+    if product.vmaps:  # Undo the inner `vmap`s, since this one must merge its axis with the rows.
         how = product.how._replace(keeps_vmaps=False)
         one = functools.partial(contract, product._replace(vmaps=(), how=how))
         return jax.vmap(product.mapped(one), (axes,))(operands), 0
@@ -51,7 +51,7 @@ def _has_heads(operands: Operands, axes: Any, product: Contraction) -> bool:
     outer_size = mapped.offsets.shape[-1] - 1
     if any(map(jax.export.is_symbolic_dim, (count, outer_size, product.inner_size))):
         return False
-    # A shared `inner` is copied for each head, and so is its gradient. That is not for a table.
+    # A shared `inner` is copied for each head, and so is its gradient. A table is too large.
     is_table = product.want != "inner" and axes.second is None and product.inner_size > outer_size
     return not is_table and (product.how.plan.implementation == "simd" or count <= _MOST_XLA_HEADS)
 
@@ -100,9 +100,8 @@ def _batch_as_rows(operands: Operands, axes: Any, product: Contraction) -> Array
     result = result.reshape(count, *product.shape(jax.tree.map(_one_of, mapped)))
     if offsets is None:
         return result
-    return jax.vmap(lambda offsets, x: indexing.spoil(is_broken(offsets, indices.shape[1]), x))(
-        offsets, result
-    )
+    spoil = jax.vmap(lambda offsets, x: indexing.spoil(is_broken(offsets, indices.shape[1]), x))
+    return spoil(offsets, result)
 
 
 def _one_of(batch: Array) -> jax.ShapeDtypeStruct:

@@ -20,6 +20,6 @@ def for_each_chunk(step: Callable[[Any, Array], Any], carry: Any, total: int, ch
     def body(i: Array, carry: Any) -> Any:
         return step(carry, lax.convert_element_type(i, jnp.uint32) * jnp.uint32(chunk) + within)
 
-    return (
-        step(carry, within) if chunk == total else lax.fori_loop(0, -(-total // chunk), body, carry)
-    )
+    if chunk == total:
+        return step(carry, within)
+    return lax.fori_loop(0, -(-total // chunk), body, carry)

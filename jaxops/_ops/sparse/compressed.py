@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._checks import check, dtypes, ids
+from jaxops._checks import dtypes, ids
 from jaxops._checks.check import INT32_MAX
 from jaxops._checks.debug_check import debug_checked
 from jaxops._ops.sparse.structure import Structure, coordinates, is_broken
@@ -70,18 +70,6 @@ def checked(name: str, value: Matrix | ArrayLike) -> Matrix:
     return value
 
 
-def broadcasting(name: str, value: ArrayLike, matrix_name: str, matrix: Compressed) -> Array:
-    """`value` as an array that broadcasts to the shape of the matrix."""
-    dense = check.array(name, value)
-    pairs = zip(reversed(dense.shape), reversed(matrix.shape), strict=False)
-    if dense.ndim > 2 or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
-            f"{name} must broadcast to {matrix.shape}, the shape of {matrix_name}, "
-            f"got {dense.shape}"
-        )
-    return dense
-
-
 def is_by_rows(matrix: Compressed) -> bool:
     return matrix._outer_axis == 0
 
@@ -128,8 +116,8 @@ def loses_entries(matrix: Compressed) -> Array:
     return is_broken(matrix.indptr, matrix.capacity) | has_index_past_the_end(matrix)
 
 
-def check_whole(name: str, matrix: Compressed, *operands: Any) -> None:
-    """Raise if a concrete matrix loses entries, unless an operand is a float: NaN then shows it."""
+def check_intact(name: str, matrix: Compressed, *operands: Any) -> None:
+    """Raise if a concrete matrix lost entries, unless an operand is a float: NaN then shows it."""
     if any(x is not None and jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
         return
     indices, indptr = ids.known(matrix.indices), ids.known(matrix.indptr)

@@ -159,7 +159,7 @@ def _on_one_device(
     run = _spoiled_if_broken(functools.partial(xla.contract, want=want, like=like))
     if not symbolic and 0 not in sizes:  # vmap may have changed the sizes since the plan.
         run = plan.guarded(run, want=want, like=like)
-        run = _spoiled_if_broken(run) if plan.is_pallas else run  # The CPU kernel sees to it.
+        run = _spoiled_if_broken(run) if plan.is_pallas else run  # The CPU kernel does this itself.
     return run(indices, offsets, first, second, *start).astype(result.dtype).reshape(result.shape)
 
 

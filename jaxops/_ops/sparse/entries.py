@@ -28,8 +28,8 @@ def sparse_add_stored(s: Matrix, dense: ArrayLike) -> Matrix:
     [[11.0, 0.0], [12.0, 23.0]]
     """
     s = compressed.checked("s", s)
-    dense = compressed.broadcasting("dense", dense, "s", s)
-    compressed.check_whole("s", s, s.data, dense)
+    dense = check.broadcasting("dense", dense, s.shape, "s")
+    compressed.check_intact("s", s, s.data, dense)
     return compressed.with_data(s, _add_stored(s, dense))
 
 
@@ -67,7 +67,7 @@ def sparse_top_k(s: Compressed, k: int) -> tuple[Array, Array]:
     k = check.integer("k", k, at_least=0)
     check.within_int32("k", k)
     s = compressed.checked("s", s)
-    compressed.check_whole("s", s, s)
+    compressed.check_intact("s", s, s)
     return _top_k(s, k=k)
 
 

@@ -21,7 +21,7 @@ from jaxops._ops.sparse.compressed import (
     LEAVES,
     Compressed,
     as_terms,
-    check_whole,
+    check_intact,
     checked,
     loses_entries,
     rows_and_columns,
@@ -150,7 +150,7 @@ class _Matrix(Compressed):
         return f"{type(self).__name__}({sizes}, {entries}, capacity={self.capacity})"
 
     def _checked(self, *operands: Any) -> Self:
-        check_whole("this matrix", checked("this", self), *operands)
+        check_intact("this matrix", checked("this", self), *operands)
         return self
 
     def _is_one_matrix(self) -> bool:
@@ -255,7 +255,7 @@ for _format in CSR, CSC:
 @auto_sharded
 def _to_dense(matrix: Compressed) -> Array:
     values, lost = as_terms(values_of(matrix)), loses_entries(matrix)
-    # Spoil what goes in: spoiling the result would copy it.
+    # Put NaN in the inputs: to put it in the result would copy that.
     dense = jnp.full(matrix.shape, indexing.replace_bad(lost, jnp.zeros((), values.dtype)))
     is_float = jnp.issubdtype(values.dtype, jnp.floating)
     values = indexing.spoil(lost, values) if is_float else jnp.where(lost, 0, values)

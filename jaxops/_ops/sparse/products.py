@@ -62,7 +62,7 @@ def sparse_matmul(
         contracted = 0, dense.ndim - 1
     if sparse.shape[contracted[0]] != dense.shape[contracted[1]]:
         raise ValueError(f"a must have as many columns as b has rows, got {a.shape} and {b.shape}")
-    compressed.check_whole("a" if sparse is a else "b", sparse, sparse.data, dense)
+    compressed.check_intact("a" if sparse is a else "b", sparse, sparse.data, dense)
     return _multiply(sparse, dense, contracted, implementation, find_target((sparse, dense)))
 
 
@@ -139,7 +139,7 @@ def sampled_matmul(
     a = check.ranked("a", a, ("M", "K"))
     a = check.shaped("a", a, (rows, a.shape[1]), "[M, K], for a pattern [M, N]")
     b = check.shaped("b", b, (a.shape[1], cols), "[K, N], for a [M, K] and a pattern [M, N]")
-    compressed.check_whole("pattern", pattern, a, b)
+    compressed.check_intact("pattern", pattern, a, b)
     data = _sample(a, b, pattern, implementation, find_target((a, b, pattern)))
     return compressed.with_data(pattern, data)
 

@@ -20,9 +20,9 @@ def scaled(matrix: Matrix, other: ArrayLike, *, divide: bool) -> Matrix:
     if isinstance(other, Compressed):
         raise TypeError(f"{name} must be a scalar or a dense array, got {type(other).__name__}")
     matrix = compressed.checked("this", matrix)
-    other = compressed.broadcasting(name, other, "the sparse matrix", matrix)
+    other = check.broadcasting(name, other, matrix.shape, "the sparse matrix")
     if not divide:
-        compressed.check_whole("this matrix", matrix, matrix.data, other)
+        compressed.check_intact("this matrix", matrix, matrix.data, other)
     return compressed.with_data(matrix, _scale(matrix, other, divide=divide))
 
 
@@ -52,7 +52,7 @@ def _at_entries(matrix: Compressed, dense: Array) -> Array:
 def cast(matrix: Matrix, dtype: DTypeLike) -> Matrix:
     """`matrix.astype(dtype)`."""
     matrix, dtype = compressed.checked("this", matrix), check.real_dtype("dtype", dtype)
-    compressed.check_whole("this matrix", matrix, jax.ShapeDtypeStruct((), dtype))
+    compressed.check_intact("this matrix", matrix, jax.ShapeDtypeStruct((), dtype))
     return compressed.with_data(matrix, _cast(matrix, dtype=dtype))
 
 

@@ -26,7 +26,7 @@ from jaxops._ops.sparse.chunks import for_each_chunk, ids_at
 
 _LONGEST = 4096  # A sum of this many equal terms is still within 1e-4.
 _BLOCK = 1024  # There is a slot for every so many terms.
-_DRAW = 256  # Of ids in any order, one in so many is looked at.
+_DRAW = 256  # One in so many unsorted ids is sampled.
 _CHUNK = 2**13  # The numbers that a CPU sends to their slots at once.
 _IN_RANGE: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -226,7 +226,7 @@ def _if(flag: Array, update: Callable[..., Array], sums: Array, *args: Array) ->
 
 
 def _has_long_sum(draws: Array, size: int) -> Array:
-    """Ids share the counters, so this may be true in vain."""
+    """Ids share the counters, so this may give a false positive."""
     counters = jnp.zeros_like(draws, shape=(2 * draws.size + 1,))
     counts = (draws < size).astype(jnp.int32)
     counters = counters.at[lax.rem(draws, jnp.int32(counters.size))].add(counts)

@@ -1,7 +1,7 @@
 """The checks of a table and its ids, which all the table operations share.
 
 A negative id is padding: it reads zeros and updates nothing. An id past the end is an error, unless
-it is traced, or is in a JAX array and marks the row that it reads. `checkify` reports those.
+it is traced, or is in a JAX array and reads a row of NaN. `checkify` reports those.
 """
 
 from jax import Array
@@ -17,6 +17,7 @@ def check_table(table: ArrayLike, name: str = "table") -> Array:
 
 
 def check_ids(value: ArrayLike, limit: int | None, *, marks_bad_rows: bool = False) -> Array:
+    """`marks_bad_rows` says that an id past the end shows in the result, so need not be read."""
     if limit is None or marks_bad_rows:
         value = ids.checked("ids", value, limit)
     else:

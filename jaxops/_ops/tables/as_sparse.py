@@ -56,7 +56,7 @@ def choose_scatter(
     """For a scatter-add into the table. The gradient of a look-up is one too."""
     op, xla_wins = "embedding_scatter_add", None
     if target.platform == "cpu" and all(x.dtype == dtypes.accumulator(x.dtype) for x in operands):
-        # From here on the two are level, until an id is so frequent that XLA must sum it in parts.
+        # Above these sizes the two are level, unless XLA must sum a frequent id in parts.
         sizes = ids.size, width(operands[0])
         if any(map(jax.export.is_symbolic_dim, sizes)) or sizes[0] < 2**14 or sizes[1] < 32:
             xla_wins = "XLA's own scatter is as fast, except for 16-bit types and many wide rows"

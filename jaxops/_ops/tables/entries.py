@@ -1,4 +1,4 @@
-"""From a sum of scatters to the gradient of each row, with no array of a bag's entries x width."""
+"""Turn a sum of scatters into each row's gradient, with no array of a bag's entries x width."""
 
 import functools
 import math
@@ -84,7 +84,7 @@ class Chunks:
             (carry, begun), (keys, sources, weights, next_key) = carries, chunk
             terms = _weighted(weights, take(sources, self.rows), self.table)
             ids, grads = row_operations.merge(self.plan, keys, terms, limit=limit, size=self.size)
-            # An id that goes on in the next chunk is that one's first, so hand its sum on.
+            # An id that continues in the next chunk is its first id, so carry the partial sum.
             grads = jnp.where(jnp.arange(self.size)[:, None] == 0, grads + begun, grads)
             goes_on = ids == next_key
             begun = take(jnp.where(goes_on, jnp.arange(self.size), -1).max(keepdims=True), grads)

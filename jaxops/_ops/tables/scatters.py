@@ -19,7 +19,8 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 from jaxops._cell.trace import Operation, is_float
 from jaxops._checks import dtypes
 
-_LOOK_UPS = "embedding_bag", "embedding_scatter_add"  # A look-up's gradient is planned as the last.
+# The gradient of `embedding_lookup` is planned as an `embedding_scatter_add`.
+_LOOK_UPS = "embedding_bag", "embedding_scatter_add"
 _COPIES = "convert_element_type", "copy", "reshard", "sharding_constraint"
 _LINEAR = "add", "add_any", "reshape", *_COPIES
 
@@ -35,7 +36,7 @@ class Scatter(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sum:
-    """Of these scatters, and of the enclosing jaxpr's inputs at these positions."""
+    """The sum of these scatters and of the enclosing jaxpr's inputs at these positions."""
 
     scatters: tuple[Scatter, ...] = ()
     inputs: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})

@@ -27,9 +27,8 @@ def merge(ids: Array, rows: Array, *, limit: int, size: int) -> tuple[Array, Arr
     places = jnp.where(keys < INT32_MAX, jnp.cumsum(starts, dtype=jnp.int32) - 1, INT32_MAX)
     padding = -1 - jnp.arange(size, dtype=jnp.int32)
     distinct = scatter(jnp.where(starts, places, INT32_MAX), padding, keys)
-    terms = unchecked(lambda order, rows: rows[order])(order, rows).astype(
-        dtypes.accumulator(rows.dtype)
-    )
+    terms = unchecked(lambda order, rows: rows[order])(order, rows)
+    terms = terms.astype(dtypes.accumulator(rows.dtype))
     sums = jnp.zeros_like(terms, shape=(size, *rows.shape[1:]))
     return distinct, summation.scatter_add(sums, places, terms)
 
@@ -53,6 +52,5 @@ def scatter_add(ids: Array, table: Array, rows: Array) -> Array:
     if table.dtype != rows.dtype:
         sums = gather(ids, table).astype(rows.dtype) + rows
         return scatter(ids, table, sums.astype(table.dtype))
-    return unchecked(lambda ids, table, rows: table.at[ids].add(rows, **_DISTINCT))(
-        ids, table, rows
-    )
+    add = unchecked(lambda ids, table, rows: table.at[ids].add(rows, **_DISTINCT))
+    return add(ids, table, rows)
