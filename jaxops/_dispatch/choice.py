@@ -20,7 +20,14 @@ GpuImplementation = Literal["xla", "pallas", "interpret"]  # For one with only a
 
 
 class Choice(NamedTuple):
-    """The implementation that one call of an operation uses, and why."""
+    """The implementation that one call of an operation uses, and why.
+
+    Attributes:
+        op: The name of the operation, such as "lstm".
+        implementation: "xla" for plain JAX, "simd" for a CPU kernel, "pallas" for a GPU kernel, or
+            "interpret" for a GPU kernel in the Pallas interpreter.
+        reason: Why that implementation was chosen, in words.
+    """
 
     op: str
     implementation: Implementation
@@ -41,9 +48,13 @@ class _ChoiceTable(tuple[Choice, ...]):
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Choice]:
     """Say which implementation each jaxops call in `fn(*args, **kwargs)` uses, without running it.
 
-    It sees through `jit`, `grad`, `scan` and Flax modules. A `jax.ShapeDtypeStruct` can stand in
-    for an array. An NNX module that updates its state, as dropout does, must be `fn` or one of its
-    arguments, and is left as it was.
+    It sees through `jit`, `grad`, `scan` and Flax modules. An NNX module that updates its state, as
+    dropout does, must be `fn` or one of its arguments, and is left as it was.
+
+    Args:
+        fn: The function or module to trace.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+        **kwargs: Its keyword arguments.
 
     Returns:
         One `Choice` for each call, in order. The sequence prints as a table.

@@ -44,18 +44,21 @@ def batch_fc(
 ) -> Array:
     """`activation(x[s] @ w[s] + b[s])` for every slot `s`.
 
+    These are S independent dense layers, one for each slot, such as an input feature. Each takes a
+    batch of N from I features to O.
+
     Args:
-        x: Inputs [S, N, I], or [N, S, I] with `slot_axis=1`.
-        w: Weights [S, I, O].
-        b: Biases [S, O], or None.
-        activation: A name in `ACTIVATIONS`, or a function of one slot's [N, O].
+        x: Inputs `[S, N, I]`, or `[N, S, I]` with `slot_axis=1`.
+        w: Weights `[S, I, O]`.
+        b: Biases `[S, O]`, or None.
+        activation: A name in `ACTIVATIONS`, or a function of one slot's `[N, O]`.
         slot_axis: Where the slots are in `x` and in the result: 0 or 1.
-        precision: Of the product: a `lax.Precision`, or its name.
+        precision: The precision of the product, as a `lax.Precision` or its name.
         implementation: "xla", "pallas", "interpret", or None for the best. The GPU kernel takes
             up to 256 features in and out, and only the activations in `ACTIVATIONS`.
 
     Returns:
-        [S, N, O], or [N, S, O] with `slot_axis=1`.
+        `[S, N, O]`, or `[N, S, O]` with `slot_axis=1`.
 
     >>> x = jnp.ones((2, 1, 3))
     >>> w = jnp.stack([jnp.full((3, 2), 1.0), jnp.full((3, 2), -1.0)])

@@ -23,12 +23,12 @@ def cosine_similarity(a: ArrayLike, b: ArrayLike, *, scale: ArrayLike = 1.0) -> 
     zeros, the result and both gradients are 0.
 
     Args:
-        a: [*batch, N].
-        b: [*batch, N]. The batch axes broadcast, so [N] or [1, N] is one row shared by all.
+        a: `[*batch, N]`.
+        b: `[*batch, N]`. The batch axes broadcast, so `[N]` or `[1, N]` is one row shared by all.
         scale: A scalar, which may be traced.
 
     Returns:
-        [*batch].
+        `[*batch]`.
 
     >>> a = jnp.array([[1e30, 0.0], [0.0, 1.0], [0.0, 0.0]])
     >>> [round(c, 3) for c in jaxops.cosine_similarity(a, jnp.array([3.0, 4.0])).tolist()]

@@ -13,8 +13,8 @@ def prelu(x: ArrayLike, slope: ArrayLike) -> Array:
     """`x` where it is positive and `slope * x` elsewhere. The derivative at 0 is the slope.
 
     Args:
-        x: [*batch, N].
-        slope: A scalar, or [K] for K equal blocks of the last axis. K must divide N.
+        x: `[*batch, N]`.
+        slope: A scalar, or `[K]` for K equal blocks of the last axis. K must divide N.
 
     >>> jaxops.prelu(jnp.array([-2.0, 3.0, -2.0, -4.0]), jnp.array([0.5, 0.25])).tolist()
     [-1.0, 3.0, -0.5, -1.0]
@@ -27,8 +27,8 @@ def add_shared_bias(x: ArrayLike, bias: ArrayLike, *, scale: ArrayLike = 1.0) ->
     """`x + scale * bias`, where each bias covers a block of the last axis.
 
     Args:
-        x: [*batch, N].
-        bias: A scalar, or [K] for K equal blocks of the last axis. K must divide N.
+        x: `[*batch, N]`.
+        bias: A scalar, or `[K]` for K equal blocks of the last axis. K must divide N.
         scale: A scalar, which may be traced. Pass `scale=1` to keep integers as integers.
 
     >>> jaxops.add_shared_bias(jnp.zeros((1, 4)), jnp.array([1.0, 2.0]), scale=10).tolist()

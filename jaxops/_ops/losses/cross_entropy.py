@@ -18,11 +18,11 @@ def cross_entropy(probs: ArrayLike, labels: ArrayLike) -> Array:
     """`-log(probs[..., label])`. A probability of 0 gives an infinite loss.
 
     Args:
-        probs: Probabilities [*batch, C].
-        labels: Integers [*batch] below C. A negative label is padding: no loss and no gradient.
+        probs: Probabilities `[*batch, C]`.
+        labels: Integers `[*batch]` below C. A negative label is padding: no loss and no gradient.
 
     Returns:
-        Losses [*batch].
+        Losses `[*batch]`.
 
     >>> losses = jaxops.cross_entropy(jnp.array([[0.5, 0.5], [0.9, 0.1]]), [1, -1])
     >>> [round(loss, 3) for loss in losses.tolist()]
@@ -37,13 +37,13 @@ def cross_entropy_with_logits(
     """`-log(softmax(logits)[..., label])`, computed stably and with no copy of the logits.
 
     Args:
-        logits: [*batch, C]. To rule a class out, give it -inf.
-        labels: Integers [*batch] below C. A negative label is padding: no loss and no gradient.
+        logits: `[*batch, C]`. To rule a class out, give it -inf.
+        labels: Integers `[*batch]` below C. A negative label is padding: no loss and no gradient.
         label_smoothing: The share of the target, from 0 to 1, that is spread evenly over the
             classes that are not ruled out, the label included. It may be traced.
 
     Returns:
-        Losses [*batch].
+        Losses `[*batch]`.
 
     >>> losses = jaxops.cross_entropy_with_logits(jnp.array([[7.0, 7.0, -jnp.inf]] * 2), [1, -1])
     >>> [round(loss, 3) for loss in losses.tolist()]

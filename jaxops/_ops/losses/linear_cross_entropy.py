@@ -66,18 +66,18 @@ def linear_cross_entropy(
     """`cross_entropy_with_logits(x @ kernel + bias, labels)`, without holding all the logits.
 
     That holds for the gradients too, but not for forward mode or higher derivatives. If `kernel` is
-    sharded by classes, each device computes the logits of its own.
+    sharded by classes, each device computes the logits of its own classes.
 
     Args:
-        x: Features [*batch, D].
-        kernel: Weights [D, V]. For tied weights, pass the transpose of the table.
-        labels: Integers [*batch] below V. A negative label is padding: no loss and no gradient.
-        bias: [V], or None. To rule a class out, give it -inf.
+        x: Features `[*batch, D]`.
+        kernel: Weights `[D, V]`. For tied weights, pass the transpose of the table.
+        labels: Integers `[*batch]` below V. A negative label is padding: no loss and no gradient.
+        bias: `[V]`, or None. To rule a class out, give it -inf.
         label_smoothing: As in `cross_entropy_with_logits`.
-        precision: Of the products: a `lax.Precision`, or its name.
+        precision: The precision of the products, as a `lax.Precision` or its name.
 
     Returns:
-        Losses [*batch].
+        Losses `[*batch]`.
 
     >>> losses = jaxops.linear_cross_entropy(jnp.ones((2, 3)), jnp.ones((3, 4)), [1, -1])
     >>> [round(loss, 3) for loss in losses.tolist()]

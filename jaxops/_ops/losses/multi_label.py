@@ -17,12 +17,12 @@ def multi_label_cross_entropy(probs: ArrayLike, labels: ArrayLike | CSR | CSC) -
     """The sum of `-log(p)` over a row's positive classes, and of `-log(1 - p)` over the rest.
 
     Args:
-        probs: Probabilities [*batch, C].
-        labels: Booleans [*batch, C], or a `CSR` or `CSC` matrix whose nonzero elements are the
+        probs: Probabilities `[*batch, C]`.
+        labels: Booleans `[*batch, C]`, or a `CSR` or `CSC` matrix whose nonzero elements are the
             positive classes.
 
     Returns:
-        Losses [*batch].
+        Losses `[*batch]`.
 
     >>> loss = jaxops.multi_label_cross_entropy(jnp.array([1.0, 0.5, 0.0]), [True, True, False])
     >>> round(float(loss), 3)

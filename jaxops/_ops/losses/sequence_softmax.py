@@ -24,12 +24,12 @@ def sequence_softmax(
     A NaN or an infinity affects only its own sequence.
 
     Args:
-        x: Scores [N]. For several sets of scores, such as attention heads, use `jax.vmap`.
-        offsets: Ascending integers [S + 1] between 0 and N. Sequences may be empty.
+        x: Scores `[N]`. For several sets of scores, such as attention heads, use `jax.vmap`.
+        offsets: Ascending integers `[S + 1]` between 0 and N. Sequences may be empty.
         implementation: "xla", "simd", or None for the best.
 
     Returns:
-        [N], with zeros at the positions before the first offset and from the last one on.
+        `[N]`, with zeros at the positions before the first offset and from the last one on.
 
     >>> jaxops.sequence_softmax(jnp.zeros(4), [0, 1, 1, 3]).tolist()
     [1.0, 0.5, 0.5, 0.0]

@@ -47,7 +47,7 @@ def aggregate(
     Args:
         fn: As in `apply`.
         *xs: As in `apply`.
-        axis: Of the broadcast shape: one axis, several, or None for all.
+        axis: One axis of the broadcast shape, several, or None for all.
         reduce: "sum", "max" or "min".
         keepdims: Keep the reduced axes, with size 1.
 

@@ -29,12 +29,12 @@ class Compressed:
 
     @property
     def nnz(self) -> Array:
-        """How many entries are not spare. Repeated ones and padding count."""
+        """How many entries are in use. Repeated ones and padding count."""
         return self.indptr[..., -1]
 
     @property
     def capacity(self) -> int:
-        """How many entries there is room for. Matrices that share it share a compilation."""
+        """How many entries there is room for. Under `jit`, another capacity compiles again."""
         return self.indices.shape[-1]
 
     @property

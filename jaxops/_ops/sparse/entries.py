@@ -20,8 +20,11 @@ def sparse_add_stored(s: Matrix, dense: ArrayLike) -> Matrix:
     """`s + dense` where `s` has entries, and still nothing elsewhere.
 
     Args:
-        s: A sparse matrix [M, N]. A position with repeated entries gains `dense` once.
-        dense: Anything that broadcasts to [M, N], such as a bias [N]. It is not expanded.
+        s: A sparse matrix `[M, N]`. A position with repeated entries gains `dense` once.
+        dense: Anything that broadcasts to `[M, N]`, such as a bias `[N]`. It is not expanded.
+
+    Returns:
+        A matrix with the structure of `s`.
 
     >>> s = jaxops.CSR.fromdense(jnp.array([[1.0, 0.0], [2.0, 3.0]]))
     >>> jaxops.sparse_add_stored(s, jnp.array([10.0, 20.0])).todense().tolist()
@@ -55,9 +58,13 @@ def sparse_top_k(s: Compressed, k: int) -> tuple[Array, Array]:
 
     Repeated entries are added up first, and ties go to the lower column.
 
+    Args:
+        s: A sparse matrix `[M, N]`.
+        k: How many entries to take from each row, a static integer.
+
     Returns:
-        Values [M, k] and their columns, int32 [M, k]. A row with fewer than `k` is filled up with
-        the type's lowest value, and the column -1.
+        Values `[M, k]` and their columns, int32 `[M, k]`. A row with fewer than `k` is padded with
+        the type's lowest value and the column -1.
 
     >>> s = jaxops.CSR.fromdense(jnp.array([[-1.0, 0.0, -3.0], [0.0, 5.0, 0.0]]))
     >>> values, columns = jaxops.sparse_top_k(s, 2)

@@ -46,10 +46,13 @@ class _Matrix(Compressed):
 
     @classmethod
     def fromdense(cls, dense: ArrayLike, *, capacity: int | None = None) -> Self:
-        """The nonzero elements of a matrix, NaN included.
+        """Build a sparse matrix of the nonzero elements of a dense one, NaN included.
 
-        Under `jit`, `capacity` is required. If it then proves too small, every floating result
-        of an operation on the matrix is NaN.
+        Args:
+            dense: `[rows, columns]`.
+            capacity: How many entries to make room for, or None for just enough. It is required
+                under `jit`. If it then proves too small, every floating result of an operation on
+                the matrix is NaN.
         """
         (x,) = building.checked_arrays(building.checked_dense, dense)
         shape = building.checked_shape(x.shape)
@@ -65,7 +68,15 @@ class _Matrix(Compressed):
         *,
         capacity: int | None = None,
     ) -> Self:
-        """From triplets in any order. Repeated ones are kept, and negative ones are padding."""
+        """Build a sparse matrix from triplets in any order. Repeated positions are kept.
+
+        Args:
+            data: Values `[entries]`, or None for a pattern of ones.
+            rows: Integers `[entries]`. A triplet with a negative row or column is padding.
+            cols: Integers `[entries]`.
+            shape: (rows, columns).
+            capacity: How many entries to make room for, or None for the number given.
+        """
         shape = building.checked_shape(shape)
         check_all = functools.partial(building.checked_triplets, shape=shape)
         data, *where = building.checked_arrays(check_all, data, rows, cols)
@@ -75,7 +86,12 @@ class _Matrix(Compressed):
 
     @classmethod
     def from_scipy(cls, matrix: Any, *, capacity: int | None = None) -> Self:
-        """From a SciPy sparse array or matrix in any format."""
+        """Build a sparse matrix from one of SciPy's.
+
+        Args:
+            matrix: A SciPy sparse array or matrix in any format.
+            capacity: How many entries to make room for, or None for just enough.
+        """
         import scipy.sparse
 
         if not scipy.sparse.issparse(matrix):
@@ -167,13 +183,13 @@ class CSR(_Matrix):
     may be unsorted, and repeated ones add up. Entries from `indptr[-1]` on are spare, and ignored.
 
     As for SciPy's sparse arrays, `s * x`, `x * s` and `s / x` are elementwise. `x` is a scalar, or
-    broadcasts to the matrix: [rows, 1] scales the rows, and [columns] the columns. What is not
+    broadcasts to the matrix: `[rows, 1]` scales the rows, and `[columns]` the columns. What is not
     stored stays zero, even if `x` is infinite there, or a divisor is 0.
 
     Args:
-        data: Values [capacity], or None for a pattern of ones.
-        indices: Columns [capacity]. A negative one is padding.
-        indptr: Offsets [rows + 1], ascending from 0.
+        data: Values `[capacity]`, or None for a pattern of ones.
+        indices: Columns `[capacity]`. A negative one is padding.
+        indptr: Offsets `[rows + 1]`, ascending from 0.
         shape: (rows, columns).
 
     >>> s = jaxops.CSR.fromdense(jnp.array([[0.0, 2.0], [3.0, 0.0], [0.0, 0.0]]), capacity=4)
@@ -194,7 +210,7 @@ class CSR(_Matrix):
 
 
 class CSC(_Matrix):
-    """A sparse matrix stored by columns: `CSR`, with rows and columns changing places.
+    """A sparse matrix stored by columns. It is like `CSR`, with rows and columns swapped.
 
     >>> s = jaxops.CSC(None, indices=[1, 0, 1], indptr=[0, 1, 3], shape=(2, 2))
     >>> s.todense().tolist()

@@ -33,11 +33,12 @@ def sparse_matmul(
     """The dense product `a @ b`, where one side is a `CSR` or a `CSC`.
 
     Transposing a sparse matrix with `.T` is free. What is not stored takes no part, so it never
-    turns an infinity on the dense side into NaN. A pattern takes the dense side's type.
+    turns an infinity on the dense side into NaN. A pattern, which is a matrix whose `data` is None,
+    takes the dense side's type.
 
     Args:
-        a: A sparse matrix [M, K], or a dense [..., K].
-        b: A dense [K] or [..., K, N], or a sparse matrix [K, N].
+        a: A sparse matrix `[M, K]`, or a dense `[..., K]`.
+        b: A dense `[K]` or `[..., K, N]`, or a sparse matrix `[K, N]`.
         implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     >>> s = jaxops.CSR.from_coo([2.0, 3.0], rows=[0, 1], cols=[2, 0], shape=(2, 3))
@@ -119,9 +120,9 @@ def sampled_matmul(
     """The product `a @ b`, computed only where `pattern` has entries.
 
     Args:
-        a: [M, K].
-        b: [K, N].
-        pattern: A sparse matrix [M, N], whose values are ignored.
+        a: `[M, K]`.
+        b: `[K, N]`.
+        pattern: A sparse matrix `[M, N]`, whose values are ignored.
         implementation: "xla", "simd", "pallas", "interpret", or None for the best.
 
     Returns:

@@ -37,11 +37,14 @@ def embedding_bag(
     the table by a `CSR` instead.
 
     Args:
-        table: [V, ...].
-        ids: Integers [..., L].
+        table: `[V, ...]`, a table of V rows.
+        ids: Integers `[*batch, L]`, L for each bag. A negative id is padding.
         weights: Shaped like `ids`, or None for ones. Those of the padding are ignored.
         combiner: "sum", or "mean" to divide by the number of real ids in the bag.
         implementation: "xla", "simd", "pallas", "interpret", or None for the best.
+
+    Returns:
+        `[*batch, ...]`, one pooled row for each bag.
 
     >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
     >>> jaxops.embedding_bag(table, [[0, 1], [1, -1], [-1, -1]], combiner="mean").tolist()
@@ -101,10 +104,13 @@ def embedding_scatter_add(
     however many ids name it.
 
     Args:
-        table: [V, ...].
-        ids: Integers of any shape.
-        rows: One row of the table for each id.
+        table: `[V, ...]`, a table of V rows.
+        ids: Integers of any shape. A negative id is padding, and its row is ignored.
+        rows: `[*ids.shape, ...]`, a row to add for each id.
         implementation: "xla", "simd", "pallas", "interpret", or None for the best.
+
+    Returns:
+        The new table.
 
     >>> rows = jnp.array([[1.0], [2.0], [4.0]])
     >>> jaxops.embedding_scatter_add(jnp.zeros((2, 1)), [1, -1, 1], rows).tolist()

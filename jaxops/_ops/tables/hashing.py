@@ -18,16 +18,17 @@ _CHUNK = 2**15  # So many keys stay in the cache from one step of the mix to the
 
 
 def hash_ids(values: Any, num_rows: int, *, seed: int = 0) -> np.ndarray:
-    """A row in [0, num_rows) for each string or integer, the same on every machine, for ever.
+    """A row in `[0, num_rows)` for each string or integer, the same on every machine, for ever.
 
     It runs on the host, so call it while preparing a batch: JAX would cut a 64-bit id to 32 bits.
-    Every value gets a row, -1 and "" too, so put any padding in afterwards.
+    Every value gets a row, -1 and "" too, so put any padding in afterwards. A missing value,
+    such as None or NaN, raises `ValueError`.
 
     Args:
         values: Integers of up to 64 bits, or else strings or bytes, in an array or a list of any
             shape. An integer's type makes no difference. A string counts as its UTF-8 bytes.
         num_rows: The number of rows in the table.
-        seed: Picks one of many unrelated hashes. Give each slot that shares a table its own.
+        seed: Picks one of many unrelated hashes. Give each feature that shares a table its own.
 
     Returns:
         A NumPy array of int32, shaped like `values`.

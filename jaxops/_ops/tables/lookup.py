@@ -27,10 +27,15 @@ def embedding_lookup(
     """`table[ids]`, with zeros for a negative id.
 
     Args:
-        table: [V, ...], of any type.
+        table: `[V, ...]`, a table of V rows, of any type.
         ids: Integers of any shape.
-        fill_value: What an id past the end reads, which is then no error. By default it is what
-            `jnp.take` gives: NaN, or an integer type's extreme.
+        fill_value: What an id past the end reads. Without it, such an id raises `ValueError` if it
+            is in a list or a NumPy array. In a JAX array it reads what `jnp.take` gives: NaN, or
+            an integer type's extreme. For a table of booleans or narrow integers, where that would
+            pass for data, a concrete JAX array raises too.
+
+    Returns:
+        `[*ids.shape, ...]`, a row for each id.
 
     >>> table = jnp.array([[1.0, 2.0], [3.0, 4.0]])
     >>> jaxops.embedding_lookup(table, [1, -1, 7], fill_value=9).tolist()

@@ -22,7 +22,7 @@ class TableOptimizerState(NamedTuple):
 
 
 class TableOptimizer(NamedTuple):
-    """As an `optax.GradientTransformation`."""
+    """Has the fields of `optax.GradientTransformation`, which this package does not import."""
 
     init: Callable[..., TableOptimizerState]
     update: Callable[..., tuple[Any, TableOptimizerState]]
@@ -42,10 +42,14 @@ def table_optimizer(
     and the state to have them updated in place.
 
     Args:
-        tx: For the tables, as in `update_rows`. Each has a state of its own.
-        rest: For every parameter that is not named "embedding", as an `Embed`'s table is. With
-            None, every parameter is a table.
+        tx: The optax transformation for the tables, as in `update_rows`. Each table has a state of
+            its own.
+        rest: The optax transformation for the other parameters. The tables are then the parameters
+            named "embedding", as in an `Embed` module. With None, every parameter is a table.
         implementation: As in `update_rows`.
+
+    Returns:
+        A transformation with optax's `init` and `update`. Its `update` must be given the params.
 
     >>> import optax
     >>> def loss(params):

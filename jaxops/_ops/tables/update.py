@@ -42,7 +42,7 @@ def update_rows(
     Args:
         tx: An optax transformation. One that is not known to be right on a few rows, such as one
             that takes a mean over the table, raises `ValueError`.
-        table: Floats [V, ...].
+        table: Floats `[V, ...]`.
         state: From `tx.init(table)`, or from the last step. A 16-bit table needs float32 state,
             from `tx.init(table.astype("float32"))`.
         ids: Integers of any shape. A negative id is padding, and its gradient is ignored.

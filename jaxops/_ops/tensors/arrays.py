@@ -21,7 +21,7 @@ def fill_any_like(x: ArrayLike, value: ArrayLike, dtype: DTypeLike | None = None
         x: Any array. Its values are not used.
         value: A scalar, which may be traced. It is cast towards zero for integers, and to
             `value != 0` for booleans. A host value that an integer type cannot hold is an error.
-        dtype: Of the result, or None for that of `x`.
+        dtype: The type of the result, or None for that of `x`.
 
     >>> jaxops.fill_any_like(jnp.zeros(2, jnp.int32), 2**24 + 1).tolist()
     [16777217, 16777217]
@@ -47,7 +47,8 @@ def add_n(xs: Sequence[ArrayLike]) -> Array:
     """The elementwise sum of arrays of one shape, accumulated in at least float32.
 
     Args:
-        xs: A list or tuple of one array or more. Types promote as in `jnp`, and booleans count.
+        xs: A list or tuple of one array or more. Types promote as in `jnp`, and booleans are
+            added as integers.
 
     >>> jaxops.add_n([jnp.array([1, 2]), jnp.array([10, 20]), jnp.array([100, 200])]).tolist()
     [111, 222]
@@ -81,7 +82,7 @@ def concat(xs: Sequence[ArrayLike], axis: int = 0) -> Array:
 
 
 def batch_transpose(x: ArrayLike) -> Array:
-    """Transpose each matrix: [*batch, M, N] to [*batch, N, M].
+    """Transpose each matrix: `[*batch, M, N]` to `[*batch, N, M]`.
 
     >>> jaxops.batch_transpose(jnp.array([[[1, 2, 3], [4, 5, 6]]])).tolist()
     [[[1, 4], [2, 5], [3, 6]]]

@@ -22,13 +22,14 @@ def vol2col(x: ArrayLike, window: PerAxis, *, strides: PerAxis = 1, padding: Per
     """Copy each patch of a volume into a column, which turns a convolution into a product.
 
     Args:
-        x: Volumes [*batch, C, D, H, W] of any type.
+        x: Volumes `[*batch, C, D, H, W]` of any type.
         window: The size of a patch: (fD, fH, fW), or one integer for all three.
         strides: The step between patches, likewise.
         padding: How many zeros surround the volume on either side, likewise.
 
     Returns:
-        [*batch, C * fD * fH * fW, oD * oH * oW], with o = (size + 2 * padding - f) // stride + 1.
+        `[*batch, C * fD * fH * fW, oD * oH * oW]`, where along each axis
+        `o = (size + 2 * padding - f) // stride + 1`.
 
     >>> x = jnp.arange(1, 5).reshape(1, 1, 1, 4)
     >>> jaxops.vol2col(x, (1, 1, 2)).tolist()
@@ -49,14 +50,14 @@ def col2vol(
     """The adjoint of `vol2col`: put each patch back in its place. Overlapping patches add up.
 
     Args:
-        cols: Patches [*batch, C * fD * fH * fW, oD * oH * oW], floats or integers.
+        cols: Patches `[*batch, C * fD * fH * fW, oD * oH * oW]`, floats or integers.
         shape: The shape of the result, of which the batch axes, or those and C, may be left out.
         window: As in `vol2col`.
         strides: As in `vol2col`.
         padding: As in `vol2col`.
 
     Returns:
-        Volumes [*batch, C, D, H, W].
+        Volumes `[*batch, C, D, H, W]`.
 
     >>> jaxops.col2vol(jnp.array([[1, 2, 3], [2, 3, 4]]), (1, 1, 1, 4), (1, 1, 2)).tolist()
     [[[[1, 4, 6, 4]]]]

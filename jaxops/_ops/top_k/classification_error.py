@@ -24,12 +24,13 @@ def classification_error(scores: ArrayLike, labels: ArrayLike, k: int = 1) -> Ar
     A label whose score is NaN counts as an error, wherever NaN ranks.
 
     Args:
-        scores: [*batch, classes].
-        labels: [*batch] integers. A negative one is padding and gives 0; one past the end, NaN.
+        scores: `[*batch, classes]`.
+        labels: `[*batch]` integers. A negative one is padding and gives 0. One past the end raises
+            `ValueError`, or in a JAX array gives NaN.
         k: From 0 to the number of classes.
 
     Returns:
-        [*batch] in float32, or in float64 for scores of that type.
+        `[*batch]` in float32, or in float64 for scores of that type.
 
     >>> scores = jnp.array([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]])
     >>> jaxops.classification_error(scores, [2, 2], k=2).tolist()

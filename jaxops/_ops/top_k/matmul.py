@@ -45,17 +45,17 @@ def matmul_top_k(
     """`top_k(queries @ items.T, k)`, without ever holding all the scores.
 
     The search is exact, and a tie goes to the lower index. If `items` is sharded by rows, each
-    device searches its own.
+    device searches its own shard.
 
     Args:
-        queries: [*batch, D].
-        items: [N, D].
+        queries: `[*batch, D]`.
+        items: `[N, D]`.
         k: From 0 to N.
         largest: False gives the smallest scores, smallest first.
-        precision: Of the product: a `lax.Precision`, or its name.
+        precision: The precision of the product, as a `lax.Precision` or its name.
 
     Returns:
-        The scores and the items' int32 indices, both [*batch, k].
+        The scores and the items' int32 indices, both `[*batch, k]`.
 
     >>> items = jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
     >>> scores, indices = jaxops.matmul_top_k(jnp.array([2.0, 3.0]), items, 2)

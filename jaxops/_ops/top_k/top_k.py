@@ -43,7 +43,7 @@ def top_k(
 ) -> tuple[Array, Array]:
     """The `k` largest entries along `axis`, largest first, and their indices.
 
-    The order is that of `lax.top_k`: -NaN < -inf < -0.0 < 0.0 < inf < NaN, and a tie goes to the
+    The order is that of `lax.top_k`: `-NaN < -inf < -0.0 < 0.0 < inf < NaN`, and a tie goes to the
     lower index. Gradients flow to the selected entries.
 
     Args:
