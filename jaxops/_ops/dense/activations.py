@@ -78,6 +78,8 @@ ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
         "linear": Activation("linear", linear, lambda grad, y: jnp.asarray(grad)),
     }
 )
+"""A read-only mapping from each activation's name to its `Activation`."""
+
 IN_KERNELS = tuple(ACTIVATIONS.values())  # In the order that the GPU kernels' probes take them.
 
 # Flax's cells hold JAX's own functions, and should reach the kernels too.
