@@ -1,7 +1,7 @@
 """A faster `RNN` for Linen, around Flax's own cells."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,20 @@ from jax.typing import ArrayLike
 from jaxops._dispatch.choice import Implementation
 from jaxops._flax import rnn
 from jaxops._flax.one_row import UnsafeCellError
+from jaxops._flax.signatures import ReturnCarry, RNNCallOptions
 
 
-class RNN(nn.RNN):
+class _CallOptions(RNNCallOptions, total=False):
+    init_key: Array | None
+
+
+class RNN(nn.RNN, Generic[ReturnCarry]):
     """`flax.linen.RNN`, with the cell run by `jaxops.recurrent`.
 
-    Arguments, variables and results are Flax's, so checkpoints load as they are, except that
-    padded outputs are zero and a row of length 0 returns its initial carry. A cell that mixes
-    rows, draws random numbers or changes a variable runs in Flax's own loop, and refuses the
-    options that Flax lacks.
+    Arguments, variables and results are Flax's, so checkpoints load as they are. Only padding
+    differs: padded outputs are zero, and a row of length 0 returns its initial carry. A cell that
+    mixes rows, draws random numbers or changes a variable runs in Flax's own loop, where the
+    options that Flax lacks raise `ValueError`. Only that loop reads `unroll`.
 
     >>> rnn = RNN(nn.GRUCell(8))
     >>> x = jnp.ones((2, 5, 3))
@@ -31,20 +36,50 @@ class RNN(nn.RNN):
     (2, 5, 8)
 
     Attributes:
-        implementation: as in `jaxops.lstm`. A call may override it.
-        checkpoint_every: likewise.
+        implementation: As in `jaxops.lstm`. A call may override it.
+        checkpoint_every: As in `jaxops.lstm`. A call may override it.
     """
 
+    # Flax's own attribute, declared again so that a checker can infer a call's result from it.
+    return_carry: ReturnCarry = False  # pyright: ignore[reportAssignmentType, reportIncompatibleVariableOverride]
     implementation: Implementation | None = None
     checkpoint_every: int | None = None
 
+    @overload
+    def __call__(
+        self, inputs: Array, *, return_carry: Literal[True], **options: Unpack[_CallOptions]
+    ) -> tuple[Any, Array]: ...
+    @overload
+    def __call__(
+        self, inputs: Array, *, return_carry: Literal[False], **options: Unpack[_CallOptions]
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self: "RNN[Literal[True]]",
+        inputs: Array,
+        *,
+        return_carry: None = None,
+        **options: Unpack[_CallOptions],
+    ) -> tuple[Any, Array]: ...
+    @overload
+    def __call__(
+        self: "RNN[Literal[False]]",
+        inputs: Array,
+        *,
+        return_carry: None = None,
+        **options: Unpack[_CallOptions],
+    ) -> Array: ...
+    @overload
+    def __call__(
+        self, inputs: Array, *, return_carry: bool | None = None, **options: Unpack[_CallOptions]
+    ) -> Any: ...
     def __call__(
         self,
         inputs: Array,
         *,
         initial_carry: Any = None,
         init_key: Array | None = None,
-        seq_lengths: Any = None,
+        seq_lengths: ArrayLike | Sequence[int] | None = None,
         mask: ArrayLike | None = None,
         resets: ArrayLike | None = None,
         reset_carry: Any = None,
@@ -57,9 +92,29 @@ class RNN(nn.RNN):
     ) -> Any:
         """Runs the cell over `inputs`, as `flax.linen.RNN` does.
 
-        `mask` and `resets` are booleans, shaped like `inputs` without the cell's feature axes.
-        False in `mask` is padding. True in `resets` marks the first step of a segment, in input
-        order. Each segment starts from `reset_carry`, a carry with no batch axes, or from zeros.
+        An option that the constructor has too takes the module's value when it is None.
+
+        Args:
+            inputs: `[*batch, T, *features]`, or `[T, *batch, *features]` if `time_major`.
+            initial_carry: The carry before the first step. None is `reset_carry`, or without that
+                the cell's own initial carry.
+            init_key: The key for the cell's own initial carry.
+            seq_lengths: Integers that broadcast to the batch axes. The steps from each length on
+                are padding.
+            mask: Booleans, shaped like `inputs` without the cell's feature axes. False is padding.
+            resets: Booleans of that shape too. True marks the first step of a segment, in input
+                order.
+            reset_carry: A carry with no batch axes, from which each segment starts. It has a
+                gradient. None is zeros, whatever the cell's `carry_init`.
+            return_carry: Whether to return the last carry too.
+            time_major: Whether time is the first axis.
+            reverse: Run from each row's last real step to its first.
+            keep_order: With `reverse`, give the outputs in input order.
+            checkpoint_every: As in `jaxops.lstm`.
+            implementation: As in `jaxops.lstm`.
+
+        Returns:
+            The outputs, or `(carry, outputs)` with `return_carry`.
         """
         call = rnn.resolve(
             self,

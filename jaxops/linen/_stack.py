@@ -1,7 +1,7 @@
 """The methods of the `LSTM` and the `GRU` for Linen."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import jax.numpy as jnp
 from flax import linen as nn
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check
 from jaxops._flax import stack
+from jaxops._flax.signatures import StackOptions
 from jaxops._ops.recurrent import kinds
 from jaxops._ops.recurrent.options import check_sequences
 from jaxops._ops.recurrent.stack import (
@@ -20,6 +21,12 @@ from jaxops._ops.recurrent.stack import (
     check_dropout,
     warn_of_unused_dropout,
 )
+
+
+class _Options(StackOptions, total=False):
+    deterministic: bool | None
+    name: str | None
+    parent: nn.Module | None
 
 
 class Stack(nn.Module):
@@ -39,7 +46,7 @@ class Stack(nn.Module):
 
     @classmethod
     def from_weights(
-        cls, layers: LayersLike, *, param_dtype: Dtype | None = None, **options: Any
+        cls, layers: LayersLike, *, param_dtype: Dtype | None = None, **options: Unpack[_Options]
     ) -> tuple[Self, dict[str, Any]]:
         """The module and the variables for these weights, such as those from `jaxops.convert`.
 
@@ -50,7 +57,8 @@ class Stack(nn.Module):
             **options: the other attributes.
         """
         sizes, tree = stack.from_weights(cls._kind, layers, "features", param_dtype)
-        return cls(**sizes, **options), {"params": tree}
+        construct: Any = cls  # A subclass, with its own signature.
+        return construct(**sizes, **options), {"params": tree}
 
     def to_weights(self, *, fold_forget_bias: bool = False, raw: bool = False) -> Layers:
         """A copy of a bound module's parameters, for the stacked functions or `jaxops.convert`.

@@ -1,13 +1,13 @@
 """`BatchFC`, `Embed` and `PReLU` for NNX."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Required, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from flax.typing import Dtype, Initializer
+from flax.typing import Dtype, Initializer, PromoteDtypeFn
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -84,6 +84,15 @@ class BatchFC(nnx.Module):
         )
 
 
+class _EmbedOptions(TypedDict, total=False):
+    dtype: Dtype | None
+    param_dtype: Dtype
+    embedding_init: Initializer
+    promote_dtype: PromoteDtypeFn
+    rngs: Required[nnx.Rngs]
+    embedding_metadata: Mapping[str, Any]
+
+
 class Embed(nnx.Embed):
     """`flax.nnx.Embed`, run by `jaxops.embedding_lookup`, with `bag` to pool the rows.
 
@@ -108,7 +117,7 @@ class Embed(nnx.Embed):
         features: int,
         *,
         implementation: Implementation | None = None,
-        **flax_options: Any,
+        **flax_options: Unpack[_EmbedOptions],
     ) -> None:
         super().__init__(num_embeddings, features, **flax_options)
         self.implementation: Implementation | None = implementation
@@ -136,6 +145,12 @@ class Embed(nnx.Embed):
         return self.promote_dtype((rows,), dtype=self.dtype, inexact=False)[0]
 
 
+class _PReLUOptions(TypedDict, total=False):
+    dtype: Dtype | None
+    promote_dtype: PromoteDtypeFn
+    negative_slope_metadata: Mapping[str, Any]
+
+
 class PReLU(nnx.PReLU):
     """`flax.nnx.PReLU`, run by `jaxops.prelu`, with one slope or several.
 
@@ -155,7 +170,7 @@ class PReLU(nnx.PReLU):
         *,
         num_slopes: int | None = None,
         param_dtype: Dtype = jnp.float32,
-        **flax_options: Any,
+        **flax_options: Unpack[_PReLUOptions],
     ) -> None:
         slopes: Any = layers.initial_slopes(negative_slope_init, num_slopes, param_dtype)
         super().__init__(slopes, param_dtype=param_dtype, **flax_options)

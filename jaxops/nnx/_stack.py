@@ -1,7 +1,7 @@
 """The methods of the `LSTM` and the `GRU` for NNX."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 from flax import nnx
 from flax.typing import Dtype, Initializer
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxops._checks import check
 from jaxops._flax import stack
+from jaxops._flax.signatures import StackOptions
 from jaxops._ops.recurrent import kinds
 from jaxops._ops.recurrent.stack import (
     Carries,
@@ -18,6 +19,10 @@ from jaxops._ops.recurrent.stack import (
     check_dropout,
     warn_of_unused_dropout,
 )
+
+
+class _Options(StackOptions, total=False):
+    deterministic: bool
 
 
 class Stack(nnx.Module):
@@ -60,7 +65,7 @@ class Stack(nnx.Module):
         *,
         param_dtype: Dtype | None = None,
         rngs: nnx.Rngs | None = None,
-        **options: Any,
+        **options: Unpack[_Options],
     ) -> Self:
         """The module that holds a copy of these weights, such as those from `jaxops.convert`.
 
@@ -75,8 +80,8 @@ class Stack(nnx.Module):
             _check_rngs(rngs)
         sizes, tree = stack.from_weights(cls._kind, layers, "hidden_features", param_dtype)
         in_features = tree["forward_0"]["kernel"].shape[0]
-        for name in "kernel_init", "recurrent_kernel_init":  # Nothing need be drawn.
-            options.setdefault(name, nnx.initializers.zeros)
+        options.setdefault("kernel_init", nnx.initializers.zeros)  # Nothing need be drawn.
+        options.setdefault("recurrent_kernel_init", nnx.initializers.zeros)
         construct: Any = cls  # A subclass, with its own signature.
         module = construct(in_features, **sizes, **options, rngs=nnx.Rngs(0))
         for name, direction in tree.items():

@@ -16,10 +16,11 @@ from jaxops._ops.recurrent.options import check_flags, check_loop, sequence_axes
 from jaxops._ops.recurrent.run import run
 
 Carry = TypeVar("Carry")
+Y = TypeVar("Y")
 
 
 def recurrent(
-    cell: Callable[[Carry, Any], tuple[Carry, Any]],
+    cell: Callable[[Carry, Any], tuple[Carry, Y]],
     carry: Carry | None,
     x: Any,
     *,
@@ -31,7 +32,7 @@ def recurrent(
     time_major: bool = False,
     checkpoint_every: int | None = None,
     implementation: Implementation | None = None,
-) -> tuple[Carry, Any]:
+) -> tuple[Carry, Y]:
     """Any cell over whole sequences, fused into one loop. The options are those of `lstm`.
 
     A cell that no kernel takes runs on XLA under the same rules, and `explain` says why.
