@@ -134,6 +134,6 @@ def _stretches(arrays: Sequence[Refs]) -> Iterator[list[Refs]]:
         if jumps[link] or starts[-1] != link:  # A stretch's first link sets its kind.
             starts.append(int(link) + 1)
     if len(starts) > MAX_STRETCHES:
-        raise UnsupportedError(f"on features that lie in more than {MAX_STRETCHES} pieces")
+        raise UnsupportedError(f"on features that are split into more than {MAX_STRETCHES} slices")
     for start, stop in itertools.pairwise([*starts, len(arrays[0])]):
         yield [array[start:stop] for array in arrays]

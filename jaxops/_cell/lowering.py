@@ -16,7 +16,7 @@ from jaxops._cell.graph import Step
 from jaxops._cell.primitives import as_matrices
 from jaxops._cell.trace import Equation, Trace
 
-# Safe here only because a cell's operations are equal only if their custom rules are.
+# Safe to cache here, because two operations of a cell are equal only if their custom rules are.
 _pullback = functools.lru_cache(maxsize=1024)(trace.pullback)
 _BELL_HEIGHTS = {"erf": 2 / math.sqrt(math.pi), "erfc": -2 / math.sqrt(math.pi)}
 

@@ -70,7 +70,7 @@ class Parts(NamedTuple):
         return [size for v in (*self.carry, *self.x) for size in self.cell.types[v].shape]
 
     @property
-    def is_in_pieces(self) -> bool:
+    def is_fragmented(self) -> bool:
         """Whether equations became many nodes each, as `h[::-1]` or a product for each head do."""
         if not isinstance(self.fused, Fused):
             return False

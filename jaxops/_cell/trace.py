@@ -50,7 +50,7 @@ class Operation:
 
 
 class Equation(NamedTuple):
-    """Variables are numbers."""
+    """Each variable is an index into `Trace.types`."""
 
     operation: Operation
     inputs: tuple[int, ...]

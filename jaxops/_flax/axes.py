@@ -1,4 +1,4 @@
-"""The axes along which a primitive treats every position alike, and apart from the others.
+"""The axes along which a primitive treats every position alike and independently.
 
 A primitive that is not listed has none, so the list can be too short but not wrong.
 """
@@ -32,12 +32,12 @@ _ALONG = _names("concatenate cumlogsumexp cummax cummin cumprod cumsum rev sort 
 _MOVES = _names("broadcast_in_dim pad reshape slice stack tile transpose")
 # What the usual cells end in. None of them has a parameter that names an axis.
 ARITHMETIC = _names("add div logistic max mul sub tanh")
-# These mean the same in a wider type.
+# These give the same results when their operands are widened.
 ANY_WIDTH = _ELEMENTWISE | _DROP | _ALONG | _MOVES
 
 
 def parallel_axes(eqn: JaxprEqn) -> list[Parallel]:
-    """For each operand. One that lacks an axis of the results is the same all along it."""
+    """The parallel axes of each operand. One that lacks an axis of the results is broadcast."""
     name, params = eqn.primitive.name, eqn.params
     shapes: list[Any] = [getattr(atom.aval, "shape", ()) for atom in eqn.invars]
     first = shapes[0] if shapes else ()

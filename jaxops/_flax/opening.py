@@ -1,4 +1,4 @@
-"""What lies inside a call that a `Trace` keeps whole, as a trace of its own."""
+"""The inside of a call that a `Trace` does not inline, as a trace of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _LONGEST_UNROLLED = 32
 
 
 def body(operation: Operation) -> Opened:
-    """Of a function with a custom derivative."""
+    """The body of a function with a custom derivative."""
     return trace.flatten(trace.body(operation.source), with_rules=False)
 
 
@@ -42,16 +42,18 @@ def unrolled(operation: Operation) -> Opened | None:
     if (len(step.arguments), len(step.results)) != (len(eqn.invars), len(eqn.outvars)):
         return None
 
-    def count_whole(outer: Sequence[Any], inner: Sequence[int]) -> int:
+    def count_unsliced(outer: Sequence[Any], inner: Sequence[int]) -> int:
         return sum(a.aval.ndim == step.types[v].ndim for a, v in zip(outer, inner, strict=True))
 
-    whole, carried = count_whole(eqn.invars, step.arguments), count_whole(eqn.outvars, step.results)
+    # The operands are constants, then the carry, and from `first_x` on the scanned arrays.
+    first_x = count_unsliced(eqn.invars, step.arguments)
+    carried = count_unsliced(eqn.outvars, step.results)
     order = slice(None, None, -1 if eqn.params["reverse"] else 1)
 
     def loop(*operands: Any) -> list[Any]:
-        fixed, carry, ys = operands[: whole - carried], operands[whole - carried : whole], []
+        fixed, carry, ys = operands[: first_x - carried], operands[first_x - carried : first_x], []
         for t in range(eqn.params["length"])[order]:
-            values = *constants, *fixed, *carry, *(x[t] for x in operands[whole:])
+            values = *constants, *fixed, *carry, *(x[t] for x in operands[first_x:])
             known = dict(zip((*step.constants, *step.arguments), values, strict=True))
             results = step.evaluate(step.results, known)
             carry = results[:carried]

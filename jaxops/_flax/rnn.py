@@ -118,7 +118,7 @@ def run(cell: Cell, carry: PyTree, call: Call) -> Any:
 
 
 def in_flax(loop: Callable[..., Any], cell: Any, carry: PyTree, call: Call, why: Exception) -> Any:
-    """Flax's own `loop`, unless it would have to ignore an option."""
+    """Run Flax's own `loop`, or raise if it would have to ignore an option."""
     added = "mask", "resets", "reset_carry", "checkpoint_every"
     given = [name for name in added if getattr(call, name) is not None]
     if call.implementation not in (None, "xla"):
@@ -154,7 +154,7 @@ def replaced(before: list[tuple[Any, Any]], after: PyTree) -> list[tuple[Any, An
 
 @contextlib.contextmanager
 def on_trial() -> Iterator[None]:
-    """Make any failure a reason to use Flax's loop. If it is the caller's, that fails too."""
+    """Fall back to Flax's loop on any failure. A caller's mistake then fails there too."""
     try:
         yield
     except UnsafeCellError:

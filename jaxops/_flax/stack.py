@@ -132,7 +132,7 @@ def read_weights(kind: Kind, layers: Sequence[Layer], read: Callable[[str, str],
 
 
 def to_weights(module: Any, layers: Layers, fold_forget_bias: bool, raw: bool) -> Layers:
-    """A copy of a module's weights, unless they alone would be another model."""
+    """A copy of a module's weights. It raises if they need an option to give the same model."""
     cell, fold = _cell_options(module), check.boolean("fold_forget_bias", fold_forget_bias)
     is_set = {
         "forget_bias": cell.forget_bias and not fold,
@@ -194,7 +194,7 @@ def run(
         layers, x = jax.tree.map(lambda a: a.astype(dtype), (layers, x))
         carries = [[kinds.typed(carry, dtype) for carry in row] for row in carries]
         fresh = [[kinds.typed(carry, dtype) for carry in row] for row in fresh]
-    as_they_are = "reverse", "time_major", "checkpoint_every", "implementation"
+    passed_on = "reverse", "time_major", "checkpoint_every", "implementation"
     return stack.run(
         kinds.kind_of(layers[0][0]),
         _cell_options(module),
@@ -206,7 +206,7 @@ def run(
         initial_carry=None if initial_carry is None else stack.nest_like(initial_carry, carries),
         reset_carry=fresh,
         **flags,
-        **{name: getattr(module, name) for name in as_they_are},
+        **{name: getattr(module, name) for name in passed_on},
     )
 
 

@@ -2,7 +2,7 @@
 
 Each `from_*` gives the `layers` of `jaxops.stacked_lstm` or `jaxops.stacked_gru`: a tuple with
 `(forward,)` or `(forward, backward)` for each layer. Each `to_*` takes them. No other framework is
-imported, but for onnx when `from_onnx_model` is called.
+imported, except that `from_onnx_model` imports `onnx`.
 """
 
 from jaxops.convert._block import from_block, to_block

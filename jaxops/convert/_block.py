@@ -19,9 +19,9 @@ def from_block(w: Any, b: Any, peephole: Any = None) -> Layers:
     `forget_bias` and `cell_clip` are not weights: give them to the call.
 
     Args:
-        w: [I + H, 4H], with the gates i, z, f, o.
-        b: [4H], in that order too.
-        peephole: `(wci, wcf, wco)`, each [H], or None.
+        w: `[I + H, 4H]`, with the gates i, z, f, o.
+        b: `[4H]`, in that order too.
+        peephole: `(wci, wcf, wco)`, each `[H]`, or None.
 
     >>> ((forward,),) = jaxops.convert.from_block(jnp.ones((3, 4)), jnp.arange(4.0))
     >>> forward.kernel.shape, forward.bias.tolist()

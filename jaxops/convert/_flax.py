@@ -63,7 +63,8 @@ def from_flax(params: Mapping[str, Any]) -> Layers:
     """The one layer of a Flax LSTM or GRU cell, or of an `RNN` or a `Bidirectional` of such cells.
 
     The cells are `LSTMCell`, `OptimizedLSTMCell` and `GRUCell`, of NNX or of Linen. Any parameter
-    that they do not have raises `ValueError`. `gate_fn` and `activation_fn` go to the call.
+    that they do not have raises `ValueError`. Pass the cell's `gate_fn` and `activation_fn` to the
+    call.
 
     Args:
         params: Linen's variables or their "params", or an `nnx.State` or its pure dict.
@@ -94,7 +95,8 @@ def to_flax(layers: LayersLike, cell: FlaxCellName | None = None) -> dict[str, A
 
     Args:
         layers: One layer, as for `stacked_lstm` or `stacked_gru`.
-        cell: The class of the cell, or None for Linen's. Its two LSTMs have the same parameters.
+        cell: The class of the cell, or None for Linen's, whose two LSTM cells have the same
+            parameters.
 
     >>> from flax import nnx
     >>> layers = [(jaxops.lstm_init(jax.random.key(0), 3, 2),)]

@@ -81,7 +81,7 @@ def to_keras(
     Args:
         layers: As for `stacked_lstm` or `stacked_gru`.
         use_bias: False for layers built with `use_bias=False`. The biases must be zero.
-        reset_after: That of the Keras `GRU`, to have it checked against the weights.
+        reset_after: The Keras `GRU`'s own setting. If given, it is checked against the weights.
 
     >>> layers = [(jaxops.gru_init(jax.random.key(0), 3, 2),)]
     >>> [array.shape for array in jaxops.convert.to_keras(layers, reset_after=True)]

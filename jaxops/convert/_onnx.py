@@ -25,10 +25,10 @@ def from_onnx(
     `from_onnx_model` reads those too. Below, G is 4H for an LSTM and 3H for a GRU.
 
     Args:
-        w: The input W [D, G, I].
-        r: The input R [D, G, H].
-        b: The input B [D, 2G], or None for zeros.
-        p: An LSTM's peepholes P [D, 3H], or None.
+        w: The input W `[D, G, I]`.
+        r: The input R `[D, G, H]`.
+        b: The input B `[D, 2G]`, or None for zeros.
+        p: An LSTM's peepholes P `[D, 3H]`, or None.
         reset_after: Required for a GRU: True if the node has `linear_before_reset=1`, and False
             if that is 0 or absent.
 
@@ -77,8 +77,8 @@ def to_onnx(
 
     Args:
         layers: One layer, as for `stacked_lstm` or `stacked_gru`. A stack is a node for each.
-        reset_after: Whether the node has `linear_before_reset=1`, to have that checked against
-            the weights.
+        reset_after: Whether the node has `linear_before_reset=1`. If given, it is checked
+            against the weights.
 
     >>> layers = [(jaxops.lstm_init(jax.random.key(0), 3, 2, peephole=True),)]
     >>> [array.shape for array in jaxops.convert.to_onnx(layers)]

@@ -42,8 +42,8 @@ def from_onnx_model(model: "str | os.PathLike[str] | onnx.ModelProto") -> tuple[
     external data, or be computed from those. States and lengths that arrive at run time are the
     caller's to pass.
 
-    It raises `ValueError` if there is no such node, or if one has what we cannot express: `clip`,
-    `input_forget`, weights that arrive at run time, or activations that differ between the
+    It raises `ValueError` if there is no such node, or if one has what jaxops cannot express:
+    `clip`, `input_forget`, weights that arrive at run time, or activations that differ between the
     directions or between an LSTM's g and h.
 
     Args:

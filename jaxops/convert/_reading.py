@@ -43,7 +43,7 @@ def _adopt(value: Any) -> Any:
 
 
 def kind_from_shape(name: str, shape: Sequence[int], *, gates_first: bool = False) -> Kind:
-    """What has a recurrent kernel of this shape."""
+    """The kind of cell whose recurrent kernel has this shape."""
     hidden, gates = shape[::-1] if gates_first else shape
     for kind in (LSTM, GRU):
         if gates == kind.gates * hidden:

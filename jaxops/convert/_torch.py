@@ -33,14 +33,15 @@ _SOURCE = re.compile(
 def from_torch(state_dict: Mapping[str, Any], prefix: str = "") -> Layers:
     """The layers of a `torch.nn.LSTM`, `LSTMCell`, `GRU` or `GRUCell`.
 
-    The two biases are added, but the last third of a GRU's `bias_hh` is its `recurrent_bias`. A
-    model without biases gets zeros. A projection raises `ValueError`, as does any other key under
-    `prefix` that would be left behind. So do the raw weights of weight dropout, pruning or a
-    parametrization, even in a wrapper around the module.
+    The two biases are summed, except that the last third of a GRU's `bias_hh` becomes its
+    `recurrent_bias`. A model without biases gets zeros. A projection raises `ValueError`, as does
+    any other key under `prefix` that would be ignored. So do the raw weights of weight dropout,
+    pruning or a parametrization, even in a wrapper around the module.
 
     Args:
         state_dict: Tensors or arrays by name, as from `state_dict()` or a safetensors file.
-        prefix: What comes before the module's own keys, to the letter, such as "encoder.lstm.".
+        prefix: What comes before the module's own keys, with any final dot, such as
+            "encoder.lstm.".
 
     >>> state_dict = {"rnn.weight_ih_l0": jnp.ones((8, 3)), "rnn.weight_hh_l0": jnp.ones((8, 2))}
     >>> ((forward,),) = jaxops.convert.from_torch(state_dict, "rnn.")

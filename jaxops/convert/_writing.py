@@ -69,7 +69,7 @@ def refuse_biases(
 
 
 def two_biases(weights: Weights) -> tuple[Array, Array]:
-    """Those of the input's product and of the recurrent one. The first takes all that it can."""
+    """The input bias and the recurrent bias. The second is zero but for `recurrent_bias`."""
     bias = weights.bias
     if isinstance(weights, GRUWeights) and (inside := weights.recurrent_bias) is not None:
         return bias, jnp.pad(inside, (2 * len(inside), 0))

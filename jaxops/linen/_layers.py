@@ -19,8 +19,9 @@ from jaxops._ops.dense.activations import ActivationLike
 class BatchFC(nn.Module):
     """A `flax.linen.Dense` for each slot, run by `jaxops.batch_fc`.
 
-    The parameters are `kernel` [S, I, O] and `bias` [S, O], and each initialiser is called once
-    with that shape. The default kernel is LeCun normal with a fan-in of I.
+    The parameters are `kernel` `[S, I, O]` and `bias` `[S, O]`, and each initialiser is called once
+    with that shape. S is the number of slots, and N below is the batch size. The default kernel is
+    LeCun normal with a fan-in of I.
 
     >>> layer, x = BatchFC(8, activation="relu"), jnp.ones((4, 10, 3))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -43,7 +44,7 @@ class BatchFC(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
-        """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
+        """Maps `[S, N, I]` to `[S, N, O]`, or `[N, S, I]` to `[N, S, O]` with `slot_axis=1`."""
         x = layers.ranked_inputs(inputs, self.slot_axis)
         slots, features = x.shape[self.slot_axis], check.integer("features", self.features)
         shape = layers.kernel_shape(slots, x.shape[2], features)
@@ -72,7 +73,7 @@ class Embed(nn.Embed):
     ((2, 3, 8), (2, 8))
 
     Attributes:
-        implementation: of `bag`, as in `jaxops.embedding_bag`.
+        implementation: The one that `bag` uses, as in `jaxops.embedding_bag`.
     """
 
     implementation: Implementation | None = None
@@ -108,9 +109,9 @@ class PReLU(nn.PReLU):
     [-1.0, 3.0, -2.0, 1.0]
 
     Attributes:
-        num_slopes: K, for slopes [K] that cover the last axis in K equal blocks. With None the
+        num_slopes: K, for slopes `[K]` that cover the last axis in K equal blocks. With None the
             slope is a scalar, as in Flax.
-        dtype: of the result, or None for that of the inputs.
+        dtype: The type of the result, or None for that of the inputs.
     """
 
     num_slopes: int | None = None

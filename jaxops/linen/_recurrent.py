@@ -29,7 +29,7 @@ class LSTM(Stack):
 
     Attributes:
         features: H, the width of one direction, or a list with that of each layer.
-        deterministic: turns dropout off. With dropout, give it here or to the call, as in
+        deterministic: Turns dropout off. With dropout, give it here or to the call, as in
             `flax.linen.Dropout`. Keys come from the "dropout" stream.
     """
 

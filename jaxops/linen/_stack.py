@@ -51,24 +51,24 @@ class Stack(nn.Module):
         """The module and the variables for these weights, such as those from `jaxops.convert`.
 
         Args:
-            layers: as in `jaxops.stacked_lstm` or `jaxops.stacked_gru`. They set the sizes,
-                directions, peepholes and forms.
+            layers: As in `jaxops.stacked_lstm` or `jaxops.stacked_gru`. They set the sizes,
+                the directions, and `peephole` or `reset_after`.
             param_dtype: None keeps the type of the weights.
-            **options: the other attributes.
+            **options: The constructor's other arguments.
         """
         sizes, tree = stack.from_weights(cls._kind, layers, "features", param_dtype)
         construct: Any = cls  # A subclass, with its own signature.
         return construct(**sizes, **options), {"params": tree}
 
     def to_weights(self, *, fold_forget_bias: bool = False, raw: bool = False) -> Layers:
-        """A copy of a bound module's parameters, for the stacked functions or `jaxops.convert`.
+        """A copy of a bound module's parameters, as `layers` for `jaxops.convert` or a function.
 
         Weights do not hold `forget_bias`, `cell_clip`, the activations or `reverse`, so if one of
         those is not the default, this raises `ValueError`.
 
         Args:
-            fold_forget_bias: add an LSTM's `forget_bias` to the biases. Run the result without it.
-            raw: give the weights whatever the options, which you then pass on yourself.
+            fold_forget_bias: Add an LSTM's `forget_bias` to the biases. Run the result without it.
+            raw: Give the weights whatever the options, which you then pass on yourself.
         """
         if self.scope is None:
             raise ValueError("to_weights needs variables: call model.bind(variables).to_weights()")
@@ -86,7 +86,7 @@ class Stack(nn.Module):
 
     @nn.nowrap
     def zero_carry(self, batch_shape: int | Sequence[int] = ()) -> Carries:
-        """Zeros with the types that a call returns, so that a `scan` can start from them.
+        """Zero carries with the types that a call returns, so that a `scan` can start from them.
 
         If the inputs are wider than the parameters, give the module their `dtype`.
         """
@@ -104,7 +104,12 @@ class Stack(nn.Module):
         reset_carry: Carries | None = None,
         deterministic: bool | None = None,
     ) -> tuple[Carries, Array]:
-        """The last carries and the outputs, as from the stacked functions."""
+        """Runs the layers over `inputs`, and returns the last carries and the outputs.
+
+        `inputs` is `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`. The other arguments and
+        the results are as in `jaxops.stacked_lstm` and `jaxops.stacked_gru`. With dropout, give
+        `deterministic` here or to the constructor.
+        """
         inputs = check_sequences("inputs", inputs, self.time_major)
         layout, dtype = self._layout(), check.float_dtype("param_dtype", self.param_dtype)
         inits = self.kernel_init, self.recurrent_kernel_init, self.bias_init
@@ -131,12 +136,14 @@ class Stack(nn.Module):
         reset_carry: Carries | None = None,
         deterministic: bool | None = None,
     ) -> tuple[Carries, Array]:
-        """One step, for acting or streaming: the new carries, and the output [*batch, H].
+        """One step, for acting or streaming: the new carries, and the output `[*batch, H]`.
 
         Args:
-            carries: from the step before or from `zero_carry`, or None for `reset_carry`.
-            x: [*batch, I], with no axis of time.
-            reset: booleans [*batch]. Where True, the step starts from `reset_carry`.
+            carries: From the step before or from `zero_carry`, or None to start from `reset_carry`.
+            x: `[*batch, I]`, with no axis of time.
+            reset: Booleans `[*batch]`. Where True, the step starts from `reset_carry`.
+            reset_carry: As in a call.
+            deterministic: As in a call.
         """
         options = {"reset_carry": reset_carry, "deterministic": deterministic}
         is_training = self._is_training(deterministic)

@@ -21,8 +21,9 @@ from jaxops._ops.dense.activations import ActivationLike
 class BatchFC(nnx.Module):
     """A `flax.nnx.Linear` for each slot, run by `jaxops.batch_fc`.
 
-    The parameters are `kernel` [S, I, O] and `bias` [S, O], and each initialiser is called once
-    with that shape. The default kernel is LeCun normal with a fan-in of I.
+    The parameters are `kernel` `[S, I, O]` and `bias` `[S, O]`, and each initialiser is called once
+    with that shape. S is the number of slots, and N below is the batch size. The default kernel is
+    LeCun normal with a fan-in of I.
 
     >>> layer = BatchFC(4, 3, 8, activation="relu", rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((4, 10, 3))).shape
@@ -71,7 +72,7 @@ class BatchFC(nnx.Module):
         self.implementation: GpuImplementation | None = implementation
 
     def __call__(self, inputs: ArrayLike) -> Array:
-        """[S, N, I] to [S, N, O], or [N, S, I] to [N, S, O] with `slot_axis=1`."""
+        """Maps `[S, N, I]` to `[S, N, O]`, or `[N, S, I]` to `[N, S, O]` with `slot_axis=1`."""
         bias = None if self.bias is None else self.bias[...]
         inputs = layers.slot_inputs(inputs, self.slot_axis, self.num_slots, self.in_features)
         arrays = inputs, self.kernel[...], bias
@@ -105,10 +106,10 @@ class Embed(nnx.Embed):
     ((2, 3, 8), (2, 8))
 
     Args:
-        num_embeddings: the number of rows.
-        features: their width.
-        implementation: of `bag`, as in `jaxops.embedding_bag`.
-        **flax_options: as in `flax.nnx.Embed`.
+        num_embeddings: The number of rows.
+        features: The width of a row.
+        implementation: The one that `bag` uses, as in `jaxops.embedding_bag`.
+        **flax_options: As in `flax.nnx.Embed`.
     """
 
     def __init__(
@@ -158,10 +159,10 @@ class PReLU(nnx.PReLU):
     [-1.0, 3.0, -2.0, 1.0]
 
     Args:
-        negative_slope_init: the first value of every slope.
-        num_slopes: K, for slopes [K] that cover the last axis in K equal blocks. With None the
+        negative_slope_init: The initial value of every slope.
+        num_slopes: K, for slopes `[K]` that cover the last axis in K equal blocks. With None the
             slope is a scalar, as in Flax.
-        **flax_options: as in `flax.nnx.PReLU`.
+        **flax_options: As in `flax.nnx.PReLU`.
     """
 
     def __init__(

@@ -31,16 +31,17 @@ class LSTM(Stack):
         hidden_features: H, the width of one direction. It, `bidirectional` and `peephole` are
             each one value for all the layers, or a list with a value for each.
         num_layers: None is the length of such a list, or else 1.
-        bidirectional: whether a layer also runs backwards, which doubles its outputs.
-        peephole: whether a layer has peepholes. They start at zero.
-        dropout: the rate between layers. With one layer it does nothing, and warns.
-        recurrent_dropout: the rate for the `h` that enters each recurrent product.
-        deterministic: turns both off. `eval`, `train` and `nnx.view` set it.
-        dtype: of the computation and the outputs, or None to promote. `c` stays at least float32.
-        param_dtype: of the parameters.
-        kernel_init: called with a whole kernel's shape, all four gates at once, as are
+        bidirectional: Whether a layer also runs backwards, which doubles its outputs.
+        peephole: Whether a layer has peepholes. They start at zero.
+        dropout: The dropout rate between layers. With one layer it does nothing, and warns.
+        recurrent_dropout: The dropout rate for the `h` that enters each recurrent product.
+        deterministic: Turns both kinds of dropout off. `eval`, `train` and `nnx.view` set it.
+        dtype: The type of the computation and the outputs, or None to promote. `c` stays at least
+            float32.
+        param_dtype: The type of the parameters.
+        kernel_init: Called with a whole kernel's shape, all four gates at once, as are
             `recurrent_kernel_init` and `bias_init`. The defaults are those of `jaxops.lstm_init`.
-        rngs: draws the parameters. With dropout, the module keeps a fork of its "dropout" stream.
+        rngs: Draws the parameters. With dropout, the module keeps a fork of its "dropout" stream.
 
     The other options are as in `jaxops.stacked_lstm`.
     """
@@ -111,8 +112,9 @@ class GRU(Stack):
     ((2, 8), (8, 24))
 
     Args:
-        reset_after: the form of all the layers, or a list with that of each. With True, a layer has
-            a `recurrent_bias`, which starts at zero.
+        reset_after: Whether the reset gate acts after the recurrent product or before it: one value
+            for all the layers, or a list with a value for each. With True, a layer has a
+            `recurrent_bias`, which starts at zero.
     """
 
     _kind = kinds.GRU

@@ -32,9 +32,9 @@ class RowOptimizer(nnx.Pytree):
     [[0.75], [1.0], [0.5]]
 
     Args:
-        embed: the table, as our `Embed` or Flax's.
-        tx: an optax transformation with row-wise state.
-        implementation: as in `jaxops.update_rows`.
+        embed: The table, as a `jaxops.nnx.Embed` or a `flax.nnx.Embed`.
+        tx: An optax transformation with row-wise state.
+        implementation: As in `jaxops.update_rows`.
     """
 
     def __init__(

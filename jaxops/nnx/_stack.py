@@ -70,11 +70,11 @@ class Stack(nnx.Module):
         """The module that holds a copy of these weights, such as those from `jaxops.convert`.
 
         Args:
-            layers: as in `jaxops.stacked_lstm` or `jaxops.stacked_gru`. They set the sizes,
-                directions, peepholes and forms.
+            layers: As in `jaxops.stacked_lstm` or `jaxops.stacked_gru`. They set the sizes,
+                the directions, and `peephole` or `reset_after`.
             param_dtype: None keeps the type of the weights.
-            rngs: for dropout only.
-            **options: the constructor's others.
+            rngs: Needed only for dropout.
+            **options: The constructor's other arguments.
         """
         if rngs is not None:
             _check_rngs(rngs)
@@ -91,19 +91,19 @@ class Stack(nnx.Module):
         return module
 
     def to_weights(self, *, fold_forget_bias: bool = False, raw: bool = False) -> Layers:
-        """A copy of the parameters as `layers`, for the stacked functions or `jaxops.convert`.
+        """A copy of the parameters as `layers`, for `jaxops.convert` or a stacked function.
 
         Weights do not hold `forget_bias`, `cell_clip`, the activations or `reverse`, so if one of
         those is not the default, this raises `ValueError`.
 
         Args:
-            fold_forget_bias: add an LSTM's `forget_bias` to the biases. Run the result without it.
-            raw: give the weights whatever the options, which you then pass on yourself.
+            fold_forget_bias: Add an LSTM's `forget_bias` to the biases. Run the result without it.
+            raw: Give the weights whatever the options, which you then pass on yourself.
         """
         return stack.to_weights(self, self._weights(), fold_forget_bias, raw)
 
     def zero_carry(self, batch_shape: int | Sequence[int] = ()) -> Carries:
-        """Zeros with the types that a call returns, so that a `scan` can start from them.
+        """Zero carries with the types that a call returns, so that a `scan` can start from them.
 
         If the inputs are wider than the parameters, give the module their `dtype`.
         """
@@ -121,9 +121,11 @@ class Stack(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> tuple[Carries, Array]:
-        """The last carries and the outputs, as from the stacked functions.
+        """Runs the layers over `inputs`, and returns the last carries and the outputs.
 
-        `deterministic` and `rngs` take the place of the module's own, as in `flax.nnx.Dropout`.
+        `inputs` is `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`. The other arguments and
+        the results are as in `jaxops.stacked_lstm` and `jaxops.stacked_gru`. `deterministic` and
+        `rngs` take the place of the module's own, as in `flax.nnx.Dropout`.
         """
         key = None
         if self._is_training(deterministic):
@@ -142,12 +144,15 @@ class Stack(nnx.Module):
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> tuple[Carries, Array]:
-        """One step, for acting or streaming: the new carries, and the output [*batch, H].
+        """One step, for acting or streaming: the new carries, and the output `[*batch, H]`.
 
         Args:
-            carries: from the step before or from `zero_carry`, or None for `reset_carry`.
-            x: [*batch, I], with no axis of time.
-            reset: booleans [*batch]. Where True, the step starts from `reset_carry`.
+            carries: From the step before or from `zero_carry`, or None to start from `reset_carry`.
+            x: `[*batch, I]`, with no axis of time.
+            reset: Booleans `[*batch]`. Where True, the step starts from `reset_carry`.
+            reset_carry: As in a call.
+            deterministic: As in a call.
+            rngs: As in a call.
         """
         options = {"reset_carry": reset_carry, "deterministic": deterministic, "rngs": rngs}
         is_training = self._is_training(deterministic)
@@ -157,7 +162,7 @@ class Stack(nnx.Module):
         """Used by `nnx.view`.
 
         Args:
-            deterministic: if True, turns dropout off.
+            deterministic: If True, turns dropout off.
         """
         if deterministic is not None:
             self.deterministic = deterministic

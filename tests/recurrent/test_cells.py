@@ -243,12 +243,12 @@ def test_an_update_by_a_function_is_not_taken_for_a_plain_one(cpu):
     assert_close(jaxops.recurrent(cell, STATE, X), _scan(cell, STATE, X))
 
 
-def test_a_cell_in_narrow_pieces_runs_as_a_scan(cpu):
+def test_a_cell_in_narrow_slices_runs_as_a_scan(cpu):
     def step(w, h, x):
         return _same(jnp.tanh(h[::-1] * w + x[0]))
 
     case = case_of(step, normal(40), normal(B, 40), X, **EVERY_RULE)
-    assert "narrow pieces" in case.explain().reason
+    assert "narrow slices" in case.explain().reason
     assert_matches_scan(case, None)
 
 

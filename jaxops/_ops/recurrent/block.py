@@ -74,17 +74,17 @@ def lstm_block_cell(
     """One step of a block LSTM. All seven outputs are differentiable.
 
     Args:
-        x: The input [B, I].
-        c_prev: The previous cell state [B, H].
-        y_prev: The previous output [B, H].
-        w: [I + H, 4H], which multiplies `concatenate([x, y_prev])`. The gates are i, z, f, o.
-        b: [4H], in that order too.
-        peephole: `(wci, wcf, wco)`, each [H], or None.
+        x: The input `[B, I]`.
+        c_prev: The previous cell state `[B, H]`.
+        y_prev: The previous output `[B, H]`.
+        w: `[I + H, 4H]`, which multiplies `concatenate([x, y_prev])`. The gates are i, z, f, o.
+        b: `[4H]`, in that order too.
+        peephole: `(wci, wcf, wco)`, each `[H]`, or None.
         forget_bias: Added to the forget gate. Static.
-        cell_clip: The bound on `|c|`. None, zero or less is no bound. Static.
+        cell_clip: The bound on `|c|`. None, or a value of zero or less, is no bound. Static.
 
     Returns:
-        Seven arrays [B, H].
+        Seven arrays `[B, H]`.
 
     >>> x, state = jnp.ones((1, 3)), jnp.zeros((1, 2))
     >>> block = jaxops.lstm_block_cell(x, state, state, jnp.zeros((5, 8)), jnp.zeros(8))
@@ -113,15 +113,18 @@ def lstm_block_time_loop(
     cell_clip: float | None = None,
     implementation: Implementation | None = None,
 ) -> LSTMBlock:
-    """`lstm_block_cell`, which has the other arguments, at every step. It runs on `lstm`'s kernels.
+    """A block LSTM over whole sequences, on the same kernels as `lstm`.
+
+    Each step is `lstm_block_cell`, which describes the arguments not listed here.
 
     Args:
         x: The inputs, laid out as `data_format` says.
-        c0: The initial cell state [B, H].
-        y0: The initial output [B, H].
+        c0: The initial cell state `[B, H]`.
+        y0: The initial output `[B, H]`.
         max_seq_length: One integer, which may be traced. From that step on all outputs are zero.
-        data_format: "TNS" or 0 for [T, B, I]; "NST" or 1 for [B, I, T]; "NTS" or 2 for [B, T, I].
-        implementation: None for the best one. A named one that cannot run raises `ValueError`.
+        data_format: "TNS" or 0 for `[T, B, I]`; "NST" or 1 for `[B, I, T]`; "NTS" or 2 for
+            `[B, T, I]`.
+        implementation: As in `lstm_cell`.
 
     Returns:
         Seven arrays laid out like `x`, with H in place of I.

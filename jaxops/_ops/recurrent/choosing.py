@@ -68,10 +68,10 @@ def choose_and_run(
     args = shared, carry, inputs, live, clear
     static = {"parts": parts, "reverse": reverse}
     chunked = functools.partial(in_chunks, batch_rank=batch_rank, reverse=reverse)
-    recompute = (isinstance(step, str) or parts.is_in_pieces) and not parts.cell.has_effects
+    recompute = (isinstance(step, str) or parts.is_fragmented) and not parts.cell.has_effects
     plain = functools.partial(reference.loop, **static, batch_rank=batch_rank, recompute=recompute)
-    # On XLA, a loop of one step has nothing to hoist, and a step in pieces is slow to compile.
-    prefers_plain = steps in (0, 1) or batch == 0 or parts.is_in_pieces
+    # On XLA, a loop of one step has nothing to hoist, and a fragmented step is slow to compile.
+    prefers_plain = steps in (0, 1) or batch == 0 or parts.is_fragmented
     if isinstance(step, str) or (plan.kernel is None and prefers_plain):
         return _recorded(plan.choice, chunked(plain, chunk))(*args)
 
@@ -129,8 +129,8 @@ def _step_or_obstacle(parts: Parts, shared: Shared, options: LoopOptions) -> Ste
     if isinstance(parts.fused, str):
         return parts.fused
     step = fused.step_for(parts.fused, shared)
-    if options.implementation is None and parts.is_in_pieces and offers.is_narrow(step):
-        return "features, which lie in many narrow pieces"
+    if options.implementation is None and parts.is_fragmented and offers.is_narrow(step):
+        return "features, which are split into many narrow slices"
     return step
 
 

@@ -18,7 +18,7 @@ from jaxops._dispatch.guard import Guard, guarded
 from jaxops._ops.recurrent.chunks import in_chunks
 from jaxops._ops.recurrent.reference import Leaves, Results, Shared
 
-# (operands, *, wanted) -> (results, pullback). docs/architecture.md has the contract.
+# (operands, *, wanted) -> (results, pullback). docs/contributing/architecture.md has the contract.
 Passes = Callable[..., tuple[Results, Any]]
 
 

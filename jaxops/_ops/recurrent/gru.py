@@ -23,9 +23,17 @@ def gru_init(
     reset_after: bool = True,
     dtype: DTypeLike = jnp.float32,
 ) -> GRUWeights:
-    """New weights, drawn as Linen draws them. `reset_after` chooses the form: see `gru_cell`.
+    """New weights, drawn as Linen draws them.
 
     The kernel is LeCun normal, each gate's recurrent kernel is orthogonal, and the rest is zero.
+
+    Args:
+        key: From `jax.random.key`.
+        in_features: I, the width of the inputs.
+        hidden_features: H, the number of hidden units.
+        reset_after: Whether the reset gate acts after the recurrent product, as in PyTorch and
+            Flax, or before it. `gru_cell` gives both forms.
+        dtype: The type of the weights.
 
     >>> [w.shape for w in jaxops.gru_init(jax.random.key(0), 3, 5)]
     [(3, 15), (5, 15), (15,), (5,)]
@@ -45,7 +53,7 @@ def gru_cell(
     precision: check.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Array, Array]:
-    """One step of a GRU. The options are those of `lstm_cell`.
+    """One step of a GRU. The options not listed here are those of `lstm_cell`.
 
     With `Ur`, `Uz` and `Un` for the thirds of `recurrent_kernel`::
 
@@ -57,13 +65,14 @@ def gru_cell(
 
     Args:
         weights: From `gru_init`.
-        h: The carry [*batch, H], or None for `reset_carry`.
-        x: The input [*batch, I].
-        reset_carry: [H], or None for zeros. It has a gradient.
+        h: The carry `[*batch, H]`, or None to start from `reset_carry`.
+        x: The input `[*batch, I]`.
+        reset: Booleans `[*batch]`. Where True, the step starts from `reset_carry`.
+        reset_carry: `[H]`, or None for zeros. It has a gradient.
 
     Returns:
-        The new carry, in at least float32, and the same as an output in the type of `x` and the
-        weights.
+        The new carry, in at least float32, and the output: the same values in the type of `x`
+        and the weights.
 
     >>> weights = jaxops.gru_init(jax.random.key(0), 3, 5)
     >>> h, y = jaxops.gru_cell(weights, None, jnp.ones((2, 3)))
@@ -97,12 +106,12 @@ def gru(
 
     Args:
         weights: From `gru_init`.
-        x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
-        initial_carry: [*batch, H], or None for `reset_carry`.
-        reset_carry: [H], or None for zeros. It has a gradient.
+        x: The inputs `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`.
+        initial_carry: `[*batch, H]`, or None to start from `reset_carry`.
+        reset_carry: `[H]`, or None for zeros. It has a gradient.
 
     Returns:
-        The last carry, in at least float32, and the outputs [*batch, T, H] or [T, *batch, H].
+        The last carry, in at least float32, and the outputs `[*batch, T, H]` or `[T, *batch, H]`.
 
     >>> weights = jaxops.gru_init(jax.random.key(0), 3, 5)
     >>> h, outputs = jaxops.gru(weights, jnp.ones((2, 4, 3)), seq_lengths=[4, 1])
@@ -146,7 +155,11 @@ def stacked_gru(
     precision: check.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Sequence[Sequence[Array]], Array]:
-    """Layers of `gru`, as `stacked_lstm` has them of `lstm`. They may differ in their form too.
+    """A stack of GRU layers, each in one direction or both.
+
+    The arguments and results are those of `stacked_lstm`, with `GRUWeights` in `layers` and one
+    array for each carry. The layers may also differ in whether they reset after the recurrent
+    product or before it.
 
     >>> keys = iter(jax.random.split(jax.random.key(0), 4))
     >>> layers = [[jaxops.gru_init(next(keys), i, 5) for _ in range(2)] for i in (3, 10)]

@@ -1,4 +1,4 @@
-"""All that tells an LSTM from a GRU, for the layers, stacks and modules that serve both."""
+"""What differs between an LSTM and a GRU, for the layers, stacks and modules that serve both."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -30,6 +30,13 @@ def lstm_init(
 
     The kernel is LeCun normal, each gate's recurrent kernel is orthogonal, and the rest is zero.
 
+    Args:
+        key: From `jax.random.key`.
+        in_features: I, the width of the inputs.
+        hidden_features: H, the number of hidden units.
+        peephole: Whether the gates i, f and o also read the cell state.
+        dtype: The type of the weights.
+
     >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 5, peephole=True)
     >>> [w.shape for w in weights]
     [(3, 20), (5, 20), (20,), (3, 5)]
@@ -82,16 +89,19 @@ def lstm_cell(
 
     Args:
         weights: From `lstm_init`.
-        carry: `(c, h)`, each [*batch, H], or None for `reset_carry`.
-        x: The input [*batch, I].
-        reset: Booleans [*batch]. Where True, the step starts from `reset_carry`.
-        reset_carry: `(c, h)`, each [H], or None for zeros. It has a gradient.
+        carry: `(c, h)`, each `[*batch, H]`, or None to start from `reset_carry`.
+        x: The input `[*batch, I]`.
+        reset: Booleans `[*batch]`. Where True, the step starts from `reset_carry`.
+        reset_carry: `(c, h)`, each `[H]`, or None for zeros. It has a gradient.
         forget_bias: Added to the forget gate. Static.
-        cell_clip: The bound on `|c|`. None, zero or less is no bound. Static.
-        gate_fn: A name in `ACTIVATIONS`, or any function of one sequence's row, [1, H].
-        activation_fn: Likewise.
+        cell_clip: The bound on `|c|`. None, or a value of zero or less, is no bound. Static.
+        gate_fn: The gates' activation: a name in `ACTIVATIONS`, or any function of one sequence's
+            row, `[1, H]`.
+        activation_fn: The activation of `g` and of `c'`, given in the same way.
         precision: Of the matrix products: a `lax.Precision`, or its name.
-        implementation: None for the best one. A named one that cannot run raises `ValueError`.
+        implementation: "xla", "simd" (the CPU kernel), "pallas" (the GPU kernel), "interpret" (that
+            kernel, interpreted), or None to choose. A named one that cannot run raises
+            `ValueError`.
 
     Returns:
         The new carry, and its `h`.
@@ -126,28 +136,31 @@ def lstm(
     precision: check.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[LSTMCarry, Array]:
-    """An LSTM over whole sequences: `lstm_cell` at every step, which has the other options.
+    """An LSTM over whole sequences.
+
+    Each step is `lstm_cell`, which gives the equations and describes `forget_bias`, `cell_clip`,
+    `gate_fn`, `activation_fn`, `precision` and `implementation`.
 
     A padded step leaves the carry alone and outputs zeros. Whatever the padding holds, even NaN,
     reaches no output and no gradient.
 
     Args:
         weights: From `lstm_init`.
-        x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
-        initial_carry: `(c, h)`, each [*batch, H], or None for `reset_carry`.
-        seq_lengths: Integers [*batch]. The steps from each length on are padding. Lists and NumPy
-            arrays must lie in [0, T]; a JAX array is clamped to it.
+        x: The inputs `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`.
+        initial_carry: `(c, h)`, each `[*batch, H]`, or None to start from `reset_carry`.
+        seq_lengths: Integers `[*batch]`. The steps from each length on are padding. Lists and NumPy
+            arrays must lie in `[0, T]`; a JAX array is clamped to it.
         mask: Booleans, like `x` without its last axis. False is padding.
         resets: Booleans of that shape too. True marks the first step of a segment, in input order.
             Each segment starts from `reset_carry`, and nothing crosses between two.
-        reset_carry: `(c, h)`, each [H], or None for zeros. It has a gradient.
+        reset_carry: `(c, h)`, each `[H]`, or None for zeros. It has a gradient.
         reverse: Run from each row's last real step to its first. Outputs stay in input order.
         time_major: Whether time is the first axis of `x`, `mask`, `resets` and the outputs.
         checkpoint_every: Save only one carry for every so many steps, and recompute the rest in
             the backward pass.
 
     Returns:
-        The last carry, and the outputs [*batch, T, H] or [T, *batch, H].
+        The last carry, and the outputs `[*batch, T, H]` or `[T, *batch, H]`.
 
     >>> weights = jaxops.lstm_init(jax.random.key(0), 3, 5)
     >>> carry, outputs = jaxops.lstm(weights, jnp.ones((2, 4, 3)), seq_lengths=[4, 1])
@@ -195,14 +208,15 @@ def stacked_lstm(
     precision: check.PrecisionLike = None,
     implementation: Implementation | None = None,
 ) -> tuple[Sequence[Sequence[LSTMCarry]], Array]:
-    """Layers of `lstm`, each in one direction or both. The other options go to every one of them.
+    """A stack of LSTM layers, each in one direction or both.
 
     A layer reads the outputs of the one before, whose directions are joined along the last axis,
     forward first. Layers may differ in size, in their number of directions and in having peepholes.
+    The options not listed here are those of `lstm`, and apply to every layer.
 
     Args:
         layers: For each layer, `(forward,)` or `(forward, backward)`, each an `LSTMWeights`.
-        x: The inputs [*batch, T, I], or [T, *batch, I] if `time_major`.
+        x: The inputs `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`.
         dropout: The chance of zeroing each output of every layer but the last. The rest are scaled
             up to keep their mean. Static, so pass 0 to evaluate. With one layer it warns.
         recurrent_dropout: The chance of zeroing each unit of the `h` that enters the recurrent
@@ -210,7 +224,7 @@ def stacked_lstm(
             resets too. The rest are scaled up. Static.
         key: From `jax.random.key`. Needed unless both rates are 0.
         initial_carry: A `(c, h)` for each direction of each layer, nested like `layers`. None, for
-            one or for all, is its `reset_carry`.
+            one or for all, starts from the matching `reset_carry`.
         reset_carry: Nested in that way too, each a `(c, h)` with no batch axes, from which every
             segment starts. None, for one or for all, is zeros. It has a gradient.
         reverse: Turn every direction round, so that the forward weights start at each row's end.

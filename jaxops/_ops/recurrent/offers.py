@@ -21,7 +21,7 @@ _FEWEST_WITH_CONSTANTS = 3 * 2**15
 # XLA compiles the loop of a tiny cell whole, while the kernel pays for each instruction and row.
 # That tells only over this many steps, counting all sequences.
 _FEWEST_TINY_STEPS = 512
-_NARROWEST_PIECES = 8  # On average. With 2 to 5 columns, the CPU kernel was slower than a scan.
+_LEAST_MEAN_WIDTH = 8  # Of a node. With 2 to 5 columns, the CPU kernel was slower than a scan.
 
 
 class Sizes(NamedTuple):
@@ -65,8 +65,8 @@ def passes_of(plan: Plan) -> Callable[..., Any] | None:
 
 
 def is_narrow(step: Step) -> bool:
-    """Whether a step that lies in pieces is better left to a plain scan."""
-    return sum(node.width for node in step.nodes) < _NARROWEST_PIECES * len(step.nodes)
+    """Whether a fragmented step is better left to a plain scan."""
+    return sum(node.width for node in step.nodes) < _LEAST_MEAN_WIDTH * len(step.nodes)
 
 
 def _against_cpu(step: Step, sizes: Sizes, copies_weights: bool, are_constants: bool) -> str | None:

@@ -78,7 +78,10 @@ def check_flags(x: Array, time_major: bool, seq_lengths: Any, mask: Any, resets:
 
 
 def are_constants(weights: Any, x: Any) -> bool:
-    """Whether a traced function closes over the weights."""
+    """Whether a traced function closes over the weights, which lowers a threshold in `offers.py`.
+
+    Ask before our own `jit`, inside which every array is a tracer.
+    """
 
     def is_traced(tree: Any) -> bool:
         return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))

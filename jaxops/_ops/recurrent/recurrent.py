@@ -33,20 +33,22 @@ def recurrent(
     checkpoint_every: int | None = None,
     implementation: Implementation | None = None,
 ) -> tuple[Carry, Y]:
-    """Any cell over whole sequences, fused into one loop. The options are those of `lstm`.
+    """Any cell over whole sequences, fused into one loop.
 
-    A cell that no kernel takes runs on XLA under the same rules, and `explain` says why.
+    The options not listed here are those of `lstm`. A cell that no kernel supports runs on XLA,
+    with the same handling of padding and resets, and `explain` says why.
 
     Args:
         cell: `cell(carry, x) -> (carry, y)`, one step of *one* sequence, as for `lax.scan`. It may
             close over anything, and all of that has gradients. `y` is an array or a pytree.
-        carry: A pytree whose leaves have the batch axes in front. None is `reset_carry`.
-        x: [*batch, T, I], or [T, *batch, I] if `time_major`. Or a pytree whose first leaf is that,
-            and whose other leaves have the same leading axes. Ids are [*batch, T, 1].
+        carry: A pytree whose leaves have the batch axes in front. None starts from `reset_carry`.
+        x: `[*batch, T, I]`, or `[T, *batch, I]` if `time_major`. Or a pytree whose first leaf is
+            that, and whose other leaves have the same leading axes. Give integer ids as
+            `[*batch, T, 1]`.
         reset_carry: A carry with no batch axes, from which each segment starts. None is zeros.
 
     Returns:
-        The last carry, and each leaf of `y` as [*batch, T, ...] or [T, *batch, ...].
+        The last carry, and each leaf of `y` as `[*batch, T, ...]` or `[T, *batch, ...]`.
 
     >>> kernel, recurrent_kernel = jnp.ones((3, 5)), jnp.eye(5)
     >>> def elman(h, x):

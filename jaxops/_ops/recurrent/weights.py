@@ -13,10 +13,10 @@ class LSTMWeights(NamedTuple):
     """The weights of an LSTM with I inputs and H hidden units. The gates are i, f, g, o.
 
     Attributes:
-        kernel: [I, 4H], which multiplies the input.
-        recurrent_kernel: [H, 4H], which multiplies the previous output.
-        bias: [4H].
-        peephole: [3, H] for the gates i, f and o, or None.
+        kernel: `[I, 4H]`, which multiplies the input.
+        recurrent_kernel: `[H, 4H]`, which multiplies the previous output.
+        bias: `[4H]`.
+        peephole: `[3, H]` for the gates i, f and o, or None.
     """
 
     kernel: Array
@@ -32,10 +32,10 @@ class GRUWeights(NamedTuple):
     """The weights of a GRU with I inputs and H hidden units. The gates are r, z, n.
 
     Attributes:
-        kernel: [I, 3H], which multiplies the input.
-        recurrent_kernel: [H, 3H], which multiplies the carry.
-        bias: [3H].
-        recurrent_bias: [H], inside the reset gate's product. None chooses the other form, which
+        kernel: `[I, 3H]`, which multiplies the input.
+        recurrent_kernel: `[H, 3H]`, which multiplies the carry.
+        bias: `[3H]`.
+        recurrent_bias: `[H]`, inside the reset gate's product. None chooses the other form, which
             resets *before* the recurrent product. So for the usual form with no such bias, as in
             Flax NNX, pass zeros.
     """
@@ -54,7 +54,7 @@ class _Pair(NamedTuple):
     h: Array
 
 
-class _NamesTheCure(type):
+class _ReprWithHint(type):
     """`lax.scan` refuses a tuple that turns into a record, and shows only the record's class."""
 
     def __repr__(cls) -> str:
@@ -64,12 +64,12 @@ class _NamesTheCure(type):
         )
 
 
-class LSTMCarry(_Pair, metaclass=_NamesTheCure):
+class LSTMCarry(_Pair, metaclass=_ReprWithHint):
     """The state of an LSTM. Every function that takes one also takes a plain `(c, h)`.
 
     Attributes:
-        c: The cell state [*batch, H], in at least float32.
-        h: The last output [*batch, H].
+        c: The cell state `[*batch, H]`, in at least float32.
+        h: The last output `[*batch, H]`.
     """
 
     __slots__ = ()

@@ -138,10 +138,8 @@ def _backward(
         return totals[0][k].sum(0) if k in summed else stacks[value].sum((0, 1), wide)
 
     if is_direct:
-        d_matrices, d_inputs = (
-            list(backward.d_products),
-            [v and stacks[v] for v in backward.d_inputs],
-        )
+        d_matrices = list(backward.d_products)  # All None.
+        d_inputs = [v and stacks[v] for v in backward.d_inputs]
     else:
         d_matrices, d_inputs = around.gradients(
             step, backward, operands, saved, stacks, reverse=reverse

@@ -42,7 +42,7 @@ def _gru(dtype: str, hidden: int, gate: Activation, output: Activation) -> Any:
 
 
 def _probe(cell: Callable[..., Any], weights: Any, row: Any, *, options: bool) -> Any:
-    """The card has no name, and so no table to be read."""
+    """The target names no GPU, so that no tuning table is read."""
     target = Target("gpu", "", jax.sharding.get_abstract_mesh())
     static = LoopOptions("probe", target, "pallas", reverse=options, rough_logistic=True)
     mask = jnp.zeros((19, 11), bool) if options else None
