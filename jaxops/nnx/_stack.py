@@ -1,7 +1,7 @@
 """The methods of the `LSTM` and the `GRU` for NNX."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 from flax import nnx
 from flax.typing import Dtype, Initializer
@@ -29,6 +29,10 @@ class Stack(nnx.Module):
     """A subclass's `options` become attributes."""
 
     _kind: ClassVar[kinds.Kind]
+
+    if TYPE_CHECKING:  # The options and the layers, such as `forward_0`, are set by name.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init__(
         self,

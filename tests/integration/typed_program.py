@@ -61,6 +61,11 @@ def nnx_rnn(flag: bool, either: jaxops.nnx.RNN):
     either(x, init_key=key)  # pyright: ignore[reportCallIssue]
 
 
+class Subclass(jaxops.nnx.RNN):
+    def last(self) -> Array:
+        return self(x, return_carry=True)[0]
+
+
 def stacks():
     layers = jaxops.convert.from_torch({})
     model = jaxops.nnx.LSTM.from_weights(layers, forget_bias=1.0, deterministic=True)
@@ -68,6 +73,7 @@ def stacks():
     assert_type(model, jaxops.nnx.LSTM)
     assert_type(twin, jaxops.linen.GRU)
     assert_type(model(x)[1], Array)
+    print(model.forward_0.kernel, model.time_major)
     assert_type(twin.step(None, x)[1], Array)
     assert_type(jaxops.convert.to_torch(model.to_weights()), dict[str, np.ndarray])
 
