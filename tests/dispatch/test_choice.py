@@ -238,3 +238,10 @@ def test_symbolic_shapes_go_to_xla(cpu):
     (carry, ys), _ = case.expected_vjp(case.random_cotangents())
     _, (_, dx, _) = case.expected_vjp((np.zeros_like(carry), 2 * ys))
     assert_close(exported.call(*args), dx)
+
+
+@pytest.mark.parametrize("place", [jax.device_put, jax.device_get])
+def test_explain_names_what_jit_runs_for_weights_on_the_host_too(place):
+    weights, x = place(jaxops.gru_init(jax.random.key(0), 128, 128)), jnp.zeros((1, 128))
+    [choice] = jaxops.explain(jaxops.gru_cell, weights, None, x)
+    assert (choice,) == jaxops.explain(jax.jit(jaxops.gru_cell), weights, None, x)
