@@ -69,11 +69,11 @@ target_compile_definitions(queries PRIVATE JAXOPS_SOURCE_HASH="${source_hash}")
 add_library(common OBJECT
   ${src}/handler.cc
   ${src}/memory.cc
+  ${src}/sets.cc
   ${src}/team.cc
   ${src}/recurrent/handlers.cc
   ${src}/recurrent/program.cc
-  ${src}/recurrent/schedule.cc
-  ${src}/recurrent/sets.cc)
+  ${src}/recurrent/schedule.cc)
 target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
 
 set(vector_sources

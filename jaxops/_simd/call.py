@@ -23,7 +23,7 @@ def call(
 
     The kernel gets the leaves in order, with None as an empty array. `in_place` maps the position
     of an argument to that of a result that starts as its copy. Under `vmap` the kernel is called
-    once for each example, unless it `takes_vmap`'s axes: see src/recurrent/sets.h.
+    once for each example, unless it `takes_vmap`'s axes: see src/sets.h.
     """
     results, tree = jax.tree.flatten(like, is_leaf=_is_none)
     function = jax.ffi.ffi_call(

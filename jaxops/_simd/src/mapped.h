@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "handler.h"
-#include "recurrent/sets.h"
+#include "sets.h"
 
 namespace jaxops {
 
@@ -20,7 +20,7 @@ void for_each_example(const ThreadPool& pool, Call& call, const Body& kernel) {
     std::array<Array, kInputs> inputs;
     Array result;
   };
-  recurrent::Sets sets(call);
+  Sets sets(call);
   std::vector<Example> examples(sets.count());
   Index elements = 0;
   for (Index i = 0; i < sets.count(); ++i) {
@@ -32,8 +32,8 @@ void for_each_example(const ThreadPool& pool, Call& call, const Body& kernel) {
   const bool is_small = elements < 2 * kElementsPerThread;
   Team team(pool, is_small ? 1 : std::gcd(pool.size, sets.count()));
   const ThreadPool part = {pool.size / team.size(), pool.schedule};
-  recurrent::for_each_set(team, sets.count(),
-                          [&](Index i) { kernel(part, examples[i].inputs, examples[i].result); });
+  for_each_set(team, sets.count(),
+               [&](Index i) { kernel(part, examples[i].inputs, examples[i].result); });
 }
 
 }  // namespace jaxops

@@ -4,7 +4,7 @@
 
 #include "handler.h"
 #include "recurrent/loop.h"
-#include "recurrent/sets.h"
+#include "sets.h"
 
 namespace jaxops {
 namespace {

@@ -1,9 +1,9 @@
-#include "recurrent/sets.h"
+#include "sets.h"
 
 #include <algorithm>
 #include <exception>
 
-namespace jaxops::recurrent {
+namespace jaxops {
 
 Sets::Sets(Call& call) : call_(call) {
   inputs_.reserve(16), outputs_.reserve(8);  // Enough for most cells.
@@ -54,4 +54,4 @@ void for_each_set(Team& team, Index count, const std::function<void(Index)>& tas
   }
 }
 
-}  // namespace jaxops::recurrent
+}  // namespace jaxops

@@ -1,4 +1,4 @@
-// The calls that a `vmap` over weights has joined into one. Each has its own set of weights.
+// The calls that a `vmap` has joined into one. Each has its own set of arrays, such as weights.
 #pragma once
 
 #include <functional>
@@ -7,18 +7,17 @@
 
 #include "handler.h"
 
-namespace jaxops::recurrent {
+namespace jaxops {
 
 // Each `vmap` gives every array one more leading axis. It has length 1 in an argument that all the
-// sets share. The first argument must be a matrix otherwise, which tells how many such axes there
-// are.
+// sets share. Without those axes the first argument must be a matrix, so its rank counts them.
 class Sets final : public Call {
  public:
   explicit Sets(Call& call);
 
   Index count() const { return count_; }
 
-  // From now on, `input` and `output` give this set's arrays, but for the first few arguments.
+  // From now on, `input` and `output` give this set's arrays, after `skipped` arguments.
   void select(Index set, Index skipped) { set_ = set, input_ = skipped, output_ = 0; }
 
   Array input() override;
@@ -45,4 +44,4 @@ class Sets final : public Call {
 // Calls task(set) for each set on the team, and then throws what any of them threw.
 void for_each_set(Team& team, Index count, const std::function<void(Index)>& task);
 
-}  // namespace jaxops::recurrent
+}  // namespace jaxops
