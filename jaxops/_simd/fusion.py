@@ -54,7 +54,7 @@ def roundings(step: Step, index: int) -> list[str | None]:
 
 
 def fuse(step: Step, nodes: Sequence[Node], results: Sequence[Value]) -> Graph:
-    """The operations for these results. Only sums with a product in them change their rounding."""
+    """The operations for these results. Only a sum that has a product may round differently."""
     order = ancestors(nodes, results)
     reads = (*results, *(nodes[n].args for n in order))
     fuser = _Fuser(collections.Counter(part.node for value in reads for part in value))

@@ -1,4 +1,4 @@
-"""Gives each operation a time to run, and columns to write. Copies are the last resort."""
+"""Schedules each operation and gives it columns to write, with as few copies as possible."""
 
 import collections
 import itertools
@@ -15,7 +15,7 @@ _LOADED = "input", "d_output"
 # These take no instruction. A `join` is where its arguments have been written side by side.
 _PASSIVE = *_CARRY, "vector", "literal", "saved", "join"
 
-_Time = tuple[Phase, int, bool]  # The phase, the products that come first, and if it is not one.
+_Time = tuple[Phase, int, bool]  # (phase, depth in products, whether it is not a product)
 
 
 class Layout:
@@ -27,7 +27,7 @@ class Layout:
         self._buffers = [Buffer(Space.VECTOR, 0)]
         self._leaves: dict[tuple[str, int], Operand] = {}
         self._matrices: list[list[int]] = []  # The buffers of each one's blocks.
-        self._homes: dict[int, Operand] = {}  # Of the operations that write to an array.
+        self._places: dict[int, Operand] = {}  # Of the operations that write to an array.
         self._members: dict[int, tuple[int, int]] = {}  # Of a join: which, and at what column.
         self._joins: dict[Value, Value] = {}
 
@@ -56,7 +56,7 @@ class Layout:
         """Declare an output."""
         buffer = self.declare(Space.OUTPUT, width(value))
         for part, column in _with_columns(value):
-            self._homes[self._add("store", part, Phase.ROUND).node] = Operand(buffer, column)
+            self._places[self._add("store", part, Phase.ROUND).node] = Operand(buffer, column)
 
     def sum_outer(self, left: Value, right: Value, *, is_lagged: bool = False) -> None:
         """Declare a sum, and for a lagged one the carry that it starts from."""
@@ -65,7 +65,9 @@ class Layout:
         if is_lagged:
             start = Operand(self.declare(Space.START, width(left)))
             operation = operation._replace(op="sum_lagged", param=start)
-        self._homes[self.graph.add(operation).node] = Operand(self.declare(Space.SUM, width(right)))
+        self._places[self.graph.add(operation).node] = Operand(
+            self.declare(Space.SUM, width(right))
+        )
 
     def write(self, value: Value, buffer: int) -> None:
         """Fill what is saved, or a new carry. Call this last, when all the readers are known."""
@@ -74,9 +76,9 @@ class Layout:
             for n, (_, _, args, _, phase) in self.graph.items():
                 barred.update([n, *_nodes(args)] if phase != Phase.ROUND else ())
         for part, column in _with_columns(value):
-            if part.node in barred or not self._is_homeless(part):
+            if part.node in barred or not self._is_unplaced(part):
                 part = self._add("copy", part, Phase.ROUND)
-            self._homes[part.node] = Operand(buffer, column)
+            self._places[part.node] = Operand(buffer, column)
 
     def finish(self) -> Program:
         literals = self._place_leaves()
@@ -93,8 +95,8 @@ class Layout:
         phase = self.graph.phase_of([(part,)], earliest)
         return self.graph.add(Operation(op, part.width, ((part,),), phase=phase))
 
-    def _is_homeless(self, part: Part) -> bool:
-        is_placed = part.node in self._homes or part.node in self._members
+    def _is_unplaced(self, part: Part) -> bool:
+        is_placed = part.node in self._places or part.node in self._members
         is_computed = self.graph[part.node].op not in _PASSIVE
         return is_computed and self.graph.is_whole(part) and not is_placed
 
@@ -109,7 +111,7 @@ class Layout:
             join = graph.add(Operation("join", width(value)))
             members = []
             for part, column in _with_columns(value):
-                if not self._is_homeless(part):
+                if not self._is_unplaced(part):
                     is_early = graph[part.node].phase == Phase.BEFORE
                     part = self._add("copy", part, phase if is_early else Phase.ROUND)
                 self._members[part.node] = join.node, column
@@ -125,10 +127,10 @@ class Layout:
         numbers: list[float] = []
         for n, (op, columns, _, param, _) in self.graph.items():
             if op == "literal":
-                self._homes[n] = Operand(0, len(numbers))
+                self._places[n] = Operand(0, len(numbers))
                 numbers += [param] * columns
             elif op in _PASSIVE and op != "join":
-                self._homes[n] = self._leaves[op, param]
+                self._places[n] = self._leaves[op, param]
         self._buffers[0] = Buffer(Space.VECTOR, len(numbers))
         with np.errstate(over="ignore"):
             return np.array(numbers, np.float32)
@@ -142,10 +144,10 @@ class Layout:
             if (
                 op in ("product", "transposed_product")
                 and len(args) == 2
-                and self._is_homeless(Part(n, 0, columns))
+                and self._is_unplaced(Part(n, 0, columns))
             ):
                 [addend] = args[1]
-                if self._is_homeless(addend) and readers[addend.node] == 1:
+                if self._is_unplaced(addend) and readers[addend.node] == 1:
                     self._members[n] = addend.node, 0
 
     def _place_scratch(self, order: list[int], times: dict[int, _Time]) -> None:
@@ -153,7 +155,7 @@ class Layout:
         users = collections.defaultdict(list)
         for n in order:
             for used in n, *_nodes(self.graph[n].args):
-                if (owner := self._members.get(used, [used])[0]) not in self._homes:
+                if (owner := self._members.get(used, [used])[0]) not in self._places:
                     users[owner].append(n)
         ranks = {n: rank for rank, n in enumerate(order)}
         in_use: dict[Buffer, dict[int, int]] = collections.defaultdict(dict)  # Until which rank.
@@ -169,11 +171,11 @@ class Layout:
             buffer = next(free, None) if space != Space.CHUNK else None
             buffer = self.declare(*kind) if buffer is None else buffer
             in_use[kind][buffer] = ranks[last]
-            self._homes[owner] = Operand(buffer)
+            self._places[owner] = Operand(buffer)
 
     def _operand(self, part: Part) -> Operand:
         owner, offset = self._members.get(part.node, (part.node, 0))
-        buffer, column = self._homes[owner]
+        buffer, column = self._places[owner]
         return Operand(buffer, column + offset + part.start)
 
     def _instructions(self, n: int) -> list[Instruction]:

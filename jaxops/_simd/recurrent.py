@@ -24,7 +24,7 @@ _WORK_PER_COLUMN = 2  # An elementwise operation takes about as long as this man
 
 # Each group reads all the weights in every round, so it needs enough sequences to pay for that.
 _MAX_CACHED_SIZE = 2**16  # Up to here the weights stay in the cache, and one sequence is enough.
-_SIDE_PER_SEQUENCE = 64  # Beyond it, a group needs a sequence for every so many in its square root.
+_SIDE_PER_SEQUENCE = 64  # With larger weights, a group needs sqrt(size) / this many sequences.
 # The sequences that a group needs if it has only one round, with cached weights and without.
 _SINGLE_STEP_GROUPS = 8, 64
 
@@ -32,7 +32,7 @@ _SINGLE_STEP_GROUPS = 8, 64
 # this many floats (64 MiB), but one copy is allowed at any size.
 _MAX_COPIES_SIZE = 2**24
 
-# Over more steps, wider products repay joining a matrix's blocks.
+# With more steps than this, it pays to concatenate a matrix's blocks for one wider product.
 _MOST_STEPS_IN_BLOCKS = 4
 
 _BLOCK_SIZE = 512  # The floats of one operand in a block of rows.

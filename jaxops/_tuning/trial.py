@@ -16,7 +16,7 @@ from jaxops._tuning.agreement import ContenderSpec, compile_and_check
 from jaxops._tuning.clock import Jitted
 from jaxops._tuning.jobs import Step, Steps, gpu_step
 
-# Autotuning XLA pauses every other job, so it is skipped where the kernel loses or wins by this.
+# Autotuning XLA pauses every other job, so skip it if the kernel loses or is this much faster.
 _CLEAR_WIN = 3
 
 

@@ -1,4 +1,7 @@
-"""A fully connected layer for each slot, for Hopper GPUs. `docs/gpu-kernels.md` has the design."""
+"""A fully connected layer for each slot, for Hopper GPUs.
+
+`docs/contributing/gpu-kernels.md` has the design.
+"""
 
 from pallas_kernels.batch_fc.op import batch_fc, plan
 

@@ -1,4 +1,4 @@
-"""A persistent time loop for Hopper GPUs. `docs/gpu-kernels.md` explains the design."""
+"""A persistent time loop for Hopper GPUs. `docs/contributing/gpu-kernels.md` has the design."""
 
 from pallas_kernels.recurrent.config import Demands, LoopConfig, candidates, plan
 from pallas_kernels.recurrent.op import pad, recurrent, unpad

@@ -2,8 +2,8 @@
 
 Each block computes the gradient of its own columns of the product, and multiplies it by their
 weights. The result is a partial sum of the gradient of the whole operand, and the blocks
-reduce-scatter these partial sums. An all-gather would move as many times more bytes as the product
-has parts.
+reduce-scatter these partial sums. For a product of n parts, an all-gather would move n times as
+many bytes.
 
 In a block of two warpgroups, both read all of the block's gradients, and warpgroup n computes the
 partial sums for warpgroup n of every block. That halves the additions and the sends.

@@ -19,8 +19,8 @@ _MAX_CLUSTER = 16  # The largest thread block cluster on Hopper.
 _MAX_HIDDEN = {2: 768, 4: 512}  # By itemsize. Beyond these, a step would mostly wait for L2.
 _MAX_PARTS = 4  # Of the recurrent product.
 _WEIGHT_REGISTERS = 160  # Out of a thread's 255. The others hold a step's values and addresses.
-_FREE_TILES = 14  # How many tiles of a step fit in those others.
-_TILE_REGISTERS = 3  # What each further one costs: two for its values, and one to compute them.
+_FREE_TILES = 14  # How many tiles of a step fit in those other registers.
+_TILE_REGISTERS = 3  # For each further tile: two for its values, and one to compute them.
 _MAX_TILES = 54  # With more, the weights' loads in flight would have no registers.
 _CHUNKS = (8, 4, 2)
 
@@ -34,7 +34,7 @@ class LoopConfig(NamedTuple):
 
 
 class Demands(NamedTuple):
-    """The most that a cell asks of the chip, in either pass and with every option on."""
+    """The most that a cell needs on the GPU, in either pass and with every option on."""
 
     parts: int  # The width of the recurrent product, over the hidden units.
     tiles: int  # In registers at once.

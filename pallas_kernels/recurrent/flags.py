@@ -10,11 +10,11 @@ from pallas_kernels.launch import Ref
 from pallas_kernels.recurrent import tiles
 from pallas_kernels.recurrent.config import UNITS
 
-_CLEARED = 2.0  # A code's size tells of a reset, and it is positive at a live step.
+_CLEARED = 2.0  # A code's magnitude is 2 at a reset, else 1. It is positive at a live step.
 
 
 class StepFlags(NamedTuple):
-    """Which rows are live at one step, and which are reset. None is all, and none."""
+    """The rows that are live at one step (by default all), and those that are reset (none)."""
 
     live: Array | None = None
     cleared: Array | None = None

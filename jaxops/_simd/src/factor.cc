@@ -7,7 +7,7 @@
 namespace jaxops {
 namespace {
 
-// These copy `depth` rows of b, starting at `from`, into a panel. Zeros follow the `width`.
+// These copy `depth` rows of b, starting at `from`, into a panel. Columns past `width` get 0.
 template <class T>
 void pack_rows(const T* from, Index row_stride, Index depth, int width, float* panel) {
   const int left = std::min(width, kLanes), right = width - left;

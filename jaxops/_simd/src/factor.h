@@ -29,7 +29,7 @@ struct Factor {
     return static_cast<const T*>(data) + row * row_stride + col * col_stride;
   }
 
-  // Of floats only.
+  // Only for a factor of floats.
   Factor columns(Range range) const {
     Factor part = *this;
     part.data = at(0, range.first);

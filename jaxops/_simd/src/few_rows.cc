@@ -8,12 +8,7 @@ namespace jaxops {
 namespace {
 
 constexpr int kBand = kRegisters == 32 ? 6 : 4;  // The rows of b that are read side by side.
-constexpr int kDots = kRegisters == 32 ? 4 : 2;  // And those of its transpose.
-
-template <class T>
-JAXOPS_INLINE Vector load_at(Lanes at, const T* row) {
-  return at.count == kLanes ? load(row + at.offset) : load_first(row + at.offset, at.count);
-}
+constexpr int kDots = kRegisters == 32 ? 4 : 2;  // The same, if b is transposed.
 
 // Adds kDepth rows of b, from row k on, to out. Their factors in a stay in registers.
 template <int kRows, int kDepth, class T>

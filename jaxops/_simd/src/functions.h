@@ -74,7 +74,7 @@ JAXOPS_INLINE Vector exp_of_negative(Vector x) {
   return x < Exponential::kLowest ? Vector{} : e.scale * (1.0f + e.excess);
 }
 
-// The last stretch before overflow is beyond `Exponential`, so there these take e exp(x - 1).
+// `Exponential` saturates just before overflow, so above its limit compute e * function(x - 1).
 template <class Saturating>
 JAXOPS_INLINE Vector up_to_overflow(Vector x, Saturating function) {
   const Vector y = function(x > Exponential::kHighest ? x - 1.0f : x);

@@ -105,6 +105,12 @@ template <class Half>
   return load<Half>(padded);
 }
 
+// `Lanes::load` for any float type.
+template <class T>
+JAXOPS_INLINE Vector load_at(Lanes at, const T* row) {
+  return at.count == kLanes ? load(row + at.offset) : load_first(row + at.offset, at.count);
+}
+
 JAXOPS_INLINE float to_float(float x) { return x; }
 
 template <class Half>
@@ -122,10 +128,7 @@ JAXOPS_INLINE void add_row(float* sum, float value, const T* row, Index size) {
 
 template <class T>
 inline void load_row(float* to, const T* row, Index size) {
-  for_each_vector(size, [=](Lanes at) {
-    const T* from = row + at.offset;
-    at.store(to, at.count == kLanes ? load(from) : load_first(from, at.count));
-  });
+  for_each_vector(size, [=](Lanes at) { at.store(to, load_at(at, row)); });
 }
 
 // Rounds a row of floats to T.

@@ -177,8 +177,8 @@ Index mirrored(Index task, Index count, Index members) {
 
 void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
               const ConstMatrix& addend, bool from_the_right) {
-  const bool is_wide = b.type == kTypeOf<float>;
-  const bool suits_tiles = is_wide && b.col_stride == 1 && b.cols < kNarrowestInBands;
+  const bool is_float = b.type == kTypeOf<float>;
+  const bool suits_tiles = is_float && b.col_stride == 1 && b.cols < kNarrowestInBands;
   if (out.rows <= kFewRows && a.col_stride == 1 && !b.packed && !suits_tiles) {
     const ColumnParts parts(b, team, kWidestInBands);
     return team.run(parts.count, [&](Index n) { multiply_few_rows(out, a, b, addend, parts[n]); });
@@ -187,10 +187,10 @@ void multiply(Team& team, const Matrix& out, const Factor& a, const Factor& b,
   // Packing costs more than it saves if b is read only once, or if its rows are close together.
   const bool row_major = !b.packed && b.col_stride == 1;
   const bool read_once = row_major && out.rows <= kTileRows;
-  // In place, each strip widens 16 bits again. But their rows are half as far apart.
+  // Unpacked, 16-bit rows are half as far apart, but each strip must widen them again.
   const bool is_close =
-      is_wide ? b.row_stride <= kLongestStrideInPlace
-              : b.row_stride <= 2 * kLongestStrideInPlace && out.rows <= 4 * kTileRows;
+      is_float ? b.row_stride <= kLongestStrideInPlace
+               : b.row_stride <= 2 * kLongestStrideInPlace && out.rows <= 4 * kTileRows;
   const bool in_place = read_once || (row_major && is_close);
   // If b is read only once, streaming a few whole rows at a time is fastest.
   // More rows of a need a deeper block to repay loading and storing their sums.

@@ -16,8 +16,8 @@ namespace jaxops {
 namespace {
 
 constexpr std::align_val_t kAlignment{kCacheLine};
-constexpr Index kKibibyte = 1024 / sizeof(float);
-constexpr Index kSmallestShared = 128 * kKibibyte;
+constexpr Index kFloatsPerKiB = 1024 / sizeof(float);
+constexpr Index kSmallestShared = 128 * kFloatsPerKiB;
 
 // Holds the latest allocations, up to `capacity` floats in all.
 class Cache {
@@ -65,13 +65,13 @@ class Cache {
 
 // Small allocations stay with their thread, in whose core's cache they are likely to be.
 struct OwnCache : Cache {
-  OwnCache() : Cache(1024 * kKibibyte) {}
+  OwnCache() : Cache(1024 * kFloatsPerKiB) {}
   ~OwnCache() { clear(); }
 };
 thread_local OwnCache own_cache;
 
 std::mutex mutex;
-Cache shared_cache(64 * 1024 * kKibibyte);
+Cache shared_cache(64 * 1024 * kFloatsPerKiB);
 
 float* reuse(Index size) {
   if (size < kSmallestShared) return own_cache.take(size);

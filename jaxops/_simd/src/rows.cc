@@ -1,4 +1,5 @@
 // The four row operations of a row-sparse step. jaxops/_ops/tables/xla.py defines them.
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <numeric>
@@ -113,8 +114,7 @@ void scatter_add(const ThreadPool& pool, Ids ids, View<T> table, ConstMatrix row
       add_row(row, 1, rows[i], rows.cols);  // Avoids masked stores, which are slow on AMD.
     } else {
       for_each_vector(rows.cols, [&](Lanes at) {
-        const bool whole = at.count == kLanes;
-        const Vector x = whole ? load(row + at.offset) : load_first(row + at.offset, at.count);
+        const Vector x = load_at(at, row);
         store_first(row + at.offset, x + at.load(rows[i]), at.count);
       });
     }

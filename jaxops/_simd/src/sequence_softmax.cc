@@ -1,7 +1,6 @@
 #include "sequence_softmax.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "functions.h"
 #include "handler.h"
@@ -10,7 +9,6 @@
 namespace jaxops::sequence_softmax {
 namespace {
 
-constexpr float kLowest = -std::numeric_limits<float>::infinity();
 constexpr Index kScoresPerThread = 1 << 14, kTasksPerThread = 4;
 
 // A sequence is a body of whole vectors and a tail of up to kLanes scores. The tail stays in a
@@ -52,7 +50,7 @@ struct Sequence {
 
 // The maximum may drop a NaN, but the sum propagates it.
 [[gnu::flatten]] void forward(Sequence s, const float* x, float* y) {
-  Vector tail = s.load_tail(x, kLowest), highest = tail;
+  Vector tail = s.load_tail(x, -kInfinity), highest = tail;
   for (Index i = 0; i < s.body; i += kLanes) highest = larger(highest, load(x + i));
   const float shift = largest_lane(highest);
 
@@ -106,8 +104,8 @@ struct ShortSequences {
 
 void forward(const ShortSequences& b, const float* x, float* y) {
   ShortSequences::Columns columns;
-  Vector shift = broadcast(kLowest), total = {};
-  for (int i = 0; i < b.longest; ++i) shift = larger(shift, columns[i] = b.load(x, i, kLowest));
+  Vector shift = broadcast(-kInfinity), total = {};
+  for (int i = 0; i < b.longest; ++i) shift = larger(shift, columns[i] = b.load(x, i, -kInfinity));
   for (int i = 0; i < b.longest; ++i) total += columns[i] = exp_of_negative(columns[i] - shift);
   for (int i = 0; i < b.longest; ++i) columns[i] /= total;
   b.store(y, columns);

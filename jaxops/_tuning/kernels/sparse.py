@@ -1,4 +1,4 @@
-"""What `tune` times for the sparse kernels. The ids follow Zipf's law, as real ones do."""
+"""The sparse products and their gradients. The ids follow Zipf's law, as real ones do."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""What `tune` times for `top_k`."""
+"""`top_k`. Only the largest entries are timed, since the smallest take the same work."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -197,7 +197,7 @@ void Group::run_lagged_sum(Index instruction, const Rows& rows) {
   buffers_[in.result.buffer].sum->add(team_, lagged.slice(terms), b.slice(terms));
 }
 
-// Moves each b that waits to the rows after those of the chunk before.
+// Moves the b of this chunk's first round to just after the rows that the chunk before will fill.
 void Group::hold_first_round() {
   const Index count = schedule_.slots(schedule_.chunks[chunk_].first).size();
   const Index end = schedule_.slots(schedule_.chunks[chunk_ - 1]).size();
@@ -231,7 +231,8 @@ void Group::prefetch_ahead(Range slots) const {
   }
 }
 
-// Where a step starts a segment, this replaces the carry before it, or diverts that one's gradient.
+// Where a step starts a segment, the forward pass replaces the carry with the reset carry. The
+// backward pass moves the carry's gradient to the reset carry's.
 void Group::reset(Index round) {
   for (Index rank = 0; pass_.sequences.clear && rank < schedule_.slots(round).size(); ++rank) {
     if (!is_cleared(round, rank)) continue;

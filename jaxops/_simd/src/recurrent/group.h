@@ -19,7 +19,7 @@ struct Pass {
   Index team_size;    // The threads that share the work of each group.
   Index max_joiners;  // How many more threads may join a group after finishing their own.
   Index block_rows;
-  bool has_one_chunk;           // And so one group.
+  bool has_one_chunk;           // This implies one group.
   std::vector<Factor> factors;  // By instruction: a product's matrix.
 };
 
@@ -79,7 +79,7 @@ class Group {
   // The products one by one, and the stretches of instructions between them within a phase.
   std::vector<Range> stretches_;
   std::array<Index, 4> phase_starts_ = {};  // Each phase's first stretch, and then their number.
-  Index chunk_ = 0;                         // The one at hand.
+  Index chunk_ = 0;                         // The current one.
   // What to prefetch.
   Matrix saved_;
   std::vector<const Array*> inputs_;

@@ -80,7 +80,7 @@ Job read_outline(Call& call, bool is_backward) {
               .block_rows = call.int64_attribute("block_rows")}};
   require(job.options.max_team > 0, "the number of threads");
   require(job.options.block_rows > 0, "block_rows");
-  // Without one, nothing would bound the sizes.
+  // Without an input, nothing would bound `steps` and `batch`.
   const auto is_input = [](const Buffer& buffer) { return buffer.space == Space::kInput; };
   require(std::ranges::any_of(job.program.buffers, is_input), "an input");
   return job;

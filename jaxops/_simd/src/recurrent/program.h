@@ -68,7 +68,7 @@ struct Operand {
 struct Instruction {
   Phase phase;
   Op op;
-  Index width;  // Of the result, but for a reduction of its source.
+  Index width;  // The result's, or for a reduction the source's.
   Operand result;
   std::array<Operand, kMaxSources> sources;
 

@@ -30,7 +30,7 @@ void contract(const ThreadPool& pool, Part want, const std::array<Array, 5>& inp
     require(initial.type == result.type && initial.size() == result.size(), "initial");
     result = result.with_cols(width);  // A table may have any rank.
   }
-  // Such a matrix has lost entries. All ones is NaN in each float type.
+  // Bad offsets lose entries, so the result is NaN, which is all ones in each float type.
   if (offsets && (checked.were_repaired() || offsets.data[0] != 0)) {
     return with_float_type(result.type, [&]<class T>(T) {
       std::memset(result.data, 0xff, result.size() * sizeof(T));

@@ -1,7 +1,6 @@
 // The softmax of a sparse matrix's entries along either axis, and its gradient.
 // jaxops/_ops/sparse/softmax.py defines it. Spare entries are never read.
 #include <algorithm>
-#include <limits>
 #include <span>
 #include <vector>
 
@@ -15,7 +14,6 @@ namespace jaxops::sparse {
 namespace {
 
 using Integers = std::span<const std::int32_t>;
-constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
 // The entries that are not spare. `in` holds the scores, or with `dy` their softmax.
 struct Entries {
@@ -49,7 +47,7 @@ void by_offsets(const ThreadPool& pool, Entries e, Integers offsets, bool has_pa
     e.mask(e.dy, 0, masked.get());
     sequence_softmax::run(pool, offsets, e.in, masked.get(), e.out);
   } else {
-    e.mask(e.in, kLowest, masked.get());
+    e.mask(e.in, -kInfinity, masked.get());
     sequence_softmax::run(pool, offsets, masked.get(), nullptr, e.out);
   }
   e.mask(e.out, 0, e.out);
@@ -57,10 +55,10 @@ void by_offsets(const ThreadPool& pool, Entries e, Integers offsets, bool has_pa
 
 // The entries that share an index lie anywhere. Their totals are doubles, so as not to drift.
 void forward_by_indices(Entries e, Index inner_size) {
-  std::vector<float> shifts(inner_size, kLowest);
+  std::vector<float> shifts(inner_size, -kInfinity);
   std::vector<double> totals(inner_size);
   e.for_each_real([&](Index at, Index i) { shifts[i] = std::max(shifts[i], e.in[at]); });
-  std::fill_n(e.out, e.count, kLowest);
+  std::fill_n(e.out, e.count, -kInfinity);
   e.for_each_real([&](Index at, Index i) { e.out[at] = e.in[at] - shifts[i]; });
   for_each_vector(e.count, [=](Lanes at) { at.store(e.out, exp_of_negative(at.load(e.out))); });
   e.for_each_real([&](Index at, Index i) { totals[i] += e.out[at]; });
