@@ -6,8 +6,9 @@ option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(JAXOPS_PORTABLE_AVX512 "Build the AVX-512 code for AVX2, to test it" OFF)
 set(JAXOPS_WIDTHS "baseline;avx2;avx512" CACHE STRING "The vector widths to build, where they apply")
 
-if(MSVC)
-  message(FATAL_ERROR "The CPU kernels need the vector extensions of GCC or Clang.")
+# MSVC has no vector extensions, and MinGW's GCC does not align the stack for AVX.
+if(WIN32)
+  message(FATAL_ERROR "The CPU kernels do not support Windows.")
 endif()
 
 # A library built with one jaxlib's headers runs on that jaxlib and later ones only, which is why

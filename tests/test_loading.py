@@ -153,6 +153,13 @@ def test_the_cause_of_a_failed_build_is_its_first_error(log, cause, look_in, tmp
     assert f"'{cause}' (see {tmp_path / 'failed-build.log'})" in library.unavailable()
 
 
+def test_on_windows_the_cause_is_not_a_build_to_mend(look_in, monkeypatch, tmp_path):
+    (tmp_path / "failed-build.log").write_text(NO_COMPILER)
+    look_in(tmp_path)
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert loading.find() == "the C++ kernels do not support Windows; use WSL to get them"
+
+
 def test_a_file_that_is_no_library(look_in, tmp_path):
     loading.path(tmp_path, "baseline").write_text("not a library")
     look_in(tmp_path)

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib.metadata
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +85,8 @@ def path(folder: Path, width: str) -> Path:
 @functools.cache
 def find() -> Libraries | str:
     """The first libraries that fit, or what is wrong with each folder."""
+    if sys.platform == "win32":
+        return "the C++ kernels do not support Windows; use WSL to get them"
     reasons = []
     for folder in _folders():
         # build_backend.py leaves this log in place of the libraries.
