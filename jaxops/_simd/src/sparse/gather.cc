@@ -103,19 +103,26 @@ void sum_halves(Structure row, Values values, View<const T> inner, Index first, 
 }
 
 template <class T>
+void sum_rows(Structure part, Values values, const Array& array, Index first, Matrix out) {
+  const View<const T> inner = array;
+  for (Index row = 0; row < part.rows;) {
+    const Index short_rows = first_long_row(part.slice({row, part.rows}));
+    const Range rows = {row, row + std::max<Index>(short_rows, 1)};
+    const auto run = short_rows ? sum_short_rows<T> : sum_halves<T>;
+    run(part.slice(rows), values, inner, first, out.slice(rows));
+    row = rows.last;
+  }
+}
+
+// The type of `inner` is behind a pointer, so that this is not compiled for every pair of types.
 struct Gather {
   Structure structure;
   Values values;
-  View<const T> inner;
+  Array inner;
+  decltype(&sum_rows<float>) sum_floats;
 
   void sum_block(Structure part, Index first, Matrix out) const {
-    for (Index row = 0; row < part.rows;) {
-      const Index short_rows = first_long_row(part.slice({row, part.rows}));
-      const Range rows = {row, row + std::max<Index>(short_rows, 1)};
-      const auto run = short_rows ? sum_short_rows<T> : sum_halves<T>;
-      run(part.slice(rows), values, inner, first, out.slice(rows));
-      row = rows.last;
-    }
+    sum_floats(part, values, inner, first, out);
   }
 
   template <class Half>
@@ -189,10 +196,9 @@ struct Gather {
 
 void gather(const ThreadPool& pool, const Structure& structure, Values values, Array inner,
             Array outer) {
-  with_float_type(inner.type, [&]<class From>(From) {
-    const Gather<From> gather = {structure, values, inner};
-    with_float_type(outer.type, [&]<class To>(To) { gather.run(pool, outer.as<To>()); });
-  });
+  Gather gather = {structure, values, inner, nullptr};
+  with_float_type(inner.type, [&]<class T>(T) { gather.sum_floats = sum_rows<T>; });
+  with_float_type(outer.type, [&]<class T>(T) { gather.run(pool, outer.as<T>()); });
 }
 
 }  // namespace jaxops::sparse
