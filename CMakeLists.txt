@@ -5,6 +5,8 @@ option(JAXOPS_WERROR "Treat warnings as errors" OFF)
 option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(JAXOPS_PORTABLE_AVX512 "Build the AVX-512 code for AVX2, to test it" OFF)
 set(JAXOPS_WIDTHS "baseline;avx2;avx512" CACHE STRING "The vector widths to build, where they apply")
+# Most sources take less time to compile than their headers do, so CMake batches them in eights.
+option(CMAKE_UNITY_BUILD "Compile several sources as one" ON)
 
 # MSVC has no vector extensions, and MinGW's GCC does not align the stack for AVX.
 if(WIN32)
@@ -77,16 +79,17 @@ add_library(common OBJECT
   ${src}/recurrent/schedule.cc)
 target_compile_definitions(common PRIVATE JAXOPS_ANY_WIDTH)
 
+# The slowest to compile, matmul.cc and the sparse products, belong in different batches.
 set(vector_sources
   ${src}/extremum.cc
   ${src}/factor.cc
   ${src}/few_rows.cc
   ${src}/matmul.cc
-  ${src}/rows.cc
   ${src}/sequence_softmax.cc
   ${src}/recurrent/group.cc
   ${src}/recurrent/loop.cc
   ${src}/recurrent/operations.cc
+  ${src}/rows.cc
   ${src}/top_k/candidates.cc
   ${src}/top_k/top_k.cc
   ${src}/sparse/gather.cc
@@ -106,9 +109,6 @@ function(add_width width)
   set_target_properties(${target} PROPERTIES PREFIX lib SUFFIX .so)
   target_compile_options(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE common queries)
-  # Parsing these headers takes longer than compiling most of the sources.
-  target_precompile_headers(${target} PRIVATE
-    <cmath> <deque> <numeric> <vector> ${src}/handler.h ${src}/vector.h)
   install(TARGETS ${target} LIBRARY DESTINATION jaxops/_simd/lib)
 endfunction()
 
