@@ -115,6 +115,9 @@ endfunction()
 # src/cpu.cc tells the loader which of these a processor can run.
 add_width(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  # The matrix-vector loop takes a quarter longer if it straddles a cache line. For the other
+  # sources, the padding gains nothing, and it slows top-k.
+  set_source_files_properties(${src}/sparse/gather.cc PROPERTIES COMPILE_OPTIONS -falign-loops=64)
   add_width(avx2 -mavx2 -mfma -mf16c)  # Every processor with AVX2 has F16C.
   if(JAXOPS_PORTABLE_AVX512)
     target_compile_definitions(queries PRIVATE JAXOPS_PORTABLE_AVX512)
