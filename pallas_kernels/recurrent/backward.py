@@ -109,7 +109,7 @@ def _kernel(
         )
         return state, matmul.round_stacks(step.stacks[1], list(map(last.if_live, closed)))
 
-    def retreat(
+    def backward_step(
         weights: matmul.WeightPanels, done: Array, state: _LoopState, ins: Any, outs: Any
     ) -> _LoopState:
         xs, code = tiles.load(ins)
@@ -142,7 +142,7 @@ def _kernel(
     def loop(weights: matmul.WeightPanels) -> _LoopState:
         cluster.send(exchange, 0, [zero] * blocks)
         return tiles.scan(
-            functools.partial(retreat, weights),
+            functools.partial(backward_step, weights),
             first,
             sources,
             targets,

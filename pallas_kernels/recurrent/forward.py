@@ -72,7 +72,9 @@ def _kernel(
         operand = unpadded(step.operand(tiles.full, vectors, carry, ahead))
         cluster.send(exchange, round_, [matmul.round_tile(operand, dtype)] * blocks)
 
-    def advance(weights: matmul.WeightPanels, done: Array, old: Tiles, ins: Any, outs: Any) -> Any:
+    def forward_step(
+        weights: matmul.WeightPanels, done: Array, old: Tiles, ins: Any, outs: Any
+    ) -> Any:
         xs, ahead, code = tiles.load(ins)
         current = flags.decode(code)
         early, finish = step.start(tiles.full, vectors, old, xs)
@@ -96,7 +98,7 @@ def _kernel(
     def loop(weights: matmul.WeightPanels) -> Tiles:
         send(0, carry, first_ahead)
         return tiles.scan(
-            functools.partial(advance, weights),
+            functools.partial(forward_step, weights),
             carry,
             sources,
             targets,
