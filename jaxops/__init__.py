@@ -45,6 +45,8 @@ from jaxops._ops.top_k.matmul import matmul_top_k
 from jaxops._ops.top_k.top_k import top_k
 from jaxops._simd import loading as _loading
 
+__version__ = "0.2.0.dev0"
+
 _loading.register_early()
 
 __all__ = [

@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    rows = {name: _version(name) for name in ("jaxops", "jax", "jaxlib", "flax")}
+    rows = {"jaxops": jaxops.__version__}
+    rows |= {name: _version(name) for name in ("jax", "jaxlib", "flax")}
     rows["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     try:
         devices = jax.devices()

@@ -110,7 +110,8 @@ def test_docstring_example(name):
 def test_info_names_the_versions_and_the_kernel(simd, capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
-    assert re.search(rf"^jax +{re.escape(jax.__version__)}$", output, re.MULTILINE)
+    for module in jaxops, jax:
+        assert re.search(rf"(?m)^{module.__name__} +{re.escape(module.__version__)}$", output)
     assert re.search(r"^float32 +simd: ", output, re.MULTILINE)
 
 
