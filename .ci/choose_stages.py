@@ -15,10 +15,12 @@ STAGES = [
     "lint",
     "sdist",
     "types",
+    "site",
     "tests",
     "sanitize",
     "thread-sanitize",
     "avx512",
+    "arm",
     "integration",
     "newest-jax",
     "modes",
@@ -42,19 +44,23 @@ class Rule(NamedTuple):
 
 
 # Any file can break the style, or a link in the docs.
-ALWAYS = "lint tests:tests/docs/test_manual.py"
+ALWAYS = "lint site tests:tests/docs/test_manual.py"
 PACKAGE = "sdist types tests"
 GPU = "gpu gpu-oldest-jax"
 VERSIONS = "newest-jax modes next-jax lowest"
-IMPORTERS = f"sanitize avx512 integration {VERSIONS} {GPU} no-compiler"  # Each imports the package.
+# Each of these imports the package.
+IMPORTERS = f"sanitize avx512 arm integration {VERSIONS} {GPU} no-compiler"
 KERNEL = "sdist types tests:tests/test_package.py"
 KERNEL_USERS = f"tests integration newest-jax {GPU}"
 
 # The first rule that matches a path applies. A path with no rule runs every stage.
 RULES = [
     Rule("README.md", "sdist tests:tests/docs newest-jax:tests/docs"),
-    Rule("CHANGELOG.md docs/*", "tests:tests/docs newest-jax:tests/docs"),
-    Rule(".clang-format", ""),
+    Rule("*.md docs/*", "tests:tests/docs newest-jax:tests/docs"),
+    Rule("mkdocs.yml", "tests:tests/docs"),
+    Rule(".clang-format .github/*", ""),
+    Rule(".ci/wheel", ""),  # .ci/run makes the wheel again whenever one of its inputs changes.
+    Rule(".ci/arm tests/simd/every_kernel.py", "arm"),
     Rule(".ci/sanitize", "sanitize"),
     Rule(".ci/avx512 tests/simd/portable_avx512.h", "avx512"),
     Rule(".ci/thread-sanitize tests/*.cc tests/*.h", "thread-sanitize"),
@@ -70,6 +76,7 @@ RULES = [
     Rule("pallas_kernels/lanes/*", f"{KERNEL} gpu", KERNEL_USERS),
     Rule("pallas_kernels/*/*", f"{KERNEL} gpu:tests/gpu/test_{{folder}}*", KERNEL_USERS),
     Rule("pallas_kernels/*", f"{KERNEL} gpu", KERNEL_USERS),
+    Rule("benchmarks/common/cells.py", "tests", IMPORTERS),  # The tests use these cells too.
     Rule(
         "benchmarks/*",
         "gpu:tests/gpu/test_report* integration:tests/integration/test_gpu_report.py",
@@ -85,11 +92,11 @@ RULES = [
     Rule("tests/integration/test_notebooks.py", "integration:{path}", "gpu"),
     Rule("tests/integration/test_*", "integration:{path}"),
     Rule("tests/integration/*", "integration"),
-    # The sanitizers and the GPU report run these too.
-    Rule("tests/simd/test_*", "tests:{path} newest-jax:{path}", "sanitize avx512 integration"),
+    # The sanitizers, the emulator and the GPU report run these too.
+    Rule("tests/simd/test_*", "tests:{path} newest-jax:{path}", "sanitize avx512 arm integration"),
     Rule("tests/recurrent/test_*", "tests:{path} newest-jax:{path}", "sanitize"),
     Rule("tests/test_*.py tests/*/test_*.py", "tests:{path} newest-jax:{path}", "next-jax lowest"),
-    Rule("tests/*", "tests", f"sanitize avx512 integration {VERSIONS} {GPU}"),
+    Rule("tests/*", "tests", f"sanitize avx512 arm integration {VERSIONS} {GPU}"),
 ]
 
 

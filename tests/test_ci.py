@@ -19,6 +19,11 @@ def test_the_rules_name_only_stages_that_the_script_has():
         assert {item.partition(":")[0] for item in f"{rule.run} {rule.defer}".split()} <= {*STAGES}
 
 
+def test_the_full_run_has_every_stage():
+    body = re.search(r"(?ms)^full\(\) \{(.*?)^\}", (CI / "run").read_text())[1]
+    assert set(STAGES) - set(re.findall(r"[\w-]+", body)) == {"tests"}  # "readme" runs those.
+
+
 @pytest.mark.parametrize("path", ["pyproject.toml", ".ci/run", "a_new_folder/file.py"])
 def test_a_path_with_no_rule_runs_everything(path):
     assert choose([path]) == ({stage: [] for stage in STAGES}, set())
