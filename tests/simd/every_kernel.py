@@ -1,6 +1,6 @@
 """A pytest plugin that fails a run unless its tests call every CPU kernel on each of its types.
 
-.ci/arm uses it, because no other run there would notice a kernel that was left out.
+.ci/arm has time for only some of the tests, and this keeps its choice complete.
 """
 
 import jax
