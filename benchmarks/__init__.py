@@ -1,6 +1,6 @@
 """The benchmarks. Run them with `python -m` in the root of a clone.
 
-`cpu/` has those behind the published figures. `gpu_report` runs those in `gpu/`. Both use `common/`.
+`cpu/` has those behind our figures. `gpu_report` runs those in `gpu/`. Both use `common/`.
 """
 
 import os

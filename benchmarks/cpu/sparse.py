@@ -36,7 +36,7 @@ BAGS = [
     Bags(30_000, 300, 256, 100, "Zipf"),
     Bags(10_000, 10, 16_384, 3),
 ]
-COLUMNS = ["Ours, ms", "JAX", "PyTorch", 'Our "xla"']
+COLUMNS = ["Ours, ms", "JAX", "PyTorch", "XLA path"]
 
 
 def compare(
