@@ -28,7 +28,7 @@ def read_column(section: str, heading: str) -> dict[str, float]:
 
 
 def main() -> None:
-    milliseconds = read_column("The LSTM", "Ours, ms")
+    milliseconds = read_column("The LSTM", "Training: ours, ms")
     shapes = sorted(milliseconds, key=lambda shape: milliseconds[shape])
     places = np.arange(len(shapes))
 
