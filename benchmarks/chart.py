@@ -40,8 +40,9 @@ def main() -> None:
         bars = ax.bar(places + 0.29 * n, heights, 0.27, color=color, label=label)
         ax.bar_label(bars, fmt="%.1f", fontsize=8)
     ax.axhline(1, color="black", linestyle=":", linewidth=1)
-    ax.set_xticks(places, shapes, fontsize=7.5)
-    ax.set(xlabel="steps, batch, inputs, hidden units", ylabel="times as fast")
+    names = ["{0} steps\nbatch of {1}\n{3} units".format(*shape.split(", ")) for shape in shapes]
+    ax.set_xticks(places, names, fontsize=8.5)
+    ax.set_ylabel("times as fast")
     ax.set_title("Forward and backward, in float32 on two CPU cores")
     ax.margins(x=0.01, y=0.1)
     ax.spines[["top", "right"]].set_visible(False)
