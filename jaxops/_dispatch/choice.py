@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, mlir
@@ -55,7 +53,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
 
     Args:
         fn: The function or module to trace.
-        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array. NumPy arrays stay
+            on the host, as in an eager call. To see what runs under `jit`, pass `jax.jit(fn)`.
         **kwargs: Its keyword arguments.
 
     Returns:
@@ -71,20 +70,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Sequence[Ch
     # Only arrays are traced, so that options such as reverse=True stay static. Any modules are
     # rebuilt inside the trace, where `fn` may update them without harm.
     leaves = jax.tree.leaves(given := (fn, args, kwargs))
-    arrays = {i: x for i, x in enumerate(leaves) if _is_traced(x)}
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | jax.ShapeDtypeStruct)}
 
     def call(arrays: dict[int, Array]) -> list[Array]:
         fn, args, kwargs = _rebuilt(given, (arrays.get(i, x) for i, x in enumerate(leaves)), {})
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, Array)]
 
     return _ChoiceTable(_choices(jax.make_jaxpr(call)(arrays).jaxpr))
-
-
-def _is_traced(leaf: Any) -> bool:
-    """NumPy floats must not pass for constants. Ids and lengths stay on the host, to be checked."""
-    if type(leaf) is np.ndarray:
-        return jnp.issubdtype(leaf.dtype, jnp.floating)
-    return isinstance(leaf, Array | jax.ShapeDtypeStruct)
 
 
 def _rebuilt(node: Any, leaves: Iterator[Any], copies: dict[int, tuple[Any, Any]]) -> Any:

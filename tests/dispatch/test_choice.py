@@ -240,8 +240,7 @@ def test_symbolic_shapes_go_to_xla(cpu):
     assert_close(exported.call(*args), dx)
 
 
-@pytest.mark.parametrize("place", [jax.device_put, jax.device_get])
-def test_explain_names_what_jit_runs_for_weights_on_the_host_too(place):
-    weights, x = place(jaxops.gru_init(jax.random.key(0), 128, 128)), jnp.zeros((1, 128))
-    [choice] = jaxops.explain(jaxops.gru_cell, weights, None, x)
-    assert (choice,) == jaxops.explain(jax.jit(jaxops.gru_cell), weights, None, x)
+def test_explain_leaves_numpy_arguments_on_the_host():
+    weights, x = jaxops.lstm_init(jax.random.key(0), 3, 4), np.ones((2, 5, 3), np.float32)
+    [choice] = jaxops.explain(lambda w, x: jaxops.lstm(w, np.nan_to_num(x)), weights, x)
+    assert choice.op == "lstm"
