@@ -17,6 +17,7 @@ from benchmarks.common.lstm import LSTMInputs, LSTMShape, make_inputs
 from benchmarks.common.timing import Jitted, check_agreement, print_header, print_row
 from benchmarks.cpu.command import Timer, parse
 from benchmarks.cpu.lstm import onnx_runtime, set_up
+from benchmarks.cpu.memory import temporary_mebibytes
 from examples import recurrent_ppo
 from jaxops import convert
 
@@ -171,7 +172,9 @@ def derivatives(timer: Timer) -> None:
             results["Flax"] = convert.from_flax(results["Flax"])[0][0]
         check_agreement(results, 1e-3)
         times = timer(contenders, tolerance=None)
-        sizes = [_temporaries(transform(f), params, inputs.x) for f, params in programs.values()]
+        sizes = [
+            temporary_mebibytes(transform(f), params, inputs.x) for f, params in programs.values()
+        ]
         print_row(
             f"{kind}: {name}",
             shape,
@@ -194,10 +197,6 @@ def _layers(inputs: LSTMInputs, result: int = 1) -> dict[str, tuple[Callable[...
     }
 
 
-def _temporaries(function: Callable[..., Any], *args: Any) -> float:
-    return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes / 2**20
-
-
 def last_carry(_: Timer) -> None:
     shape = LSTMShape(365, 256, 32, 256)
     print_header(
@@ -206,7 +205,11 @@ def last_carry(_: Timer) -> None:
     for kind, gru in KINDS.items():
         inputs = make_inputs(shape, gru=gru)
         print_row(
-            kind, *(_temporaries(f, params, inputs.x) for f, params in _layers(inputs, 0).values())
+            kind,
+            *(
+                temporary_mebibytes(f, params, inputs.x)
+                for f, params in _layers(inputs, 0).values()
+            ),
         )
 
 

@@ -23,6 +23,7 @@ from jaxops._tuning.pool import CORES
 
 SHAPE = "T, B, I, H"
 _MATRIX_SIZE = 1024
+_WARM_UP_SECONDS = 3
 
 
 def matrix_products() -> dict[str, Contender]:
@@ -157,13 +158,13 @@ def length(shapes: Sequence[LSTMShape], timer: Timer) -> None:
         print_row(shape, *ratios)
 
 
-def set_up(seconds: float = 3) -> None:
+def set_up() -> None:
     """Require the SIMD kernel, and bring the cores of an idle machine up to full speed."""
     if reason := library.unavailable():
         sys.exit(reason)
     torch.set_flush_denormal(True)  # As XLA does.
     product, start = matrix_products()["XLA product"], time.perf_counter()
-    while time.perf_counter() - start < seconds:
+    while time.perf_counter() - start < _WARM_UP_SECONDS:
         product()
 
 

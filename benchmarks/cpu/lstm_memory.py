@@ -8,7 +8,7 @@ import jax
 import jaxops
 from benchmarks.common.lstm import LSTMInputs, LSTMShape, flax_rnn, make_inputs, ours
 from benchmarks.common.timing import print_header, print_row
-from benchmarks.cpu.resident import peak_mebibytes, set_up
+from benchmarks.cpu.memory import peak_mebibytes, set_up
 
 SHAPES = [LSTMShape(1000, 8, 32, 32), LSTMShape(128, 16, 128, 128), LSTMShape(64, 32, 512, 512)]
 

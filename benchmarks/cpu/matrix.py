@@ -14,8 +14,8 @@ from jax import Array, lax
 
 import jaxops
 from benchmarks.common.timing import Contender, Jitted, check_agreement, print_header, print_row
-from benchmarks.cpu import resident
 from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.memory import peak_mebibytes, set_up
 
 SHAPES = (2000, 2000), (400_000, 10), (32, 125_000)
 VOLUMES = [  # The shape of x, and the window, stride and padding.
@@ -236,7 +236,7 @@ def memory(args: argparse.Namespace) -> None:
         pair = FunctionPair(dtype, *functions, (logits,), (labels,), (labels,))
         passes = [contenders(pair, gradient) for gradient in (False, True)]
         peaks = [
-            " / ".join(f"{resident.peak_mebibytes(both[name]):.0f}" for both in passes)
+            " / ".join(f"{peak_mebibytes(both[name]):.0f}" for both in passes)
             for name in ("ours", "theirs")
         ]
         print_row(f"{dtype} {logits.shape}", logits.nbytes / 2**20, *peaks)
@@ -264,7 +264,7 @@ def main() -> None:
     tables = sequences, rows, products, patches, memory, growth
     args = parse(__doc__, tables, rounds=5, dtype=dtype, only=only)
     if memory in args.tables:
-        resident.set_up()
+        set_up()
     for table in args.tables:
         table(args)
 

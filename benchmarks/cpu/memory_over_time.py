@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxops
 from benchmarks.common.timing import print_header, print_row
-from benchmarks.cpu.resident import mebibytes
+from benchmarks.cpu.memory import mebibytes
 from jaxops.nnx import LSTM, BatchFC, Embed, RowOptimizer
 
 Call = Callable[[], Any]

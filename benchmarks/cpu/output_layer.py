@@ -12,6 +12,7 @@ from jax import Array
 import jaxops
 from benchmarks.common.timing import Jitted, print_header, print_row
 from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.memory import temporary_mebibytes
 
 Functions = Mapping[str, Callable[..., Any]]
 
@@ -60,15 +61,10 @@ def _vectors(queries: int, features: int, items: int) -> list[np.ndarray]:
     return [np.round(64 * rng.standard_normal((n, features), np.float32)) for n in (queries, items)]
 
 
-def _mebibytes(function: Callable[..., Any], args: Any) -> float:
-    analysis: Any = jax.jit(function).lower(*args).compile().memory_analysis()
-    return analysis.temp_size_in_bytes / 2**20
-
-
 def _row(timer: Timer, sizes: tuple[int, ...], functions: Functions, args: Any) -> None:
     times = timer({name: Jitted(f, *args) for name, f in functions.items()})
     ratios = [times.ratio(name, "ours") for name in functions if name != "ours"]
-    memory = [_mebibytes(function, args) for function in functions.values()]
+    memory = [temporary_mebibytes(function, *args) for function in functions.values()]
     print_row(", ".join(map(str, sizes)), 1e3 * times.seconds("ours"), *ratios, *memory)
 
 
@@ -90,11 +86,12 @@ def growth(timer: Timer) -> None:
     def loss_at(rows: int, classes: int) -> float:
         shapes = (rows, 256), (256, classes), (classes,)
         floats = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
-        return _mebibytes(_losses()["ours"], (*floats, jax.ShapeDtypeStruct((rows,), np.int32)))
+        labels = jax.ShapeDtypeStruct((rows,), np.int32)
+        return temporary_mebibytes(_losses()["ours"], *floats, labels)
 
     def search_at(*counts: int) -> float:
         vectors = [jax.ShapeDtypeStruct((count, 32), np.float32) for count in counts]
-        return _mebibytes(_searches(100)["ours"], vectors)
+        return temporary_mebibytes(_searches(100)["ours"], *vectors)
 
     print_header("MiB of temporaries", ["", "First row above", "10x rows", "10x classes or items"])
     for name, at, rows, n in ("Loss", loss_at, 2048, 32_000), ("Search", search_at, 256, 10**6):

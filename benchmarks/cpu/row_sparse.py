@@ -21,8 +21,8 @@ import torch
 import jaxops
 from benchmarks.common.inputs import draw_ids, normal
 from benchmarks.common.timing import Contender, check_agreement, print_header, print_row
-from benchmarks.cpu import resident
 from benchmarks.cpu.command import Timer, parse
+from benchmarks.cpu.memory import peak_mebibytes, set_up
 
 RATE = 1e-5  # The hottest row sums thousands of gradients, so a usual rate makes SGD diverge.
 BATCHES = 8  # Steps cycle through them, so that no step finds its rows in the cache.
@@ -151,9 +151,9 @@ def growth(timer: Timer) -> None:
     print_header("10,000,000 rows, which are 1221 MiB", ["Optimizer", *columns])
     for name in OPTIMIZERS:
         small, large = TrainingCase(name, 10**6), TrainingCase(name, 10**7)
-        dense_peak = round(resident.peak_mebibytes(in_jax(large, dense_step)))
+        dense_peak = round(peak_mebibytes(in_jax(large, dense_step)))
         ours = in_jax(large, sparse_step)
-        peak = round(resident.peak_mebibytes(ours))
+        peak = round(peak_mebibytes(ours))
         others = {"small": in_jax(small, sparse_step), "PyTorch": in_torch(large)}
         times = timer({"ours": ours, **others}, tolerance=None)
         ratios = times.ratio("ours", "small"), times.ratio("PyTorch", "ours")
@@ -164,7 +164,7 @@ def growth(timer: Timer) -> None:
 def main() -> None:
     tables = {name: functools.partial(against_peers, cases) for name, cases in TABLES.items()}
     args = parse(__doc__, tables | {"growth": growth}, rounds=5, seconds=3)
-    resident.set_up()
+    set_up()
     for table in args.tables:
         table(args.timer)
 

@@ -10,7 +10,7 @@ import jaxops
 from benchmarks.common.inputs import Product, draw_ids, normal, with_gradients
 from benchmarks.common.timing import Contender, Jitted, print_header, print_row
 from benchmarks.cpu.command import Timer, parse
-from benchmarks.cpu.resident import peak_mebibytes, set_up
+from benchmarks.cpu.memory import peak_mebibytes, set_up
 
 ROWS, WIDTH = 5000, 64
 IMPLEMENTATIONS = "simd", "xla"
@@ -64,6 +64,8 @@ def large(_: Timer) -> None:
         blocks = (result[i : i + period] for i in range(0, rows, period))
         wrong = sum((block != table[: len(block)]).any(1).sum() for block in blocks)
         print_row(name, implementation, result.nbytes / 2**30, wrong)
+        if wrong:
+            raise ArithmeticError(f"{name} is wrong on {implementation!r}")
 
     check("embedding_lookup", "xla", jaxops.embedding_lookup, table, ids)
     for implementation in IMPLEMENTATIONS:

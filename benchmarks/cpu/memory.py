@@ -1,9 +1,11 @@
-"""Measure resident memory, on Linux."""
+"""Measure memory: what is resident, on Linux, and the temporaries that XLA counts."""
 
 import ctypes
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -31,3 +33,8 @@ def peak_mebibytes(contender: Contender) -> float:
     before = mebibytes("VmHWM")
     contender()
     return mebibytes("VmHWM") - before
+
+
+def temporary_mebibytes(function: Callable[..., Any], *args: Any) -> float:
+    analysis: Any = jax.jit(function).lower(*args).compile().memory_analysis()
+    return analysis.temp_size_in_bytes / 2**20
