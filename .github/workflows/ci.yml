@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v7
         with:
+          fetch-depth: 0 # The last stage installs from this clone, which must not be shallow.
           persist-credentials: false
       - uses: actions/setup-python@v7
         with:
