@@ -81,7 +81,7 @@ def main() -> None:
         format={"choices": ("CSR", "CSC"), "default": "CSR"},
         implementation={"choices": ("simd", "xla")},
     )
-    columns = "`vmap`, ms", "Loop", "JAX", "At 8 x the capacity, ms", "Loop there"
+    columns = "`vmap`, ms", "Loop", "JAX", "At 8 x the capacity, ms", "Loop, at 8 x"
     print_header("Graph attention", ["Nodes, edges each, heads", "Pass", *columns])
     for case, heads in GRAPHS:
         for gradients in False, True:

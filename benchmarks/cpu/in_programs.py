@@ -135,6 +135,11 @@ def _penalty_gradient(layer: Callable[..., Array]) -> Callable[..., Any]:
     return jax.grad(lambda params, x: jnp.sum(jax.grad(_total(layer), 1)(params, x) ** 2))
 
 
+def _hessian_product(layer: Callable[..., Array]) -> Callable[..., Array]:
+    gradient = jax.grad(_total(layer), 1)
+    return lambda params, x: jax.jvp(functools.partial(gradient, params), (x,), (x,))[1]
+
+
 # Name -> the shape, and a transform of `layer(params, x) -> outputs`.
 DERIVATIVES = {
     "jacrev of the last output, in x": (
@@ -151,6 +156,7 @@ DERIVATIVES = {
         lambda layer: lambda *args: jax.jvp(layer, args, args),
     ),
     "grad of grad": (LSTMShape(64, 16, 128, 128), _penalty_gradient),
+    "jvp of grad, in x": (LSTMShape(64, 16, 128, 128), _hessian_product),
 }
 
 

@@ -24,10 +24,13 @@ class _CallOptions(RNNCallOptions, total=False):
 class RNN(nn.RNN, Generic[ReturnCarry]):
     """`flax.linen.RNN`, with the cell run by `jaxops.recurrent`.
 
-    Arguments, variables and results are Flax's, so checkpoints load as they are. Only padding
-    differs: padded outputs are zero, and a row of length 0 returns its initial carry. A cell that
-    mixes rows, draws random numbers or changes a variable runs in Flax's own loop, where the
-    options that Flax lacks raise `ValueError`. Only that loop reads `unroll`.
+    Arguments, variables and results are Flax's, so checkpoints load as they are. The main
+    difference is padding: padded outputs are zero, and a row of length 0 returns its initial carry.
+    A cell that mixes rows, draws random numbers or changes a variable runs in Flax's own loop,
+    where the options that Flax lacks raise `ValueError`. Only that loop reads `unroll`.
+
+    The constructor takes the `cell`, Flax's other arguments, such as `time_major`, `return_carry`
+    and `reverse`, and the two attributes below.
 
     >>> rnn = RNN(nn.GRUCell(8))
     >>> x = jnp.ones((2, 5, 3))
@@ -36,7 +39,7 @@ class RNN(nn.RNN, Generic[ReturnCarry]):
     (2, 5, 8)
 
     Attributes:
-        implementation: As in `jaxops.lstm`. A call may override it.
+        implementation: As in `jaxops.lstm_cell`. A call may override it.
         checkpoint_every: As in `jaxops.lstm`. A call may override it.
     """
 
@@ -111,7 +114,7 @@ class RNN(nn.RNN, Generic[ReturnCarry]):
             reverse: Run from each row's last real step to its first.
             keep_order: With `reverse`, give the outputs in input order.
             checkpoint_every: As in `jaxops.lstm`.
-            implementation: As in `jaxops.lstm`.
+            implementation: As in `jaxops.lstm_cell`.
 
         Returns:
             The outputs, or `(carry, outputs)` with `return_carry`.

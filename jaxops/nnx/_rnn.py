@@ -26,8 +26,8 @@ class _CallOptions(RNNCallOptions, total=False):
 class RNN(nnx.RNN, Generic[ReturnCarry]):
     """`flax.nnx.RNN`, with the cell run by `jaxops.recurrent`.
 
-    Arguments, state and results are Flax's, so checkpoints load as they are. Only padding
-    differs: padded outputs are zero, and a row of length 0 returns its initial carry. A cell that
+    Arguments, state and results are Flax's, so checkpoints load as they are. The main difference is
+    padding: padded outputs are zero, and a row of length 0 returns its initial carry. A cell that
     mixes rows, draws random numbers or changes a variable runs in Flax's own loop, where the
     options that Flax lacks raise `ValueError`. Only that loop reads `unroll`.
 
@@ -37,7 +37,7 @@ class RNN(nnx.RNN, Generic[ReturnCarry]):
 
     Args:
         cell: A Flax cell, or any other `nnx.RNNCellBase`.
-        implementation: As in `jaxops.lstm`. A call may override it.
+        implementation: As in `jaxops.lstm_cell`. A call may override it.
         checkpoint_every: As in `jaxops.lstm`. A call may override it.
     """
 
@@ -136,7 +136,7 @@ class RNN(nnx.RNN, Generic[ReturnCarry]):
             keep_order: With `reverse`, give the outputs in input order.
             rngs: For the cell's own initial carry, in place of the module's stream.
             checkpoint_every: As in `jaxops.lstm`.
-            implementation: As in `jaxops.lstm`.
+            implementation: As in `jaxops.lstm_cell`.
 
         Returns:
             The outputs, or `(carry, outputs)` with `return_carry`.

@@ -78,7 +78,7 @@ ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
         "linear": Activation("linear", linear, lambda grad, y: jnp.asarray(grad)),
     }
 )
-"""A read-only mapping from each activation's name to its `Activation`."""
+"""A read-only mapping from "sigmoid", "relu", "tanh" and "linear" to their `Activation`."""
 
 IN_KERNELS = tuple(ACTIVATIONS.values())  # In the order that the GPU kernels' probes take them.
 
