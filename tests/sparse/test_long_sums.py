@@ -87,8 +87,9 @@ def test_every_term_reaches_its_own_row(implementation):
     add = quick_jit(functools.partial(jaxops.embedding_scatter_add, implementation=implementation))
     found = add(table, ids, rows)
     real = (ids >= 0) & (ids < 300)
-    np.add.at(table, ids[real], rows[real])
-    np.testing.assert_array_equal(found, table)
+    expected = table.copy()  # JAX may still be reading the table's own memory.
+    np.add.at(expected, ids[real], rows[real])
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.optimize(True)
